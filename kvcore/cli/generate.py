@@ -13,18 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from kvcore import BlockManager
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.prompts import Prompt, read_prompts
 from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, tier_options
-from kvcore.engine import VICTIM_POLICIES
-from kvcore.errors import ArgumentError
+from kvcore.engine import VICTIM_POLICIES, Job
+from kvcore.engine.fit import blocks_needed, check_fit
+from kvcore.errors import ArgumentError, CapacityError
 from kvcore.extras import require
 from kvcore.policy import CONTEXT_POLICIES, ContextPolicy
 from kvcore.replay.traces.errors import quoted
 from kvcore.storage import DiskTier, MemoryTier, TierSpec
 
 if TYPE_CHECKING:
-    from kvcore.engine.torch import Decoding, Engine, Request
+    from kvcore.engine.torch import Engine, Request
 
 _MAX_SIZE = 2**31 - 1
 _DEFAULT_POOL_BYTES = 2 * 2**30
@@ -119,13 +121,17 @@ def generate_command(
     spec, tokenizer = loading.load_spec(model), loading.load_tokenizer(model)
     spec.check_context(context)
 
+    ruler = BlockManager(1, block_size)  # measures the jobs before there is a pool
     inputs, needs = [], []
     for prompt in prompts:
         with _blame(prompt):
             tokens = _tokenize(prompt, tokenizer)
             spec.check_length(len(tokens), decoding.max_tokens, context)
             inputs.append(tokens)
-            needs.append(_blocks_needed(len(tokens), decoding, block_size, blocks))
+            job = Job(tokens, decoding.max_tokens, context=context)
+            needs.append(blocks_needed(ruler, job))
+            if blocks is not None:
+                _check_fit(ruler, job, blocks)
     if blocks is None:
         block_bytes = block_size * spec.values_per_token * _DTYPE_BYTES[dtype]
         useful = sum(needs) * max(decoding.n, decoding.beams)
@@ -228,23 +234,12 @@ def _tokenize(prompt: Prompt, tokenizer: Any) -> list[int]:
     return list(tokens)
 
 
-def _blocks_needed(length: int, decoding: Decoding, block_size: int, blocks: int | None) -> int:
-    longest = length + decoding.max_tokens - 1
-    if decoding.context is not None and longest > (budget := decoding.context.budget):
-        needed = -(-budget // block_size)
-        if blocks is not None and needed > blocks:
-            raise ArgumentError(
-                f"a context budget of {budget} tokens needs {needed} blocks but the pool has "
-                f"{blocks}; raise --blocks or lower --context-budget"
-            )
-        return needed
-    needed = -(-longest // block_size)
-    if blocks is not None and needed > blocks:
-        raise ArgumentError(
-            f"a prompt of {length} tokens and an answer of up to {decoding.max_tokens} need "
-            f"{needed} blocks but the pool has {blocks}; raise --blocks or lower --max-tokens"
-        )
-    return needed
+def _check_fit(ruler: BlockManager, job: Job, blocks: int) -> None:
+    try:
+        check_fit(ruler, job, blocks)
+    except CapacityError as error:
+        limit = "--max-tokens" if job.most_kept == job.longest else "--context-budget"
+        raise CapacityError(f"{error} (--blocks, {limit})") from error
 
 
 def _hits_by_tier(engine: Engine, requests: list[Request]) -> dict[str, int]:

@@ -3,7 +3,8 @@
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.movers import InstantMover, TransferRunner
 from kvcore.engine.pruning import Compaction
-from kvcore.engine.scheduler import Counters, Scheduler
+from kvcore.engine.roster import Counters
+from kvcore.engine.scheduler import Scheduler
 from kvcore.engine.victims import VICTIM_POLICIES, VictimPolicy
 
 __all__ = [

@@ -62,7 +62,7 @@ class Job:
     number: int = field(default=-1, init=False)
     """Its place in the order of arrival. Forks share it."""
     reached: int = field(default=-1, init=False)
-    """The most that it had computed when it was trimmed; -1 until it starts."""
+    """The most that it had computed, or pruned, when it was trimmed; -1 until it starts."""
     awaited: int = field(default=0, init=False)
     """Its open rows that sample."""
 
@@ -76,6 +76,11 @@ class Job:
     def longest(self) -> int:
         """The most tokens that it computes. The last of an answer has no KV."""
         return len(self.prompt) + self.max_tokens - 1
+
+    @property
+    def most_kept(self) -> int:
+        """The most tokens that are in its sequence and computed at one time."""
+        return self.longest if self.context is None else min(self.longest, self.context.budget)
 
     def note_hits(self) -> None:
         """Counts what its sequence has before its first row as its hit."""

@@ -7,35 +7,25 @@ take every other job's blocks. And jobs start, or start again, in order of arriv
 from __future__ import annotations
 
 import itertools
-from bisect import insort
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 import kvcore
+from kvcore.engine.admission import Admission
+from kvcore.engine.budgets import Budgets
+from kvcore.engine.fit import check_fit, usable_blocks
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.movers import TransferRunner
+from kvcore.engine.preemption import Preemption
 from kvcore.engine.pruning import Compaction, Pruner
-from kvcore.engine.victims import VICTIM_POLICIES, VictimPolicy
+from kvcore.engine.roster import Counters, Roster, move
+from kvcore.engine.victims import VictimPolicy
 from kvcore.policy import Combined, HotCold, Placement
-
-_by_arrival = attrgetter("number")
-
-
-@dataclass(slots=True)
-class Counters:
-    steps: int = 0
-    preemptions: int = 0
-    """Times that a running or paused job was trimmed. It may lose more while it then waits."""
-    recomputed_tokens: int = 0
-    over_evicted_blocks: int = 0
-    """Blocks that victims lost beyond those that were missing."""
 
 
 class Scheduler:
@@ -62,10 +52,6 @@ class Scheduler:
     ) -> None:
         if token_budget < 1 or max_running < 1:
             raise kvcore.ArgumentError("token_budget and max_running must be at least 1")
-        if preemption not in ("partial", "whole"):
-            raise kvcore.ArgumentError(f"preemption is {preemption!r}; use 'partial' or 'whole'")
-        if not callable(victims) and victims not in VICTIM_POLICIES:
-            raise kvcore.ArgumentError(f"victims is {victims!r}; use one of {[*VICTIM_POLICIES]}")
         if mover is None and (manager.tiers or manager.domains > 1):
             raise kvcore.ArgumentError(
                 "the manager has tiers or domains, so the scheduler needs a mover for its transfers"
@@ -74,17 +60,15 @@ class Scheduler:
         self.placement = Combined(*placement if isinstance(placement, Sequence) else [placement])
         self.manager, self.mover, self.counters = manager, mover, Counters()
         self.token_budget, self.max_running = token_budget, max_running
-        self._whole, self._prefix_cache = preemption == "whole", prefix_cache
-        self._rank = victims if callable(victims) else VICTIM_POLICIES[victims]
-        self._compact = compact
         self._numbers = itertools.count()
         self._spare_steps: list[kvcore.Step] = []
 
-        self.queue: deque[Job] = deque()  # not admitted yet
-        self.waiting: list[Job] = []  # admitted or preempted, and in need of room; oldest first
-        self.running: list[Job] = []  # oldest first
-        self.paused: list[Job] = []  # sampled nothing, and wait for `extend`
-        self.open: deque[Batch] = deque()  # planned and not committed; oldest first
+        roster, counters = Roster(), self.counters
+        self.queue, self.waiting, self.running = roster.queue, roster.waiting, roster.running
+        self.paused, self.open = roster.paused, roster.open
+        self._preemption = room = Preemption(manager, mover, roster, counters, preemption, victims)
+        self._admission = Admission(manager, mover, roster, room, self.placement, prefix_cache)
+        self._budgets = compact and Budgets(manager, mover, roster, counters, room, compact)
 
     def __len__(self) -> int:
         """The jobs that are not done."""
@@ -98,25 +82,14 @@ class Scheduler:
         job.validate()
         # A bad prompt raises here, and not later in the middle of somebody else's step.
         manager.lookup(job.prompt, max_hit=0, **job.options)
-        blocks = -(-job.longest // manager.block_size)
         if job.context is not None:
             job.context.check(manager.block_size)
-            if self._compact is None:
+            if self._budgets is None:
                 raise kvcore.ArgumentError("a context policy moves KV; give the scheduler compact=")
-        if job.context is not None and job.longest > job.context.budget:
-            if job.context.budget > manager.max_tokens:
-                raise kvcore.CapacityError(
-                    f"the context budget is {job.context.budget} tokens but the pool has room for "
-                    f"{manager.max_tokens}; add blocks or lower the budget"
-                )
+        check_fit(manager, job, usable_blocks(manager))
+        if job.context is not None and job.most_kept < job.longest:
             job.pruner = Pruner(job.context)
-            job.unfed = max(0, len(job.prompt) - job.context.budget)
-        elif blocks > (usable := manager.max_tokens // manager.block_size):
-            raise kvcore.CapacityError(
-                f"a prompt of {len(job.prompt)} tokens and an answer of up to {job.max_tokens} "
-                f"need {blocks} blocks but the pool has {usable}; add blocks or shorten "
-                "the prompt or the answer"
-            )
+            job.unfed = max(0, len(job.prompt) - job.most_kept)
         job.number = next(self._numbers)
         self.queue.append(job)
 
@@ -189,8 +162,7 @@ class Scheduler:
         if len(job.output) + 1 < job.max_tokens:  # the last token needs no room
             job.seq.append([token])
         if not self._gain(job, [token]):
-            self.paused.remove(job)
-            insort(self.running if job.seq.pending == 1 else self.waiting, job, key=_by_arrival)
+            move(job, self.paused, self.running if job.seq.pending == 1 else self.waiting)
 
     def finish(self, job: Job) -> None:
         """Ends a job wherever it is, in an open batch too. This is also how to cancel one."""
@@ -207,7 +179,7 @@ class Scheduler:
         manager = self.manager
         room = manager.max_tokens + (num_blocks - manager.num_blocks) * manager.block_size
         for job in itertools.chain(self.queue, self.waiting, self.running, self.paused):
-            if (need := job.pruner.policy.budget if job.pruner else job.longest) > room:
+            if (need := job.most_kept) > room:
                 raise kvcore.CapacityError(
                     f"a job may need {need} tokens but a pool of {num_blocks} blocks takes "
                     f"{max(room, 0)}; finish it first or keep more blocks"
@@ -231,116 +203,18 @@ class Scheduler:
         return False
 
     def _fill_batch(self) -> Batch | None:
-        if self._compact is not None:
-            for limited in [job for job in self.running if job.pruner is not None]:
-                self._prune(limited)
+        if self._budgets is not None:
+            self._budgets.enforce()
         batch = Batch(self._spare_steps.pop() if self._spare_steps else self.manager.step())
         self.open.append(batch)
         has_room = self._add_rows(batch, self.running)
-        while has_room and (job := self._start_next()) is not None:
+        while has_room and (job := self._admission.start_next(self.max_running)) is not None:
             has_room = self._add_rows(batch, [job])
         if not batch.jobs:
             self._spare_steps.append(self.open.pop().step)
             return None
         self.counters.steps += 1
         return batch
-
-    def _prune(self, job: Job) -> None:
-        """Makes room in the budget of a job that has reached it. Failing that, the job sits out."""
-        pruner, compact, seq = job.pruner, self._compact, job.seq
-        assert pruner is not None and compact is not None
-        if self.open:
-            raise kvcore.StateError(
-                "a job with a context policy is pruned between steps; commit before you plan again"
-            )
-        if seq.computed < pruner.policy.budget:
-            return
-
-        def prune(victims: Sequence[kvcore.Sequence] = ()) -> int:
-            work = pruner.prune(self.manager, seq, victims)
-            if isinstance(work, int):
-                return work
-            if self.mover is not None:
-                self.mover.advance()  # what the copies overwrite may be on its way to a tier
-            compact(work)
-            return 0
-
-        missing = prune()
-        while missing and self._wait_for_blocks():
-            missing = prune()
-        if missing:
-            order, over_evicted = self._best_first(), self.counters.over_evicted_blocks
-            below = order[: order.index(job) : -1]
-            if not self._make_room(prune, self.paused + self.waiting[::-1], below):
-                return
-            self.counters.over_evicted_blocks = over_evicted  # the prune itself frees blocks
-        job.pruned_tokens, job.reached = seq.pruned, 0
-        if job.unfed:
-            piece = job.prompt[-job.unfed :][: pruner.policy.budget - len(seq)]
-            seq.append(piece)
-            job.unfed -= len(piece)
-
-    def _must_run_alone(self, job: Job) -> bool:
-        """A prune copies the blocks that others hold too. Might the pool lack room for that?"""
-        size = self.manager.block_size
-        return job.pruner is not None and (
-            2 * -(-job.pruner.policy.budget // size) > self.manager.max_tokens // size
-        )
-
-    def _admit(self, job: Job) -> None:
-        manager, home = self.manager, None
-        if manager.domains > 1:
-            home = self.placement.home(manager, manager.lookup(job.prompt, **job.options))
-        job.seq = manager.admit(
-            job.prompt[: -job.unfed] if job.unfed else job.prompt,
-            max_hit=None if job.pruner is None else job.pruner.max_hit,
-            store=self._prefix_cache,
-            home=home,
-            **job.options,
-        )
-        self.placement.admitted(manager, job.seq, home)
-
-    def _start_next(self) -> Job | None:
-        """Starts the oldest job that is not running, if all its known tokens fit."""
-        manager = self.manager
-        if not self.waiting:
-            if not self.queue or len(self.running) + len(self.paused) >= self.max_running:
-                return None
-            others = self.running[:1] or self.paused[:1]
-            if others and any(map(self._must_run_alone, [self.queue[0], *others])):
-                return None
-            self._admit(self.queue[0])
-            self.waiting.append(self.queue.popleft())
-        job = self.waiting[0]
-        manager.resume(job.seq)
-        if self._prefix_cache and job.reached < 0 and self._is_about_to_hit(job):
-            return None
-        length = len(job.seq) if job.pruner is None else min(len(job.seq), job.pruner.policy.budget)
-        reserve = partial(manager.reserve, job.seq, length)
-        if reserve() and not self._make_room(reserve, self.paused + self.waiting[:0:-1], []):
-            return None
-        if self.mover is not None:
-            # The load goes into the blocks just reserved. It joins no step until that has ended.
-            manager.load(job.seq, limit=self.placement.load_limit(manager, job.seq))
-            job.lossy |= job.seq.lossy
-            if job.seq.loading:
-                self.mover.advance()
-        job.reached = max(job.reached, 0)
-        insort(self.running, self.waiting.pop(0), key=_by_arrival)
-        return job
-
-    def _is_about_to_hit(self, job: Job) -> bool:
-        """Is its next block being computed for another prompt? Then it is better to wait a step."""
-        end = job.seq.computed + self.manager.block_size
-        return end < len(job.prompt) and any(
-            count > 1
-            and not (other.done or other.pruned_tokens)
-            and other.seq.computed < end
-            and (other.salt, other.adapter) == (job.salt, job.adapter)
-            and np.array_equal(other.prompt[:end], job.prompt[:end])
-            for batch in self.open
-            for other, count in zip(batch.jobs, batch.counts, strict=True)
-        )
 
     def _add_rows(self, batch: Batch, jobs: list[Job]) -> bool:
         """Returns whether all of them were served, with some of the token budget left."""
@@ -371,7 +245,7 @@ class Scheduler:
             if not job.hit_tokens_by_tier:
                 job.note_hits()
             if job.reached > 0:
-                end = job.seq.computed + job.seq.scheduled
+                end = job.seq.pruned + job.seq.computed + job.seq.scheduled
                 self.counters.recomputed_tokens += max(0, min(end, job.reached) - (end - count))
             job.awaited += pending == 0
             batch.samples.append(pending == 0)
@@ -381,47 +255,12 @@ class Scheduler:
 
     def _add_under_pressure(self, step: kvcore.Step, rows: dict[Job, int]) -> dict[Job, int]:
         """Serves the jobs from the best to the worst, each at the cost of those below it."""
-        order = self._best_first()
+        order = self._preemption.best_first()
         added = {}
-        for place, job in enumerate(order):
+        for job in order:
             if job not in rows or job in self.waiting:
                 continue
-            add = partial(step.add, job.seq, rows[job])
-            missing = add()
-            while missing and self._wait_for_blocks():
-                missing = add()
-            if missing and not self._make_room(
-                add, self.paused + self.waiting[::-1], order[:place:-1]
-            ):
+            if not self._preemption.grow_running(job, partial(step.add, job.seq, rows[job]), order):
                 break  # the rest sit this step out, and can then be trimmed
             added[job] = rows[job]
         return added
-
-    def _best_first(self) -> list[Job]:
-        return self.running[:1] + sorted(self.running[1:], key=self._rank, reverse=True)
-
-    def _wait_for_blocks(self) -> bool:
-        """A transfer holds device blocks only for a moment, so waiting beats trimming."""
-        mover, manager = self.mover, self.manager
-        return mover is not None and manager.stats().tiers["device"].transfers > 0 and mover.wait()
-
-    def _make_room(self, grow: Callable[..., int], idle: list[Job], running: list[Job]) -> bool:
-        """Tries `grow`, which returns the blocks that it misses, at the cost of these jobs."""
-        victims = idle + running
-        seqs = [job.seq for job in victims]
-        before = [seq.computed for seq in seqs]
-        taken = len(idle) if self._whole else len(victims)
-        while not (fits := grow(victims=seqs[:taken]) == 0) and taken < len(victims):
-            taken += 1  # whole preemption: one more running job loses all that it has
-            self.manager.reclaim(self.manager.capacity, seqs[:taken])
-        if fits:
-            self.counters.over_evicted_blocks += self.manager.available
-        for job, computed in zip(victims, before, strict=True):
-            if job.seq.computed < computed and job.reached >= 0:
-                job.reached = max(job.reached, computed)
-                job.rebuilt |= job.pruned_tokens > 0
-                self.counters.preemptions += job not in self.waiting
-                if job in self.running:
-                    self.running.remove(job)
-                    insort(self.waiting, job, key=_by_arrival)
-        return fits

@@ -157,7 +157,7 @@ def test_model_output_cannot_act_on_the_terminal(folder):
     ("prompts", "flags", "message"),
     [
         ("a\n" + "a " * 60, "", "standard input, line 2: a prompt of 60 tokens"),
-        ("a " * 20, "--blocks 1", "need 2 blocks but the pool has 1; raise --blocks"),
+        ("a " * 20, "--blocks 1", "need 2 blocks but the pool has 1; add blocks"),
         (CHAT % "robot", "", "line 1: the chat template refuses these messages: no such role"),
         ("a", "--device tpu", "use cpu, cuda or cuda:N"),
         ("a", "--device cuda:99", "there is no cuda:99"),
@@ -241,7 +241,7 @@ def test_sinks_go_beyond_the_models_positions_and_a_note_says_that_it_is_approxi
         ("--context-policy snapkv --context-budget 32", "raise the budget to 49"),
         ("--context-policy h2o --context-budget 32 --overlap", "drop it or --overlap"),
         ("--context-policy h2o --context-budget 32 --beams 2", "without beams"),
-        ("--context-policy h2o --context-budget 32 --blocks 1", "lower --context-budget"),
+        ("--context-policy h2o --context-budget 32 --blocks 1", "(--blocks, --context-budget)"),
     ],
 )
 def test_a_context_policy_that_cannot_work_is_refused(folder, flags, message):

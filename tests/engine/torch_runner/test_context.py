@@ -200,7 +200,7 @@ def test_a_pruned_job_that_is_preempted_finishes_and_says_so(policy):
         ({"draft_tokens": 2}, "drop the draft tokens"),
         ({"context": "sinks"}, "must be a ContextPolicy"),
         ({"context": SinkWindow(8)}, "raise the budget to 9"),
-        ({"context": Window(36)}, "pool has room for 32"),
+        ({"context": Window(36)}, "needs 9 blocks but the pool has 8"),
         ({"max_tokens": 300}, "256 positions.*use the sinks policy"),
         ({"max_tokens": 300, "context": SinkWindow(257)}, "budget of at most 256"),
     ],

@@ -1,0 +1,85 @@
+"""Starts jobs, and starts them again, in order of arrival."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+import kvcore
+from kvcore.engine.fit import blocks_needed, usable_blocks
+from kvcore.engine.job import Job
+from kvcore.engine.movers import TransferRunner
+from kvcore.engine.preemption import Preemption
+from kvcore.engine.roster import Roster, move
+from kvcore.policy import Combined
+
+
+@dataclass(slots=True)
+class Admission:
+    manager: kvcore.BlockManager
+    mover: TransferRunner | None
+    roster: Roster
+    preemption: Preemption
+    placement: Combined
+    prefix_cache: bool
+
+    def start_next(self, max_running: int) -> Job | None:
+        """Starts the oldest job that is not running, if all its known tokens fit."""
+        manager, roster = self.manager, self.roster
+        if not roster.waiting:
+            if not roster.queue or len(roster.running) + len(roster.paused) >= max_running:
+                return None
+            others = roster.running[:1] or roster.paused[:1]
+            if others and any(map(self._must_run_alone, [roster.queue[0], *others])):
+                return None
+            self._admit(roster.queue[0])
+            roster.waiting.append(roster.queue.popleft())
+        job = roster.waiting[0]
+        manager.resume(job.seq)
+        if self.prefix_cache and job.reached < 0 and self._is_about_to_hit(job):
+            return None
+        length = len(job.seq) if job.pruner is None else min(len(job.seq), job.most_kept)
+        if not self.preemption.grow_waiting(partial(manager.reserve, job.seq, length)):
+            return None
+        if self.mover is not None:
+            # The load goes into the blocks just reserved. It joins no step until that has ended.
+            manager.load(job.seq, limit=self.placement.load_limit(manager, job.seq))
+            job.lossy |= job.seq.lossy
+            if job.seq.loading:
+                self.mover.advance()
+        job.reached = max(job.reached, 0)
+        move(job, roster.waiting, roster.running)
+        return job
+
+    def _admit(self, job: Job) -> None:
+        manager, home = self.manager, None
+        if manager.domains > 1:
+            home = self.placement.home(manager, manager.lookup(job.prompt, **job.options))
+        job.seq = manager.admit(
+            job.prompt[: -job.unfed] if job.unfed else job.prompt,
+            max_hit=None if job.pruner is None else job.pruner.max_hit,
+            store=self.prefix_cache,
+            home=home,
+            **job.options,
+        )
+        self.placement.admitted(manager, job.seq, home)
+
+    def _must_run_alone(self, job: Job) -> bool:
+        """A prune copies the blocks that others hold too. Might the pool lack room for that?"""
+        manager = self.manager
+        return job.pruner is not None and 2 * blocks_needed(manager, job) > usable_blocks(manager)
+
+    def _is_about_to_hit(self, job: Job) -> bool:
+        """Is its next block being computed for another prompt? Then it is better to wait a step."""
+        end = job.seq.computed + self.manager.block_size
+        return end < len(job.prompt) and any(
+            count > 1
+            and not (other.done or other.pruned_tokens)
+            and other.seq.computed < end
+            and (other.salt, other.adapter) == (job.salt, job.adapter)
+            and np.array_equal(other.prompt[:end], job.prompt[:end])
+            for batch in self.roster.open
+            for other, count in zip(batch.jobs, batch.counts, strict=True)
+        )

@@ -1,0 +1,78 @@
+"""Finds room for a job: by waiting for transfers, and then at the cost of other jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import kvcore
+from kvcore.engine.job import Job
+from kvcore.engine.movers import TransferRunner
+from kvcore.engine.roster import Counters, Roster, move
+from kvcore.engine.victims import VICTIM_POLICIES, VictimPolicy
+
+Grow = Callable[..., int]
+"""A call of the manager that takes `victims` and returns the blocks that it misses."""
+
+
+class Preemption:
+    def __init__(
+        self,
+        manager: kvcore.BlockManager,
+        mover: TransferRunner | None,
+        roster: Roster,
+        counters: Counters,
+        mode: str,
+        victims: str | VictimPolicy,
+    ) -> None:
+        if mode not in ("partial", "whole"):
+            raise kvcore.ArgumentError(f"preemption is {mode!r}; use 'partial' or 'whole'")
+        if not callable(victims) and victims not in VICTIM_POLICIES:
+            raise kvcore.ArgumentError(f"victims is {victims!r}; use one of {[*VICTIM_POLICIES]}")
+        self._manager, self._mover, self._roster, self._counters = manager, mover, roster, counters
+        self._whole = mode == "whole"
+        self._rank = victims if callable(victims) else VICTIM_POLICIES[victims]
+
+    def best_first(self) -> list[Job]:
+        """The running jobs. Each may trim those after it, so the oldest is nobody's victim."""
+        running = self._roster.running
+        return running[:1] + sorted(running[1:], key=self._rank, reverse=True)
+
+    def grow_running(self, job: Job, grow: Grow, order: list[Job]) -> bool:
+        """Tries `grow` at the cost of the idle jobs, and then of those after `job` in `order`."""
+        missing = grow()
+        while missing and self._wait_for_blocks():
+            missing = grow()
+        return not missing or self._trim(grow, self._roster.idle(), order[: order.index(job) : -1])
+
+    def grow_waiting(self, grow: Grow) -> bool:
+        """Tries `grow` for the oldest waiting job, at the cost of the other idle ones."""
+        return not grow() or self._trim(grow, self._roster.idle()[:-1], [])
+
+    def _wait_for_blocks(self) -> bool:
+        """A transfer holds device blocks only for a moment, so waiting beats trimming."""
+        mover, manager = self._mover, self._manager
+        return mover is not None and manager.stats().tiers["device"].transfers > 0 and mover.wait()
+
+    def _trim(self, grow: Grow, idle: list[Job], running: list[Job]) -> bool:
+        manager, victims = self._manager, idle + running
+        seqs = [job.seq for job in victims]
+        before = [seq.computed for seq in seqs]
+        taken = len(idle) if self._whole else len(victims)
+        while not (fits := grow(victims=seqs[:taken]) == 0) and taken < len(victims):
+            taken += 1  # whole preemption: one more running job loses all that it has
+            manager.reclaim(manager.capacity, seqs[:taken])
+        if fits:
+            self._counters.over_evicted_blocks += manager.available
+        self.note_losses(victims, before)
+        return fits
+
+    def note_losses(self, jobs: list[Job], before: list[int]) -> None:
+        """Stops those that have less computed than they had."""
+        roster = self._roster
+        for job, computed in zip(jobs, before, strict=True):
+            if job.seq.computed < computed and job.reached >= 0:
+                job.reached = max(job.reached, job.seq.pruned + computed)
+                job.rebuilt |= job.seq.pruned > 0
+                self._counters.preemptions += job not in roster.waiting
+                if job in roster.running:
+                    move(job, roster.running, roster.waiting)
