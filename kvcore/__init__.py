@@ -19,6 +19,7 @@ from kvcore.errors import (
     InvariantError,
     StateError,
 )
+from kvcore.group import Group
 from kvcore.results import Events, FlashInferTables, Match, Pruned, Runs, Stats, Tables, TierStats
 from kvcore.retention import Retention
 from kvcore.tier import Tier
@@ -34,6 +35,7 @@ __all__ = [
     "Error",
     "Events",
     "FlashInferTables",
+    "Group",
     "HandleError",
     "Hold",
     "InvariantError",

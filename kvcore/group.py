@@ -1,0 +1,56 @@
+"""How a manager is told about a model's kinds of layer."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Literal
+
+from kvcore.errors import ArgumentError, ArgumentTypeError
+
+_LARGEST = 2**31 - 1
+_OPTIONS = {"full": (), "window": ("window", "sinks"), "recurrent": ("checkpoint",)}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that keep the same tokens, and so share a block table."""
+
+    kind: Literal["full", "window", "recurrent"] = "full"
+    size: int = 1
+    """How many of the pool's `num_blocks` one of its blocks takes. Block `b` starts at
+    `b * size`. A recurrent group's block is one whole state."""
+    _: KW_ONLY
+    window: int | None = None
+    """The tokens that a query attends to, itself among them."""
+    sinks: int = 0
+    """The first tokens of the sequence, which it attends to besides the window."""
+    checkpoint: int | None = None
+    """A recurrent state is cached at every multiple of this many tokens. In any case it is cached
+    at the end of a prompt, and where a prompt leaves a cached one."""
+    layers: tuple[int, ...] = ()
+    """Which of the model's layers these are. The manager does not read it."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or self.kind not in _OPTIONS:
+            raise ArgumentError(f"kind is {self.kind!r} but must be one of {[*_OPTIONS]}")
+        if self.kind == "window" and self.window is None:
+            raise ArgumentError("a window group needs window=TOKENS")
+        _check("size", self.size, 1)
+        for name, least in (("window", 1), ("sinks", 0), ("checkpoint", 1)):
+            value = getattr(self, name)
+            if value is not None or name == "sinks":
+                _check(name, value, least)
+            if value and name not in _OPTIONS[self.kind]:
+                raise ArgumentError(f"a {self.kind} group takes no {name}")
+        try:
+            object.__setattr__(self, "layers", tuple(self.layers))
+        except TypeError:
+            raise ArgumentTypeError(f"layers is {self.layers!r} but must list layers") from None
+
+
+def _check(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise ArgumentTypeError(f"a group's {name} is {value!r} but must be an integer")
+    if not least <= int(value) <= _LARGEST:
+        raise ArgumentError(f"a group's {name} is {value} but must be from {least} to {_LARGEST}")
