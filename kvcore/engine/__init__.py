@@ -1,10 +1,13 @@
 """A small serving engine on kvcore's public API: one scheduler, and runners for it."""
 
+from kvcore.engine.groups import LayerGroups, layer_groups
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.movers import InstantMover, TransferRunner
+from kvcore.engine.profile_file import ProfileError
 from kvcore.engine.pruning import Compaction
 from kvcore.engine.roster import Counters
 from kvcore.engine.scheduler import Scheduler
+from kvcore.engine.states import StatePart
 from kvcore.engine.victims import VICTIM_POLICIES, VictimPolicy
 
 __all__ = [
@@ -14,7 +17,11 @@ __all__ = [
     "Counters",
     "InstantMover",
     "Job",
+    "LayerGroups",
+    "ProfileError",
     "Scheduler",
+    "StatePart",
     "TransferRunner",
     "VictimPolicy",
+    "layer_groups",
 ]

@@ -1,5 +1,6 @@
 """A runner that needs no model and no GPU: it advances a clock by what each batch would cost."""
 
+from kvcore.engine.profile_file import ProfileError
 from kvcore.engine.simulated.clock import Clock
 from kvcore.engine.simulated.device import Device, device_names, load_device
 from kvcore.engine.simulated.links import stored_codec
@@ -7,7 +8,6 @@ from kvcore.engine.simulated.model_config import load_model, model_from_config
 from kvcore.engine.simulated.model_presets import MODEL_PRESETS
 from kvcore.engine.simulated.model_shape import ModelShape
 from kvcore.engine.simulated.mover import SimulatedMover
-from kvcore.engine.simulated.profile_file import ProfileError
 from kvcore.engine.simulated.roofline import Roofline
 from kvcore.engine.simulated.runner import SimulatedRunner
 

@@ -7,7 +7,7 @@ import sys
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 
-from kvcore.engine.simulated.profile_file import ProfileError, hint, read_profile, shown
+from kvcore.engine.profile_file import ProfileError, hint, read_profile, shown
 
 if sys.version_info >= (3, 11):
     import tomllib

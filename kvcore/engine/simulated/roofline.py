@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from kvcore.engine.profile_file import ProfileError
 from kvcore.engine.simulated.device import MAX_DEVICES, Device
 from kvcore.engine.simulated.model_shape import ModelShape
-from kvcore.engine.simulated.profile_file import ProfileError
 from kvcore.errors import ArgumentError
 from kvcore.results import Tables
 
