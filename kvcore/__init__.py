@@ -20,7 +20,17 @@ from kvcore.errors import (
     StateError,
 )
 from kvcore.group import Group
-from kvcore.results import Events, FlashInferTables, Match, Pruned, Runs, Stats, Tables, TierStats
+from kvcore.results import (
+    Events,
+    FlashInferTables,
+    GroupStats,
+    Match,
+    Pruned,
+    Runs,
+    Stats,
+    Tables,
+    TierStats,
+)
 from kvcore.retention import Retention
 from kvcore.tier import Tier
 
@@ -36,6 +46,7 @@ __all__ = [
     "Events",
     "FlashInferTables",
     "Group",
+    "GroupStats",
     "HandleError",
     "Hold",
     "InvariantError",

@@ -27,6 +27,7 @@ cdef extern from "kvcore/manager.hpp" namespace "kvcore":
         kSamples, kBlockTable, kIndptr
 
     enum: kFieldCount
+    enum: kMaxGroups
     const char** kFieldNames "kvcore::kFieldNames.data()"
 
     cdef cppclass FieldShape:
@@ -42,6 +43,7 @@ cdef extern from "kvcore/manager.hpp" namespace "kvcore":
 
     cdef cppclass TableBuffers:
         TableBuffer& operator[](Field)
+        uint32_t group
         int32_t pad_block, pad_token
         int64_t pad_slot
         uint64_t block_table_id
@@ -55,6 +57,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
         object (*tokens)(BlockManager*, SequenceId)
         object (*positions)(BlockManager*, SequenceId)
         object (*block_table)(BlockManager*, SequenceId)
+        object (*block_tables)(BlockManager*, SequenceId)
         object (*loaded)(BlockManager*, SequenceId)
         int (*append)(BlockManager*, SequenceId, object, object) except -1
         int (*truncate)(BlockManager*, SequenceId, object) except -1
@@ -64,7 +67,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
             BlockManager*, StepId, const vector[SequenceId]&, object, const vector[SequenceId]&,
             uint64_t*
         ) except -1
-        int (*shape)(BlockManager*, StepId, StepShape*) except -1
+        int (*shape)(BlockManager*, StepId, uint32_t, StepShape*) except -1
         int (*write_tables)(BlockManager*, StepId, const TableBuffers*) except -1
         int (*commit)(BlockManager*, StepId, object) except -1
         int (*abort)(BlockManager*, StepId) except -1

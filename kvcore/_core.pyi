@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcore._hot import Sequence, Step
+from kvcore.group import Group
 from kvcore.results import Match, Pruned, Runs, Stats
 from kvcore.retention import Retention
 from kvcore.tier import Tier
@@ -29,6 +30,8 @@ class BlockManager:
         block_size: _Integer = 16,
         *,
         null_block: bool = False,
+        groups: Iterable[Group] | None = None,
+        history: _Integer | None = None,
         tiers: Iterable[Tier] = (),
         domains: _Integer = 1,
         max_replicas: _Integer = 1,
@@ -120,7 +123,14 @@ class BlockManager:
         start: _Integer,
         codec: str = "none",
         fidelity: str = "exact",
+        group: _Integer = 0,
     ) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
+    @property
+    def groups(self) -> tuple[Group, ...]: ...
+    @property
+    def slab_size(self) -> int: ...
+    def footprint(self, length: _Integer, count: _Integer = 1) -> int: ...
+    def compact(self) -> list[NDArray[np.int32]]: ...
     @property
     def max_tokens(self) -> int: ...
     def pin(
@@ -191,6 +201,8 @@ class Transfer:
     def fidelity(self) -> str: ...
     @property
     def filled(self) -> int: ...
+    @property
+    def group(self) -> int: ...
     @property
     def start(self) -> int: ...
     @property

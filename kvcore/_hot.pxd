@@ -15,5 +15,5 @@ cdef class Step:
     cdef BlockManager* _manager
     cdef StepId _id
     cdef list _seqs
-    cdef object _arrays
+    cdef list _arrays  # for each group
     cdef object __weakref__

@@ -30,6 +30,8 @@ class Sequence:
     def tokens(self) -> NDArray[np.int32]: ...
     @property
     def block_table(self) -> NDArray[np.int32]: ...
+    @property
+    def block_tables(self) -> list[NDArray[np.int32]]: ...
     def append(self, tokens: _Integer | _Integers, *, media: _Media = ...) -> None: ...
     def truncate(self, length: _Integer) -> None: ...
 
@@ -50,6 +52,7 @@ class Step:
         self,
         out: Any = None,
         *,
+        group: _Integer = 0,
         form: Literal["dense"] = "dense",
         pad_block: int = 0,
         pad_slot: int = -1,
@@ -60,6 +63,7 @@ class Step:
         self,
         out: Any = None,
         *,
+        group: _Integer = 0,
         form: Literal["flashinfer"],
         pad_block: int = 0,
         pad_slot: int = -1,

@@ -8,7 +8,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
-from kvcore._bridge cimport Bridge, StepShape, TableBuffers, kBridgeName
+from kvcore._bridge cimport Bridge, StepShape, TableBuffers, kBridgeName, kMaxGroups
 
 import kvcore._core
 from kvcore.errors import ArgumentTypeError, HandleError
@@ -93,8 +93,13 @@ cdef class Sequence:
 
     @property
     def block_table(self):
-        """A copy of its block ids, reserved ones too, as an int32 array."""
+        """A copy of its block ids, reserved ones too, as an int32 array. Of the first group."""
         return bridge.block_table(self._manager, self._id)
+
+    @property
+    def block_tables(self):
+        """The same for each group: a window's sinks and then its blocks, or a state if it has one."""
+        return bridge.block_tables(self._manager, self._id)
 
     def append(self, tokens, *, media=()):
         """Adds known tokens, such as the next turn, and voids its open rows that sample.
@@ -106,7 +111,8 @@ cdef class Sequence:
     def truncate(self, length):
         """Rolls back to `length` tokens, of which at most `length - 1` stay computed.
 
-        Voids its open rows that reach further, and ends its reservation.
+        Voids its open rows that reach further, and ends its reservation. If a window or a state
+        has moved on from there, only what the cache still has stays computed.
         """
         bridge.truncate(self._manager, self._id, length)
 
@@ -177,7 +183,7 @@ cdef class Step:
     def __cinit__(self, key=None):
         if key is not _FROM_MANAGER:
             raise ArgumentTypeError("a Step comes from BlockManager.step")
-        self._seqs = []
+        self._seqs, self._arrays = [], [None] * kMaxGroups
 
     def __dealloc__(self):
         if self._manager != NULL:
@@ -204,12 +210,13 @@ cdef class Step:
                 self._seqs = rows
         return missing
 
-    def tables(self, out=None, *, form="dense", pad_block=0, pad_slot=-1, pad_token=0):
+    def tables(self, out=None, *, group=0, form="dense", pad_block=0, pad_slot=-1, pad_token=0):
         """The arrays that kernels read: `Tables`, or `FlashInferTables` with `form="flashinfer"`.
 
-        They stay valid until this step's next `add`. `out` maps the names of tables to buffers of
-        your own, which are filled and then padded to their full size; one that is too small raises.
-        The other tables use the step's buffers, of which `block_table` is read-only.
+        They are one layer group's, and stay valid until this step's next `add`. `out` maps the
+        names of tables to buffers of your own, which are filled and then padded to their full size;
+        one that is too small raises. The other tables use the step's buffers, of which
+        `block_table` is read-only.
         """
         cdef TableBuffers buffers
         cdef StepShape shape
@@ -218,10 +225,14 @@ cdef class Step:
         buffers.pad_slot = read_pad(pad_slot, "pad_slot", 64)
         buffers.pad_token = read_pad(pad_token, "pad_token", 32)
         given = None if out is None else read_out(out, dense)
-        if self._arrays is None:
-            self._arrays = TableArrays()
-        bridge.shape(self._manager, self._id, &shape)
-        arrays = (<TableArrays>self._arrays).choose(shape, dense, given, &buffers)
+        cdef int64_t number = read_pad(group, "group", 32)
+        if number < 0:
+            raise ArgumentError(f"group is {group} but cannot be negative")
+        buffers.group = number
+        bridge.shape(self._manager, self._id, number, &shape)
+        if self._arrays[number] is None:
+            self._arrays[number] = TableArrays()
+        arrays = (<TableArrays>self._arrays[number]).choose(shape, dense, given, &buffers)
         bridge.write_tables(self._manager, self._id, &buffers)
         return Tables(*arrays) if dense else FlashInferTables(*arrays)
 
@@ -250,7 +261,7 @@ cdef class Step:
 
     def __repr__(self):
         cdef StepShape shape
-        bridge.shape(self._manager, self._id, &shape)
+        bridge.shape(self._manager, self._id, 0, &shape)
         return f"<Step: {shape.rows} rows, {shape.tokens} slots, {shape.copies} copies>"
 
 

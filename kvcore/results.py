@@ -57,6 +57,8 @@ class Runs:
     hits: NDArray[Any]
     length: NDArray[Any]
     """In blocks."""
+    units: NDArray[Any]
+    """How much of its tier it takes: `length` times the size of its group."""
     depth: NDArray[Any]
     """The blocks before it."""
     priority: NDArray[Any]
@@ -70,6 +72,8 @@ class Runs:
     """Of that copy, as an index into its tier's codecs."""
     domain: NDArray[Any]
     """Of that copy."""
+    group: NDArray[Any]
+    """Of that copy. Each layer group has its own."""
     replicas: NDArray[Any]
     tiers: NDArray[Any]
     """Bit `i` is set if tier `i` has a copy, or is about to."""
@@ -134,6 +138,14 @@ class TierStats:
 
 
 @dataclass(slots=True)
+class GroupStats:
+    """How much of the pool a layer group has."""
+
+    held: int
+    cached: int
+
+
+@dataclass(slots=True)
 class Stats:
     """A manager's counters. `free`, `cached` and `held` add up to `capacity`."""
 
@@ -142,6 +154,8 @@ class Stats:
     cached: int
     """Blocks that nobody holds, but that can be hit until they are evicted."""
     held: int
+    stranded: int
+    """Free or cached, but in a slab with held blocks, so that only their group can use them."""
     sequences: int
     """Live sequences."""
     runs: int
@@ -166,6 +180,7 @@ class Stats:
     """Times that a Python eviction policy raised or returned nonsense."""
     tiers: dict[str, TierStats]
     """By name, from `"device"` down."""
+    groups: list[GroupStats]
 
 
 @dataclass(slots=True, eq=False)

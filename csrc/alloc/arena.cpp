@@ -1,5 +1,6 @@
 #include "alloc/arena.hpp"
 
+#include <algorithm>
 #include <new>
 #include <numeric>
 #include <utility>
@@ -64,13 +65,39 @@ std::uint32_t Arena::available(std::uint32_t size_class, std::uint32_t domain) c
   return total;
 }
 
-std::uint64_t Arena::allocated() const noexcept {
-  std::uint64_t blocks = 0;
-  for (const SizeClass& sized : classes_) {
-    blocks += (std::uint64_t{sized.slabs} * sized.per_slab) -
-              std::reduce(sized.free_in.begin(), sized.free_in.end());
+std::uint32_t Arena::gaps(std::uint32_t size_class) const noexcept {
+  return std::reduce(classes_[size_class].free_in.begin(), classes_[size_class].free_in.end());
+}
+
+std::uint32_t Arena::empty_slabs() const noexcept {
+  return std::reduce(empty_in_.begin(), empty_in_.end());
+}
+
+void Arena::mark_idle(Blocks blocks, std::uint32_t size_class, bool is_idle) noexcept {
+  SizeClass& sized = classes_[size_class];
+  const auto count = static_cast<std::uint32_t>(blocks.size());
+  sized.idle += is_idle ? count : -count;
+  for (const BlockId block : slabs_.empty() ? Blocks() : blocks) {
+    Slab& slab = slabs_[static_cast<std::uint32_t>(block) / sized.per_slab];
+    if (is_idle && ++slab.idle == slab.used) --sized.busy;
+    if (!is_idle && slab.idle-- == slab.used) ++sized.busy;
   }
-  return blocks;
+}
+
+void Arena::move(std::span<const Move> moves, std::uint32_t size_class) noexcept {
+  SizeClass& sized = classes_[size_class];
+  for (const Move& each : moves) {
+    if (each.is_idle) mark_idle({&each.source, 1}, size_class, false);
+    for (std::uint32_t i = 0; i < each.references; ++i) free({&each.source, 1}, size_class);
+  }
+  for (const Move& each : moves) {
+    const auto id = static_cast<std::uint32_t>(each.target);
+    if (!sized.free.contains(id)) open_slab(id / sized.per_slab, size_class);
+    sized.free.erase(id, id + 1);
+    count_taken({&each.target, 1}, size_class);
+    for (std::uint32_t i = 1; i < each.references; ++i) retain({&each.target, 1}, size_class);
+    if (each.is_idle) mark_idle({&each.target, 1}, size_class, true);
+  }
 }
 
 void Arena::allocate(std::span<BlockId> out, std::uint32_t size_class,
@@ -85,8 +112,7 @@ void Arena::allocate(std::span<BlockId> out, std::uint32_t size_class,
 
   // Partly used slabs fill up before an empty one is opened, which leaves most to the other
   // classes.
-  std::uint32_t open =
-      anywhere ? std::reduce(sized.free_in.begin(), sized.free_in.end()) : sized.free_in[domain];
+  std::uint32_t open = anywhere ? gaps(size_class) : sized.free_in[domain];
   for (std::uint32_t slab = first; open < count; open += sized.per_slab) {
     slab = empty_slabs_.next(slab, last);
     open_slab(slab, size_class);
@@ -118,7 +144,7 @@ void Arena::count_taken(Blocks blocks, std::uint32_t size_class) noexcept {
   for (const BlockId block : blocks) {
     const std::uint32_t slab = static_cast<std::uint32_t>(block) / sized.per_slab;
     --sized.free_in[domain_of_slab(slab)];
-    if (!slabs_.empty()) ++slabs_[slab].used;
+    if (!slabs_.empty() && slabs_[slab].used++ == slabs_[slab].idle) ++sized.busy;
   }
 }
 
@@ -132,7 +158,9 @@ void Arena::count_freed(Blocks blocks, std::uint32_t size_class) noexcept {
     const std::uint32_t slab = static_cast<std::uint32_t>(block) / sized.per_slab;
     const std::uint32_t domain = domain_of_slab(slab);
     ++sized.free_in[domain];
-    if (slabs_.empty() || --slabs_[slab].used != 0) continue;
+    if (slabs_.empty()) continue;
+    if (--slabs_[slab].used == slabs_[slab].idle) --sized.busy;
+    if (slabs_[slab].used != 0) continue;
     slabs_[slab] = {};
     --sized.slabs;
     empty_slabs_.insert(slab);
@@ -207,6 +235,10 @@ void Arena::check() const {
       ++free_in[domain_of_slab(slab)];
     }
     audit(free_in == sized.free_in, "class ", size_class, " miscounts its free blocks");
+    const auto busy = std::ranges::count_if(slabs_, [=](const Slab& slab) {
+      return slab.size_class == size_class && slab.used > slab.idle;
+    });
+    audit(busy == sized.busy, "class ", size_class, " miscounts its busy slabs");
     audit(shared == sized.shared, "class ", size_class, " miscounts its references");
   }
   empty_slabs_.check();

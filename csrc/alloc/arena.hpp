@@ -25,7 +25,6 @@ class Arena {
   }
   [[nodiscard]] std::uint32_t available(std::uint32_t size_class = 0,
                                         std::uint32_t domain = kAnywhere) const noexcept;
-  [[nodiscard]] std::uint64_t allocated() const noexcept;  // blocks of every class
   [[nodiscard]] std::uint32_t domain_of(BlockId block, std::uint32_t size_class) const noexcept;
 
   [[nodiscard]] bool is_allocated(BlockId block, std::uint32_t size_class = 0) const noexcept {
@@ -41,6 +40,47 @@ class Arena {
     const SizeClass& sized = classes_[size_class];
     return sized.shared == 0 ? 1 : 1 + sized.extra.get()[block];
   }
+
+  // --- For size classes that share the arena ---
+  //
+  // An allocated block is held unless its owner has marked it idle, which says that it could be
+  // freed on demand. A slab is busy while it has a held block.
+
+  void mark_idle(Blocks blocks, std::uint32_t size_class, bool is_idle) noexcept;
+  [[nodiscard]] std::uint32_t slabs() const noexcept { return slab_count_; }
+  [[nodiscard]] std::uint32_t per_slab(std::uint32_t size_class) const noexcept {
+    return classes_[size_class].per_slab;
+  }
+  [[nodiscard]] std::uint32_t allocated(std::uint32_t size_class) const noexcept {
+    return (classes_[size_class].slabs * per_slab(size_class)) - gaps(size_class);
+  }
+  [[nodiscard]] std::uint32_t idle(std::uint32_t size_class) const noexcept {
+    return classes_[size_class].idle;
+  }
+  [[nodiscard]] std::uint32_t held(std::uint32_t size_class) const noexcept {
+    return allocated(size_class) - idle(size_class);
+  }
+  // The free blocks of the slabs that serve the class.
+  [[nodiscard]] std::uint32_t gaps(std::uint32_t size_class) const noexcept;
+  // These three need more than one class.
+  [[nodiscard]] std::uint32_t empty_slabs() const noexcept;
+  [[nodiscard]] std::uint32_t busy_slabs(std::uint32_t size_class) const noexcept {
+    return classes_[size_class].busy;
+  }
+  [[nodiscard]] std::uint32_t held_in(std::uint32_t slab) const noexcept {
+    return slabs_[slab].used - slabs_[slab].idle;
+  }
+
+  // An allocated block that takes another id, with its references.
+  struct Move {
+    BlockId source = 0;
+    BlockId target = 0;  // free, or the source of another
+    std::uint32_t references = 0;
+    bool is_idle = false;
+  };
+  void move(std::span<const Move> moves, std::uint32_t size_class) noexcept;
+
+  // --- Allocating ---
 
   // Needs available(size_class, domain) >= out.size().
   void allocate(std::span<BlockId> out, std::uint32_t size_class = 0,
@@ -62,6 +102,8 @@ class Arena {
   struct SizeClass {
     std::uint32_t per_slab;
     std::uint32_t slabs = 0;             // that serve it
+    std::uint32_t busy = 0;              // of those
+    std::uint32_t idle = 0;              // blocks
     Bitmap free;                         // the free blocks of the slabs that serve this class
     std::vector<std::uint32_t> free_in;  // how many, for each domain
     std::uint64_t shared = 0;            // the sum of `extra`
@@ -71,6 +113,7 @@ class Arena {
   struct Slab {
     std::uint32_t size_class = kAnywhere;  // kAnywhere exactly when used == 0
     std::uint32_t used = 0;
+    std::uint32_t idle = 0;
   };
 
   [[nodiscard]] std::uint32_t first_slab(std::uint32_t domain) const noexcept;

@@ -24,6 +24,16 @@ PyObject* block_table(BlockManager* manager, SequenceId seq) {
   return guarded_object([&] { return to_array(manager->block_table(seq)); });
 }
 
+PyObject* block_tables(BlockManager* manager, SequenceId seq) {
+  return guarded_object([&] {
+    py::list tables;
+    for (std::uint32_t group = 0; group < manager->options().groups.size(); ++group) {
+      tables.append(to_array(manager->block_table(seq, group)));
+    }
+    return tables;
+  });
+}
+
 PyObject* loaded(BlockManager* manager, SequenceId seq) {
   return guarded_object([&] { return by_tier(*manager, manager->loaded(seq)); });
 }
@@ -51,8 +61,8 @@ int add(BlockManager* manager, StepId step, const std::vector<SequenceId>& seqs,
   });
 }
 
-int shape(BlockManager* manager, StepId step, StepShape* out) {
-  return guarded([&] { *out = manager->shape(step); });
+int shape(BlockManager* manager, StepId step, std::uint32_t group, StepShape* out) {
+  return guarded([&] { *out = manager->shape(step, group); });
 }
 
 int write_tables(BlockManager* manager, StepId step, const TableBuffers* buffers) {
@@ -89,6 +99,7 @@ Bridge& bridge() {
                       .tokens = tokens,
                       .positions = positions,
                       .block_table = block_table,
+                      .block_tables = block_tables,
                       .loaded = loaded,
                       .append = append,
                       .truncate = truncate,

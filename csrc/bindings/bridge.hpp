@@ -22,6 +22,7 @@ struct Bridge {
   PyObject* (*tokens)(BlockManager*, SequenceId);
   PyObject* (*positions)(BlockManager*, SequenceId);
   PyObject* (*block_table)(BlockManager*, SequenceId);
+  PyObject* (*block_tables)(BlockManager*, SequenceId);
   PyObject* (*loaded)(BlockManager*, SequenceId);
   int (*append)(BlockManager*, SequenceId, PyObject* tokens, PyObject* media);
   int (*truncate)(BlockManager*, SequenceId, PyObject* length);
@@ -29,7 +30,7 @@ struct Bridge {
 
   int (*add)(BlockManager*, StepId, const std::vector<SequenceId>& seqs, PyObject* counts,
              const std::vector<SequenceId>& victims, std::uint64_t* missing);
-  int (*shape)(BlockManager*, StepId, StepShape* out);
+  int (*shape)(BlockManager*, StepId, std::uint32_t group, StepShape* out);
   int (*write_tables)(BlockManager*, StepId, const TableBuffers* buffers);
   int (*commit)(BlockManager*, StepId, PyObject* sampled);
   int (*abort)(BlockManager*, StepId);

@@ -46,16 +46,20 @@ py::object wrap(py::handle self, Manager& manager, Id id, Wrap make) {
 }
 
 std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
-                                   py::handle null_block, py::handle tiers, py::handle domains,
-                                   py::handle max_replicas, py::handle replica_budget,
-                                   py::handle eviction, py::handle pin_budget, py::handle quota,
-                                   py::handle quotas, py::handle clock, py::handle hash_bits) {
+                                   py::handle null_block, py::handle groups, py::handle history,
+                                   py::handle tiers, py::handle domains, py::handle max_replicas,
+                                   py::handle replica_budget, py::handle eviction,
+                                   py::handle pin_budget, py::handle quota, py::handle quotas,
+                                   py::handle clock, py::handle hash_bits) {
   if (!py::isinstance<py::iterable>(tiers)) fail_type("tiers", "a list of kvcore.Tier", tiers);
   const py::tuple given(py::reinterpret_borrow<py::object>(tiers));
+  const py::tuple layers = list_groups(groups);
   ManagerOptions options{.num_blocks = read_count(num_blocks, "num_blocks"),
                          .block_size = read_count(block_size, "block_size"),
                          .null_block = read_flag(null_block, "null_block"),
                          .hash_bits = read_count(hash_bits, "hash_bits"),
+                         .groups = read_groups(layers),
+                         .history = is_absent(history) ? kMaxCount : read_count(history, "history"),
                          .tiers = read_tiers(given),
                          .domains = read_count(domains, "domains"),
                          .max_replicas = read_limit(max_replicas, "max_replicas"),
@@ -71,6 +75,7 @@ std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
   }
   auto manager = std::make_unique<Manager>(options);
   manager->tiers = given;
+  manager->groups = layers;
   manager->clock = own_clock;
   manager->scorer = scorer;
   if (scorer) scorer->manager = manager.get();
@@ -192,12 +197,16 @@ py::object stats(Manager& manager) {
         tier.hit_tokens, tier.written_blocks, tier.read_blocks, tier.evicted_blocks,
         tier.failed_blocks));
   }
+  py::list groups;
+  for (const GroupStats& group : manager.group_stats()) {
+    groups.append(manager.results.attr("GroupStats")(group.held, group.cached));
+  }
   return manager.results.attr("Stats")(
-      now.capacity, now.free, now.cached, now.held, now.sequences, now.runs, now.transfers,
-      now.replica_blocks, now.pinned_blocks, now.admitted, now.prompt_tokens, now.hit_tokens,
-      now.resumed_tokens, now.evicted_blocks, now.trimmed_blocks, now.trimmed_tokens,
-      now.copied_blocks, now.resets, manager.scorer ? manager.scorer->errors : 0,
-      by_tier(manager, tiers));
+      now.capacity, now.free, now.cached, now.held, now.stranded, now.sequences, now.runs,
+      now.transfers, now.replica_blocks, now.pinned_blocks, now.admitted, now.prompt_tokens,
+      now.hit_tokens, now.resumed_tokens, now.evicted_blocks, now.trimmed_blocks,
+      now.trimmed_tokens, now.copied_blocks, now.resets,
+      manager.scorer ? manager.scorer->errors : 0, by_tier(manager, tiers), groups);
 }
 
 std::string describe(Manager& manager) {
@@ -220,11 +229,12 @@ missing blocks, has changed nothing.)");
 
   cls.def(
       py::init(&construct), py::arg("num_blocks"), py::arg("block_size") = 16, py::kw_only(),
-      py::arg("null_block") = false, py::arg("tiers") = py::tuple(), py::arg("domains") = 1,
+      py::arg("null_block") = false, py::arg("groups") = py::none(),
+      py::arg("history") = py::none(), py::arg("tiers") = py::tuple(), py::arg("domains") = 1,
       py::arg("max_replicas") = 1, py::arg("replica_budget") = 0, py::arg("eviction") = "lru",
       py::arg("pin_budget") = 0, py::arg("quota") = py::none(), py::arg("quotas") = py::none(),
       py::arg("clock") = py::none(), py::arg("hash_bits") = 32,
-      R"(__init__(self, num_blocks, block_size=16, *, null_block=False, tiers=(), domains=1, max_replicas=1, replica_budget=0, eviction="lru", pin_budget=0, quota=None, quotas=None, clock=None, hash_bits=32)
+      R"(__init__(self, num_blocks, block_size=16, *, null_block=False, groups=None, history=None, tiers=(), domains=1, max_replicas=1, replica_budget=0, eviction="lru", pin_budget=0, quota=None, quotas=None, clock=None, hash_bits=32)
 --
 
 A pool of blocks 0 to `num_blocks - 1`, of `block_size` tokens each.
@@ -233,11 +243,15 @@ A pool of blocks 0 to `num_blocks - 1`, of `block_size` tokens each.
 pool, fastest first. `domains` divides its ids into equal ranges. A run may have `max_replicas`
 copies in other domains, and all of those together `replica_budget` blocks.
 
+`groups` lists a `Group` for each kind of layer; the default is one of full attention. Without a
+full group, a sequence keeps the ids of only its first `history` tokens and of those in its windows.
+
 `eviction` is "lru", "lfu", "slru", "adaptive" or a `kvcore.policy.Eviction`. Pins may hold
 `pin_budget` blocks, which no sequence can count on. A tenant (a salt) that has more than its share
 of a tier, `quotas[salt]` or else `quota`, loses its blocks first. `clock()` gives the seconds for
 durations. `hash_bits` below 32 forces hash collisions in tests; they cost time, never a wrong hit.)");
 
+  bind_groups(cls);
   bind_tiers(cls);
   bind_keeping(module, cls);
   bind_transfers(module, cls);
@@ -259,7 +273,7 @@ durations. `hash_bits` below 32 forces hash collisions in tests; they cost time,
 
 Gives `seq` blocks for `length` tokens ahead of time. Returns 0, or the blocks missing.
 
-It does not cover a copy. `truncate` ends the reservation; trimming and voided rows shorten it.)");
+It does not cover a copy, a window or a state. `truncate` ends the reservation; trimming and voided rows shorten it.)");
 
   cls.def(
       "reclaim",
@@ -296,16 +310,13 @@ Live sequences keep theirs, but neither publish nor resume until their `computed
   cls.def_property_readonly("available", &Manager::available, "Free plus cached blocks.");
   cls.def_property_readonly(
       "capacity", [](Manager& manager) { return manager.stats().capacity; },
-      "Usable blocks: `num_blocks`, less the null block.");
+      "Usable blocks: `num_blocks`, in whole slabs, less the null block's.");
   cls.def_property_readonly(
-      "num_blocks",
-      [](Manager& manager) {
-        return manager.stats().capacity + (manager.options().null_block ? 1 : 0);
-      },
+      "num_blocks", [](Manager& manager) { return manager.stats().num_blocks; },
       "Block ids run from 0 to one below this.");
   cls.def_property_readonly(
       "max_tokens", [](Manager& manager) { return manager.stats().max_tokens; },
-      "The longest sequence that fits: the slots of `capacity`, less `pin_budget`.");
+      "The longest sequence that fits `capacity`, less `pin_budget`.");
   cls.def_property_readonly(
       "block_size", [](const Manager& manager) { return manager.options().block_size; },
       "Tokens in a block.");

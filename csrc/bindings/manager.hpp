@@ -24,6 +24,7 @@ struct Manager : BlockManager {
   py::object results = py::module_::import("kvcore.results");
   py::object retention_class = py::module_::import("kvcore.retention").attr("Retention");
   py::tuple tiers;  // as they were given
+  py::tuple groups;
   // The user's objects, which may refer back to the manager.
   std::shared_ptr<PythonScorer> scorer;
   std::shared_ptr<py::object> clock;
@@ -59,6 +60,11 @@ py::dict by_tier(const BlockManager& manager, const Values& values) {
   }
   return named;
 }
+
+// groups.cpp
+py::tuple list_groups(py::handle groups);
+std::vector<GroupOptions> read_groups(const py::tuple& groups);
+void bind_groups(py::class_<Manager>& cls);
 
 // keeping.cpp
 std::optional<Retention> read_retention(const Manager& manager, py::handle source);

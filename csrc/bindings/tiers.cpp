@@ -77,12 +77,13 @@ py::object prefetch(py::handle /*self*/, Manager& manager, py::handle tokens, py
 }
 
 py::tuple restore(Manager& manager, py::handle tier_name, py::handle tokens, py::handle marks,
-                  py::handle start, py::handle codec, py::handle fidelity) {
+                  py::handle start, py::handle codec, py::handle fidelity, py::handle group) {
   const std::uint32_t tier = read_tier(manager, tier_name);
   const auto level = static_cast<Fidelity>(read_choice(
       fidelity, "fidelity", kFidelities.size(), [](std::size_t i) { return kFidelities.at(i); }));
-  const Location at = manager.restore(tier, read_codec(manager, tier, codec), level,
-                                      read_prefix(tokens, marks), read_count(start, "start"));
+  const Location at =
+      manager.restore(tier, read_codec(manager, tier, codec), level, read_prefix(tokens, marks),
+                      read_count(start, "start"), read_count(group, "group"));
   return py::make_tuple(to_array(at.blocks), to_array(at.offsets));
 }
 
@@ -103,10 +104,10 @@ py::object to_runs(Manager& manager, std::span<const RunInfo> runs) {
   return manager.results.attr("Runs")(
       column(&RunInfo::handle), column(&RunInfo::id), column(&RunInfo::age),
       column(&RunInfo::inserted), column(&RunInfo::hits), column(&RunInfo::length),
-      column(&RunInfo::depth), column(&RunInfo::priority), column(&RunInfo::expires),
-      column(&RunInfo::kind), column(&RunInfo::tier), column(&RunInfo::codec),
-      column(&RunInfo::domain), column(&RunInfo::replicas), column(&RunInfo::tiers),
-      py::tuple(names), py::tuple(kinds));
+      column(&RunInfo::units), column(&RunInfo::depth), column(&RunInfo::priority),
+      column(&RunInfo::expires), column(&RunInfo::kind), column(&RunInfo::tier),
+      column(&RunInfo::codec), column(&RunInfo::domain), column(&RunInfo::group),
+      column(&RunInfo::replicas), column(&RunInfo::tiers), py::tuple(names), py::tuple(kinds));
 }
 
 // `Tier` has checked the types.
@@ -201,7 +202,8 @@ Returns the blocks. Replicas that nobody holds are the first to be evicted.)");
 
   cls.def("restore", &restore, py::arg("tier"), py::arg("tokens"), py::arg("marks"),
           py::arg("start"), py::arg("codec") = "none", py::arg("fidelity") = "exact",
-          R"(restore(self, tier, tokens, marks, start, codec="none", fidelity="exact")
+          py::arg("group") = 0,
+          R"(restore(self, tier, tokens, marks, start, codec="none", fidelity="exact", group=0)
 --
 
 After a restart: `tier` has this prefix's blocks from `start` on, as a `Transfer` described them.

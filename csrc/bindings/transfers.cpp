@@ -75,7 +75,7 @@ void bind_end(py::class_<Ticket>& cls, const std::string& name, Location Transfe
       "The codec that the blocks have there.");
   cls.def_property_readonly((name + "_blocks").c_str(),
                             [end](const Ticket& self) { return to_array((self.*end).blocks); },
-                            "Block ids, as an int32 array. Each codec of each tier has its own.");
+                            "Block ids, as an int32 array. Each group and codec has its own.");
   cls.def_property_readonly(
       (name + "_offsets").c_str(),
       [end](const Ticket& self) { return to_array((self.*end).offsets); },
@@ -128,6 +128,8 @@ before that counts as failed, so keep it for as long as its bytes are moving.)")
       "fidelity",
       [](const Ticket& self) { return kFidelities.at(static_cast<std::size_t>(self.fidelity)); },
       "Of the target: exact, derived (computed after lossy KV) or quantized.");
+  cls.def_property_readonly(
+      "group", [](const Ticket& self) { return self.group; }, "The layer group of its blocks.");
   cls.def_property_readonly("spans", &spans,
                             "Rows of (source block, target block, count), adjacent at both ends.");
   cls.def_property_readonly(

@@ -10,6 +10,7 @@
 namespace kvcore {
 
 void Tree::tally(Hold hold, Path path, Tally& counts) const {
+  audit((hold.begin == hold.end) == (hold.run == kRoot), "an empty hold names a run");
   if (hold.begin == hold.end) return;
   audit(runs_[hold.run].end == hold.end, "a hold ends at ", hold.end, ", inside a run");
   for_each_run(hold, [&](RunId id) {
@@ -18,7 +19,8 @@ void Tree::tally(Hold hold, Path path, Tally& counts) const {
     audit(run.extent != kNone, "a hold covers run ", id, ", which has no extent");
     const ExtentId extent = extent_on(id, path);
     const Traits& traits = extents_[extent].traits;
-    audit(traits.tier == path.tier && traits.codec == path.codec, "a hold is in the wrong tier");
+    audit(traits.tier == path.tier && traits.codec == path.codec && traits.group == path.group,
+          "a hold is in the wrong tier or group");
     for (std::uint32_t position = run.begin; position < run.end; ++position) {
       audit(extents_[extent].blocks[position - run.begin] == path[position], "block ",
             path[position], " is not in the extent that its holder counts it in");
@@ -90,10 +92,11 @@ void Tree::check(const Tally& holds, const Tally& anchors, const Tally& pins,
             " waits for no transfer");
       audit(!is_useless(at), "extent ", at, " should have been freed");
       audit(extent.pins == in(pins, at), "extent ", at, " miscounts its pins");
-      pinned_blocks += extent.pins > 0 ? run.length() : 0;
-      if (!plain_) ++counted_below[(std::size_t{run.parent} * tiers_) + extent.traits.tier];
+      const std::uint64_t size = lanes_.units(extent.traits.group, run.length());
+      pinned_blocks += extent.pins > 0 ? size : 0;
+      if (!plain_) ++counted_below[index_below(run.parent, extent.traits)];
       if (run.notes && run.notes->tenant != nullptr) {
-        tenant_blocks[{run.notes->tenant, extent.traits.tier}] += run.length();
+        tenant_blocks[{run.notes->tenant, extent.traits.tier}] += size;
       }
       on_device += extent.traits.tier == kDevice ? 1 : 0;
       replicas += extent.traits.replica ? 1 : 0;

@@ -21,12 +21,15 @@ std::int32_t later_by(std::uint32_t time, std::uint32_t other) noexcept {
 }  // namespace
 
 EvictionOrder::EvictionOrder(Pool<Extent>& extents, const Pool<Run>& runs, Notebook& notebook,
-                             const std::uint32_t& clock, const TreeOptions& options)
+                             const std::uint32_t& clock, const Lanes& lanes,
+                             const TreeOptions& options)
     : extents_(extents),
       runs_(runs),
       clock_(clock),
       quotas_(notebook.quotas()),
       adaptive_(notebook.adaptive()),
+      on_idle_(options.on_idle),
+      windows_(lanes.windows()),
       eviction_(options.scored ? Eviction::kLru : options.eviction),
       is_scored_(options.scored),
       has_quotas_(quotas_.are_set()),
@@ -146,12 +149,14 @@ std::vector<ExtentId> EvictionOrder::coldest(std::uint32_t tier, std::uint64_t b
     heads.emplace(own, id);
   };
   for (const Domain& domain : tiers_[tier].domains) {
-    for (const Shelf::Queue& queue : domain.shelf.queues()) offer(queue.oldest);
+    for (const Shelf::Queue& queue : domain.shelf.queues()) {
+      if (level_of(queue.key) != 0) offer(queue.oldest);
+    }
   }
   std::vector<ExtentId> found;
   for (std::uint64_t total = 0; total < blocks && !heads.empty();) {
     const Extent& extent = extents_[heads.top().second];
-    if (!extent.traits.replica) {
+    if (!is_spare(extent)) {
       found.push_back(heads.top().second);
       total += extent.blocks.size();
     }
@@ -166,15 +171,16 @@ void EvictionOrder::enter_after(ExtentId older, ExtentId id) noexcept {
   for (Shelf* shelf : {&domain_of(extent).shelf, tenant_shelf(extent)}) {
     if (shelf != nullptr) shelf->insert(shelf->queue_of(older), older, id);
   }
-  if (extent.anchors == 0) count(extent, extent.blocks.size());
+  if (extent.anchors == 0) count(extent, extent.blocks.view(), true);
 }
 
-void EvictionOrder::resized(ExtentId id, std::int64_t blocks) noexcept {
+void EvictionOrder::resized(ExtentId id, Blocks blocks, bool is_gain) noexcept {
   const Extent& extent = extents_[id];
+  const auto size = static_cast<std::uint32_t>(blocks.size());
   for (Shelf* shelf : {&domain_of(extent).shelf, tenant_shelf(extent)}) {
-    if (shelf != nullptr) shelf->queue_of(id).blocks += static_cast<std::uint32_t>(blocks);
+    if (shelf != nullptr) shelf->queue_of(id).blocks += is_gain ? size : -size;
   }
-  if (extent.anchors == 0) count(extent, blocks);
+  if (extent.anchors == 0) count(extent, blocks, is_gain);
 }
 
 // By age, it looks only a few places in from each end, and otherwise takes the nearer one.

@@ -21,7 +21,7 @@ namespace kvcore {
 class EvictionOrder {
  public:
   EvictionOrder(Pool<Extent>& extents, const Pool<Run>& runs, Notebook& notebook,
-                const std::uint32_t& clock, const TreeOptions& options);
+                const std::uint32_t& clock, const Lanes& lanes, const TreeOptions& options);
 
   [[nodiscard]] std::uint32_t cached(std::uint32_t tier) const noexcept {
     return tiers_[tier].cached;
@@ -39,8 +39,8 @@ class EvictionOrder {
   // The first that is not anchored, whatever lies below it, or kNone.
   [[nodiscard]] ExtentId last_resort(std::uint32_t tier, std::uint32_t domain) const noexcept;
 
-  // A tier's extents other than replicas, about in the order of their eviction, until they have
-  // `blocks` blocks.
+  // A tier's extents other than replicas and spent ones, about in the order of their eviction,
+  // until they have `blocks` blocks.
   [[nodiscard]] std::vector<ExtentId> coldest(std::uint32_t tier, std::uint64_t blocks) const;
 
   void enter(ExtentId id) noexcept {
@@ -51,22 +51,27 @@ class EvictionOrder {
       extent.since = static_cast<std::uint16_t>(runs_[extent.run].notes->wait.since);
     domain_of(extent).shelf.push(key, id);
     if (Shelf* own = tenant_shelf(extent)) own->push(tenant_key(key, extent), id);
-    if (extent.anchors == 0) count(extent, extent.blocks.size());
+    if (extent.anchors == 0) count(extent, extent.blocks.view(), true);
   }
   void leave(ExtentId id) noexcept {
     const Extent& extent = extents_[id];
     domain_of(extent).shelf.erase(id);
     if (Shelf* own = tenant_shelf(extent)) own->erase(id);
-    if (extent.anchors == 0) count(extent, -std::int64_t{extent.blocks.size()});
+    if (extent.anchors == 0) count(extent, extent.blocks.view(), false);
   }
   // Right behind `older`, of which it was a part.
   void enter_after(ExtentId older, ExtentId id) noexcept;
   // It has gained or lost blocks.
-  void resized(ExtentId id, std::int64_t blocks) noexcept;
+  void resized(ExtentId id, Blocks blocks, bool is_gain) noexcept;
   // It becomes idle, or stops being so, and keeps its place.
-  void count(const Extent& extent, std::int64_t blocks) noexcept {
-    tiers_[extent.traits.tier].cached += static_cast<std::uint32_t>(blocks);
-    domain_of(extent).cached += static_cast<std::uint32_t>(blocks);
+  void count(const Extent& extent, Blocks blocks, bool is_idle) noexcept {
+    const auto size = static_cast<std::uint32_t>(blocks.size());
+    tiers_[extent.traits.tier].cached += is_idle ? size : -size;
+    domain_of(extent).cached += is_idle ? size : -size;
+    if (on_idle_) on_idle_(extent.traits, blocks, is_idle);
+  }
+  [[nodiscard]] bool is_spent(const Extent& extent) const noexcept {
+    return ((windows_ & ~std::uint32_t{runs_[extent.run].valued}) >> extent.traits.group & 1U) != 0;
   }
 
   [[nodiscard]] bool park(ExtentId id) noexcept;  // false without the memory
@@ -81,7 +86,7 @@ class EvictionOrder {
  private:
   // A queue's key is a level, a class, and a bit for extents that came late. Those have queues of
   // their own so that each stays about in order of age.
-  static constexpr std::uint32_t kParked = 255;  // the level of replicas is 0
+  static constexpr std::uint32_t kParked = 255;  // that of replicas and spent extents is 0
   static constexpr std::uint32_t kLate = 1;
   static constexpr std::uint32_t level_of(std::uint32_t key) noexcept { return key >> 16U; }
   static constexpr std::uint32_t class_of(std::uint32_t key) noexcept {
@@ -118,9 +123,12 @@ class EvictionOrder {
     Tenant* tenant = has_quotas_ ? runs_[extent.run].notes->tenant : nullptr;
     return tenant == nullptr ? nullptr : &tenant->tiers[extent.traits.tier].shelf;
   }
+  [[nodiscard]] bool is_spare(const Extent& extent) const noexcept {
+    return extent.traits.replica || is_spent(extent);
+  }
   [[nodiscard]] std::uint32_t key_of(const Extent& extent) const noexcept {
     const Run& run = runs_[extent.run];
-    return make_key(extent.traits.replica ? 0 : run.priority + 1U, is_simple_ ? 0 : classify(run));
+    return make_key(is_spare(extent) ? 0 : run.priority + 1U, is_simple_ ? 0 : classify(run));
   }
   [[nodiscard]] std::uint32_t classify(const Run& run) const noexcept;
   [[nodiscard]] float worth(const Extent& extent) const noexcept {
@@ -140,6 +148,8 @@ class EvictionOrder {
   const std::uint32_t& clock_;
   const Quotas& quotas_;
   const Adaptive* adaptive_;
+  decltype(TreeOptions::on_idle) on_idle_;
+  std::uint32_t windows_;
   Eviction eviction_;
   bool is_scored_;
   bool has_quotas_;

@@ -13,8 +13,9 @@ void Tree::attach(Extent&& extent) noexcept {
   Run& run = runs_[run_id];
   const ExtentId id = extents_.make();
   if (extent.traits.replica) replica_blocks_ += run.length();
-  if (!plain_) ++below(run.parent, extent.traits.tier);
-  if (notebook_.is_open()) notebook_.count(run, extent.traits.tier, run.length());
+  if (!plain_) ++below(run.parent, extent.traits);
+  if (notebook_.is_open())
+    notebook_.count(run, extent.traits.tier, units(extent.traits, run.length()));
   extents_[id] = std::move(extent);
   if (extents_[id].holds == 0) order_.enter(id);
   const ExtentId last = std::exchange(run.last_extent, id);
@@ -39,14 +40,15 @@ void Tree::hold(ExtentId id, bool is_hit) noexcept {
   Extent& extent = extents_[id];
   if (extent.holds++ == 0) order_.leave(id);
   if (!is_hit) return;
-  ++runs_[extent.run].hits;
   extent.traits.awaited = Awaited::kNo;
+  if (extent.traits.group != lanes_[0].group) return;
+  ++runs_[extent.run].hits;
   if (notebook_.is_open())
     notebook_.record(RunEvent::Type::kHit, runs_[extent.run], extent.traits.origin);
 }
 
 Hold Tree::acquire(const Found& found, std::uint32_t new_from) {
-  const Hold range{.run = split(found.run, found.end), .begin = 0, .end = found.end};
+  const Hold range = split(found.run, found.begin, found.end);
   for_each_run(range, [&](RunId id) { hold(choose(id, found.want), runs_[id].begin >= new_from); });
   return range;
 }
@@ -76,7 +78,7 @@ void Tree::release(Hold hold, Path path) noexcept {
 void Tree::anchor(const Stretch& stretch) noexcept {
   for_each_run(stretch.range, [&](RunId run) {
     Extent& extent = extents_[extent_on(run, stretch.path())];
-    if (extent.is_idle()) order_.count(extent, -std::int64_t{extent.blocks.size()});
+    if (extent.is_idle()) order_.count(extent, extent.blocks.view(), false);
     ++extent.anchors;
   });
 }
@@ -85,7 +87,7 @@ void Tree::unanchor(ExtentId id) noexcept {
   Extent& extent = extents_[id];
   --extent.anchors;
   if (!extent.is_idle()) return;
-  order_.count(extent, extent.blocks.size());
+  order_.count(extent, extent.blocks.view(), true);
   order_.unpark(id);
   if (is_useless(id)) discard(id);
 }
@@ -120,12 +122,23 @@ void Tree::await(Hold hold, Path path, Awaited awaited) noexcept {
   });
 }
 
-void Tree::touch(Hold range, std::uint32_t tier) noexcept {
+void Tree::touch(Hold range, std::uint32_t tier, std::uint32_t group) noexcept {
   for_each_run(range, [&](RunId run) {
     for_each_extent(run, [&](ExtentId id) {
-      if (extents_[id].traits.tier != tier || extents_[id].holds > 0) return;
+      const Extent& extent = extents_[id];
+      if (extent.traits.tier != tier || extent.traits.group != group || extent.holds > 0) return;
       order_.leave(id);
       order_.enter(id);
+    });
+  });
+}
+
+void Tree::value(Hold range, std::uint32_t group) noexcept {
+  const auto bit = static_cast<std::uint16_t>(lanes_.windows() & (1U << group));
+  for_each_run(bit == 0 ? Hold() : range, [&](RunId run) {
+    if ((std::exchange(runs_[run].valued, runs_[run].valued | bit) & bit) != 0) return;
+    for_each_extent(run, [&](ExtentId id) {
+      if (extents_[id].traits.group == group) order_.refile(id);
     });
   });
 }
@@ -139,15 +152,15 @@ void Tree::detach(ExtentId id) noexcept {
   if (run.last_extent == id) run.last_extent = previous;
   *link = extents_[id].next;
   if (extents_[id].traits.replica) replica_blocks_ -= run.length();
-  const std::uint32_t tier = extents_[id].traits.tier;
-  if (notebook_.is_open()) notebook_.count(run, tier, -std::int64_t{run.length()});
+  const Traits traits = extents_[id].traits;
+  if (notebook_.is_open()) notebook_.count(run, traits.tier, -units(traits, run.length()));
   extents_.destroy(id);
   if (replica_blocks_ > 0) promote_replica(run_id);
 
   // The parent's turn may have come already.
   const RunId parent = run.parent;
   const bool frees_parent =
-      plain_ ? run.extent == kNone && runs_[parent].children == 1 : --below(parent, tier) == 0;
+      plain_ ? run.extent == kNone && runs_[parent].children == 1 : --below(parent, traits) == 0;
   if (frees_parent) for_each_extent(parent, [this](ExtentId each) { order_.unpark(each); });
   prune(run_id);
 }
@@ -175,14 +188,14 @@ void Tree::discard(ExtentId id) noexcept {
   detach(id);
 }
 
-// Of an idle extent that is alone on a leaf, and longer than `count`.
+// Of an idle extent that is alone on a leaf, and longer than `count`. The eviction order must have
+// been told.
 void Tree::cut_tail(ExtentId id, std::uint32_t count) noexcept {
   Extent& extent = extents_[id];
   Run& run = runs_[extent.run];
-  order_.resized(id, -std::int64_t{count});
   if (notebook_.is_open()) {
     notebook_.evict(run, run.end - count, extent.traits.tier);
-    notebook_.count(run, extent.traits.tier, -std::int64_t{count});
+    notebook_.count(run, extent.traits.tier, -units(extent.traits, count));
   }
   run.end -= count;
   extent.blocks.truncate(run.length());
@@ -195,7 +208,7 @@ ExtentId Tree::victim(std::uint32_t tier, std::uint32_t domain) noexcept {
   for (ExtentId id = order_.next(tier, domain); id != kNone; id = order_.next(tier, domain)) {
     const Extent& extent = extents_[id];
     if (extent.anchors == 0 &&
-        (is_leaf(extent.run, tier) || extent.traits.replica || has_equal(id, kDevice))) {
+        (is_leaf(extent) || extent.traits.replica || has_equal(id, kDevice))) {
       return id;
     }
     if (!order_.park(id)) break;
@@ -204,7 +217,7 @@ ExtentId Tree::victim(std::uint32_t tier, std::uint32_t domain) noexcept {
   // Without the memory to park one. A plain tree can have no hole, so it must be a leaf.
   ExtentId leaf = kNone;
   extents_.for_each([&](ExtentId id, const Extent& extent) {
-    if (extent.is_idle() && is_leaf(extent.run, tier)) leaf = id;
+    if (extent.is_idle() && is_leaf(extent)) leaf = id;
   });
   return leaf;
 }
@@ -214,14 +227,16 @@ void Tree::shorten(ExtentId id, std::uint32_t count) noexcept {
   const Run& run = runs_[run_id];
   const bool is_alone = run.extent == run.last_extent;
   if (count < run.length() && is_alone && run.children == 0) {
-    sink_(extents_[id].traits, extents_[id].blocks.view().last(count));
+    const Blocks tail = extents_[id].blocks.view().last(count);
+    order_.resized(id, tail, false);
+    sink_(extents_[id].traits, tail);
     return cut_tail(id, count);
   }
   try {
     split(run_id, run.end - count);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a cache may miss
   }
-  if (notebook_.is_open()) notebook_.evict(run, run.begin, extents_[id].traits.tier);
+  if (is_reported(extents_[id].traits)) notebook_.evict(run, run.begin, extents_[id].traits.tier);
   discard(id);
   if (!is_alone) merge_with_child(run_id);
 }
@@ -233,7 +248,10 @@ void Tree::evict(std::span<BlockId> out) noexcept {
     const std::size_t count = std::min(blocks.size(), out.size());
     std::ranges::copy(blocks.last(count), out.last(count).begin());
     out = out.first(out.size() - count);
-    if (count < blocks.size()) return cut_tail(id, static_cast<std::uint32_t>(count));
+    if (count < blocks.size()) {
+      order_.resized(id, blocks.last(count), false);
+      return cut_tail(id, static_cast<std::uint32_t>(count));
+    }
     const Run& run = runs_[extents_[id].run];
     if (notebook_.is_open()) notebook_.evict(run, run.begin, kDevice);
     order_.leave(id);

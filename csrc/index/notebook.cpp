@@ -57,7 +57,6 @@ void Notebook::split(const Run& head, const Run& tail) noexcept {
 }
 
 void Notebook::lengthen(const Run& run, std::uint32_t from) noexcept {
-  count(run, kDevice, run.end - from);
   if (has_ids_) run.notes->sum += sum_in(run, from, run.end);
 }
 

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "index/adaptive.hpp"
+#include "index/lanes.hpp"
 #include "index/quotas.hpp"
 #include "index/run.hpp"
 #include "kvcore/eviction.hpp"
@@ -22,6 +24,9 @@ struct TreeOptions {
   bool scored = false;  // a Scorer chooses, in place of `eviction`
   double quota = 1;
   std::vector<Quota> quotas;
+  std::vector<GroupOptions> groups = {{}};
+  // If set, it is told of blocks that become idle or stop being so. It must not throw.
+  std::function<void(const Traits&, Blocks, bool is_idle)> on_idle;
 };
 
 // Keeps each run's Notes in step with the tree, for the policies and quotas that need them, and the
@@ -42,7 +47,7 @@ class Notebook {
   void split(const Run& head, const Run& tail) noexcept;
   void lengthen(const Run& run, std::uint32_t from) noexcept;
   void remove(const Run& run) noexcept;
-  // Blocks enter a tier, or leave it.
+  // Units enter a tier, or leave it.
   void count(const Run& run, std::uint32_t tier, std::int64_t blocks) noexcept {
     if (Tenant* tenant = run.notes->tenant) quotas_.count(*tenant, tier, blocks);
   }

@@ -77,19 +77,18 @@ Usage Tree::observe(Key key, std::uint32_t blocks, const Found& found, std::uint
 
 std::uint32_t Tree::unpinned(const Found& found) const noexcept {
   std::uint32_t blocks = 0;
-  for (RunId id = found.run; id != kRoot; id = runs_[id].parent) {
-    const Run& run = runs_[id];
-    if (extents_[choose(id, found.want)].pins == 0)
-      blocks += std::min(run.end, found.end) - run.begin;
-  }
+  for_each_found(found, [&](const Extent& extent, std::uint32_t begin, std::uint32_t end) {
+    if (extent.pins == 0) blocks += static_cast<std::uint32_t>(units(extent.traits, end - begin));
+  });
   return blocks;
 }
 
 void Tree::count_pin(Hold hold, Path path, bool is_added) noexcept {
   for_each_run(hold, [&](RunId id) {
     Extent& extent = extents_[extent_on(id, path)];
-    if (is_added && extent.pins++ == 0) pinned_blocks_ += extent.blocks.size();
-    if (!is_added && --extent.pins == 0) pinned_blocks_ -= extent.blocks.size();
+    const auto size = static_cast<std::uint32_t>(units(extent.traits, extent.blocks.size()));
+    if (is_added && extent.pins++ == 0) pinned_blocks_ += size;
+    if (!is_added && --extent.pins == 0) pinned_blocks_ -= size;
   });
 }
 
@@ -172,7 +171,12 @@ std::uint64_t Tree::forget_below(const std::function<bool(RunId)>& is_top) {
   std::uint64_t blocks = 0;
   for (const RunId id : doomed) {
     runs_[id].epoch = epoch_ - 1;
-    if (runs_[id].extent != kNone) blocks += runs_[id].length();
+    std::uint32_t counted = 0;  // groups
+    for_each_extent(id, [&](ExtentId extent) {
+      const std::uint32_t group = extents_[extent].traits.group;
+      if ((std::exchange(counted, counted | (1U << group)) >> group & 1U) != 0) return;
+      blocks += lanes_.units(group, runs_[id].length());
+    });
   }
   for (const ExtentId id : idle) discard(id);
   return blocks;

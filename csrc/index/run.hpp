@@ -75,6 +75,9 @@ struct Run {
   std::uint32_t used = 0;  // the tree's clock when it was last held
   std::uint8_t priority = kDefaultPriority;
   bool has_plain_use = false;  // by a request that claimed nothing, which counts as the default
+  // Bit g: a hit may well need its blocks of window group g. Otherwise they are spent: the first to
+  // be evicted, and never written down.
+  std::uint16_t valued = 0;
 
   [[nodiscard]] std::uint32_t length() const noexcept { return end - begin; }
   [[nodiscard]] std::string_view mark_text() const noexcept {
@@ -96,6 +99,7 @@ struct Traits {
   std::uint8_t tier = kDevice;
   std::uint8_t codec = 0;
   std::uint16_t domain = 0;
+  std::uint8_t group = 0;
   Fidelity fidelity = Fidelity::kExact;
   State state = State::kReady;
   bool replica = false;
@@ -112,11 +116,11 @@ struct Links {
   std::uint32_t key = 0;
 };
 
-// One copy of a run's KV. A run has one in each tier that keeps it, one for each replica, and one
-// for each twin that computed the same blocks.
-// Invariants: it is in the eviction order exactly when it has no holds. An idle one is ready and
-// current, and, unless it is a replica, better than any other in its tier. A run with a replica has
-// a device extent that is none. Holds and anchors cover whole runs.
+// One copy of a run's KV. A run has one for each group in each tier that keeps it, one for each
+// replica, and one for each twin that computed the same blocks. Invariants: it is in the eviction
+// order exactly when it has no holds. An idle one is ready and current, and, unless it is a
+// replica, better than any other of its group in its tier. A run with a replica has a device extent
+// that is none. Holds and anchors cover whole runs.
 struct Extent {
   Buffer<BlockId> blocks;
   RunId run = kNone;

@@ -1,5 +1,6 @@
 // The calls that read the tree.
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <tuple>
 
@@ -77,8 +78,8 @@ ExtentId Tree::choose(RunId run, const Want& want) const noexcept {
   std::tuple<std::uint8_t, State, Fidelity, bool> best_rank;
   for_each_extent(run, [&](ExtentId id) {
     const Traits& traits = extents_[id].traits;
-    if (traits.tier < want.first_tier || traits.tier > want.last_tier ||
-        traits.state > want.state || traits.fidelity > want.worst) {
+    if (traits.group != want.group || traits.tier < want.first_tier ||
+        traits.tier > want.last_tier || traits.state > want.state || traits.fidelity > want.worst) {
       return;
     }
     const bool is_away = want.home == kAny ? traits.replica : traits.domain != want.home;
@@ -91,26 +92,47 @@ ExtentId Tree::choose(RunId run, const Want& want) const noexcept {
 }
 
 Tree::Found Tree::match(Key key, std::uint32_t blocks, const Want& want) const noexcept {
+  if (!lanes_.are_plain()) return match_lanes(key, blocks, want);
   Found found{.want = want};
   while (found.end < blocks && found.end == runs_[found.run].end) {
     const RunId child = find_child(found.run, key);
-    const ExtentId id = child == kNone ? kNone : choose(child, want);
-    if (id == kNone) break;
-    const Run& run = runs_[child];
+    if (child == kNone || choose(child, want) == kNone) break;
     found.run = child;
-    found.end = agreement(run, key, blocks);
-    const Extent& extent = extents_[id];
-    if (extent.is_idle() && extent.traits.tier == kDevice) found.cached += found.end - run.begin;
+    found.end = agreement(runs_[child], key, blocks);
+  }
+  return found;
+}
+
+// Within a run, a longer prefix is never harder to serve. So only the ends of runs are tried.
+Tree::Found Tree::match_lanes(Key key, std::uint32_t blocks, const Want& want) const noexcept {
+  Found found{.want = want};
+  std::array<std::uint32_t, kMaxLanes> gapless{};  // from where each lane has every block
+  const std::uint32_t lanes = want.needs_states ? lanes_.size() : lanes_.with_tokens();
+  for (RunId id = kRoot; found.known < blocks && found.known == runs_[id].end;) {
+    id = find_child(id, key);
+    if (id == kNone) break;
+    const std::uint32_t end = agreement(runs_[id], key, blocks);
+    bool is_served = true;
+    for (std::uint32_t i = 0; i < lanes; ++i) {
+      const Lane& lane = lanes_[i];
+      if (found.known >= lane.end || end <= lane.begin) continue;
+      if (choose(id, want.of(lane.group)) == kNone) {
+        if (!lane.is_window() && !lane.is_state()) return found;
+        gapless[i] = end;
+      }
+      is_served &= lane.first(end) >= gapless[i];
+    }
+    found.known = end;
+    if (is_served) std::tie(found.run, found.end) = std::tie(id, end);
   }
   return found;
 }
 
 void Tree::read(const Found& found, BlockId* out) const noexcept {
-  for (RunId id = found.run; id != kRoot; id = runs_[id].parent) {
-    const Run& run = runs_[id];
-    std::copy_n(extents_[choose(id, found.want)].blocks.data(),
-                std::min(run.end, found.end) - run.begin, out + run.begin);
-  }
+  for_each_found(found, [&](const Extent& extent, std::uint32_t begin, std::uint32_t end) {
+    std::copy_n(extent.blocks.data() + (begin - runs_[extent.run].begin), end - begin,
+                out + (begin - found.begin));
+  });
 }
 
 Prefix Tree::prefix(RunId run) const {
@@ -132,7 +154,7 @@ RunId Tree::containing(RunId run, std::uint32_t end) const noexcept {
 }
 
 Hold Tree::part(Hold hold, std::uint32_t begin, std::uint32_t end) const noexcept {
-  return {.run = containing(hold.run, end), .begin = begin, .end = end};
+  return {.run = begin == end ? kRoot : containing(hold.run, end), .begin = begin, .end = end};
 }
 
 ExtentId Tree::extent_on(RunId run, Path path) const noexcept {
@@ -140,7 +162,7 @@ ExtentId Tree::extent_on(RunId run, Path path) const noexcept {
     const Extent& extent = extents_[id];
     if (extent.next == kNone ||
         (extent.blocks[0] == path[runs_[run].begin] && extent.traits.tier == path.tier &&
-         extent.traits.codec == path.codec)) {
+         extent.traits.codec == path.codec && extent.traits.group == path.group)) {
       return id;
     }
   }
@@ -154,11 +176,12 @@ Stretch Tree::stretch(ExtentId id) const {
           .blocks = {blocks.begin(), blocks.end()}};
 }
 
-std::uint32_t Tree::spare_extents(RunId run) const noexcept {
+std::uint32_t Tree::spare_extents(RunId run, std::uint32_t group) const noexcept {
   std::uint32_t count = 0;
   for_each_extent(run, [&](ExtentId id) {
     const Traits& traits = extents_[id].traits;
-    count += traits.tier == kDevice && traits.state == State::kReady ? 1 : 0;
+    count +=
+        traits.tier == kDevice && traits.group == group && traits.state == State::kReady ? 1 : 0;
   });
   return runs_[run].epoch == epoch_ ? count - 1 : count;
 }
@@ -167,8 +190,9 @@ bool Tree::has_equal(ExtentId id, std::uint32_t first_tier) const noexcept {
   const Traits& own = extents_[id].traits;
   for (ExtentId at = runs_[extents_[id].run].extent; at != kNone; at = extents_[at].next) {
     const Traits& other = extents_[at].traits;
-    if (at != id && other.tier >= first_tier && other.tier <= own.tier && !other.replica &&
-        other.state == State::kReady && other.fidelity <= own.fidelity) {
+    if (at != id && other.group == own.group && other.tier >= first_tier &&
+        other.tier <= own.tier && !other.replica && other.state == State::kReady &&
+        other.fidelity <= own.fidelity) {
       return true;
     }
   }
@@ -213,7 +237,9 @@ RunInfo Tree::describe(ExtentId id) const noexcept {
                .depth = run.begin,
                .tier = extent.traits.tier,
                .codec = extent.traits.codec,
-               .domain = extent.traits.domain};
+               .domain = extent.traits.domain,
+               .group = extent.traits.group,
+               .units = units(extent.traits, run.length())};
   info.priority = run.priority;
   if (const Notes* notes = run.notes.get()) {
     info.id = notes->id;
@@ -224,7 +250,7 @@ RunInfo Tree::describe(ExtentId id) const noexcept {
   for_each_extent(extent.run, [&](ExtentId each) {
     const Traits& traits = extents_[each].traits;
     if (extents_[each].holds > 0) info.age = 0;
-    if (traits.state == State::kFailed) return;
+    if (traits.state == State::kFailed || traits.group != info.group) return;
     info.tiers |= std::uint64_t{1} << traits.tier;
     info.replicas += traits.replica ? 1 : 0;
   });

@@ -21,7 +21,7 @@ std::uint32_t mask_of(std::uint32_t hash_bits) {
 
 bool are_kept_alike(const Run& a, const Run& b) noexcept {
   const auto has_claims = [](const Run& run) { return run.notes && !run.notes->claims.empty(); };
-  return !has_claims(a) && !has_claims(b) &&
+  return !has_claims(a) && !has_claims(b) && a.valued == b.valued &&
          (!a.notes || !b.notes || a.notes->wait == b.notes->wait);
 }
 
@@ -30,12 +30,12 @@ bool are_kept_alike(const Run& a, const Run& b) noexcept {
 Tree::Tree(const TreeOptions& options, Sink sink)
     : block_size_(options.block_size),
       hash_mask_(mask_of(options.hash_bits)),
-      plain_(options.domains == std::vector{1U}),
+      lanes_(options.groups, options.block_size),
+      plain_(options.domains == std::vector{1U} && lanes_.are_plain()),
       sink_(std::move(sink)),
       notebook_(runs_, extents_, options),
-      order_(extents_, runs_, notebook_, clock_, options),
-      tiers_(static_cast<std::uint32_t>(options.domains.size())) {
-  check_block_size(block_size_);
+      order_(extents_, runs_, notebook_, clock_, lanes_, options),
+      pools_(static_cast<std::uint32_t>(options.domains.size()) * lanes_.groups()) {
   reserve_run();
   runs_.make();  // the root
 }
@@ -49,7 +49,7 @@ void Tree::resize(std::uint32_t device_blocks) noexcept {
 void Tree::reserve_run() {
   children_.reserve(runs_.size());
   runs_.reserve(1);
-  const std::size_t counts = plain_ ? 0 : (runs_.size() + std::size_t{1}) * tiers_;
+  const std::size_t counts = plain_ ? 0 : (runs_.size() + std::size_t{1}) * pools_;
   if (below_.size() < counts) below_.resize(counts);
 }
 
@@ -96,7 +96,8 @@ RunId Tree::split(RunId run, std::uint32_t position) {
           .hits = tail.hits,
           .used = tail.used,
           .priority = tail.priority,
-          .has_plain_use = tail.has_plain_use};
+          .has_plain_use = tail.has_plain_use,
+          .valued = tail.valued};
   link(head_id);
   link(tail_id);
   if (notebook_.is_open()) notebook_.split(head, tail);
@@ -113,14 +114,21 @@ RunId Tree::split(RunId run, std::uint32_t position) {
                       .traits = extent.traits,
                       .since = extent.since,
                       .entered = extent.entered};
-    if (!plain_) ++below(head_id, extent.traits.tier);
+    if (!plain_) ++below(head_id, extent.traits);
     if (extent.holds == 0) {
-      order_.resized(id, -std::int64_t{count});
+      order_.resized(id, extents_[made].blocks.view(), false);
       order_.enter_after(id, made);
     }
     last = &extents_[made].next;
   });
   return head_id;
+}
+
+Hold Tree::split(RunId run, std::uint32_t begin, std::uint32_t end) {
+  if (begin >= end) return {.run = kRoot, .begin = begin, .end = begin};
+  run = split(run, end);
+  if (begin > 0) split(run, begin);
+  return {.run = run, .begin = begin, .end = end};
 }
 
 // The inverse of split(), for an idle run whose short and only child is next to it in the eviction
@@ -153,8 +161,8 @@ void Tree::merge_with_child(RunId head_id) noexcept {
   ExtentId kept = tail.extent;
   for_each_extent(head_id, [&](ExtentId gone) {
     order_.leave(gone);
-    order_.resized(kept, head.length());
-    if (!plain_) --below(head_id, extents_[gone].traits.tier);
+    order_.resized(kept, extents_[gone].blocks.view(), true);
+    if (!plain_) --below(head_id, extents_[gone].traits);
     extents_[gone].blocks.append(extents_[kept].blocks.view());
     extents_[kept].blocks = std::move(extents_[gone].blocks);
     kept = extents_[kept].next;
@@ -181,18 +189,32 @@ void Tree::compact(Hold hold) noexcept {
 }
 
 void Tree::publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits) {
+  if (hold.run != kRoot || hold.end == 0) return extend(hold, key, path, end, traits);
+  // It holds nothing that would keep its path, which may have gone.
+  try {
+    while (runs_[hold.run].end < hold.end) {
+      hold.run = descend(hold.run, {key.tokens, key.marks}, hold.end);
+    }
+    extend(hold, key, path, end, traits);
+  } catch (const std::bad_alloc&) {
+    if (hold.begin == hold.end) prune(std::exchange(hold.run, kRoot));
+    throw;
+  }
+}
+
+void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits) {
   while (hold.end < end) {
     RunId next = find_child(hold.run, key);
     const std::uint32_t stop =
         next != kNone ? agreement(runs_[next], key, end) : key.marks.next_after(hold.end, end);
     const Blocks blocks(path.blocks + (hold.end - path.base), stop - hold.end);
-    if (next != kNone || !lengthen(hold.run, key, blocks, traits)) {
+    if (next != kNone || hold.begin == hold.end || !lengthen(hold.run, key, blocks, traits)) {
       Buffer<BlockId> ids(blocks);
       if (next != kNone) next = split(next, stop);
       extents_.reserve(1);
       hold.run = next != kNone ? next : add_run(hold.run, key, stop);
       attach({.blocks = std::move(ids), .run = hold.run, .holds = 1, .traits = traits});
-      if (next == kNone && notebook_.is_open()) {
+      if (next == kNone && is_reported(traits)) {
         notebook_.record(RunEvent::Type::kInserted, runs_[hold.run], kDevice);
       }
     }
@@ -204,7 +226,7 @@ void Tree::publish(Hold& hold, Key key, Path path, std::uint32_t end, const Trai
 bool Tree::lengthen(RunId id, Key key, Blocks blocks, const Traits& traits) {
   Run& run = runs_[id];
   if (run.children != 0 || key.storage == nullptr ||
-      !run.tokens.ends_at(*key.storage, tokens_in(run.end))) {
+      !run.tokens.ends_at(*key.storage, tokens_in(run.end)) || run.valued != 0) {
     return false;
   }
   Extent& extent = extents_[run.extent];
@@ -216,7 +238,10 @@ bool Tree::lengthen(RunId id, Key key, Blocks blocks, const Traits& traits) {
   extent.blocks.append(blocks);
   run.tokens.widen(tokens_in(count));
   run.end += count;
-  if (notebook_.is_open()) notebook_.lengthen(run, run.end - count);
+  if (notebook_.is_open()) {
+    notebook_.count(run, kDevice, units(traits, count));
+    notebook_.lengthen(run, run.end - count);
+  }
   return true;
 }
 
@@ -257,13 +282,16 @@ RunId Tree::add_run(RunId parent, Buffer<Token> tokens, std::string_view mark) {
 RunId Tree::add_fragment(std::uint32_t filled) {
   Buffer<Token> tokens;
   std::fill_n(tokens.extend(block_size_), block_size_, 0);
-  return add_run(kRoot, std::move(tokens), compose(kFragmentMark, filled, " ", ++fragments_));
+  const RunId id =
+      add_run(kRoot, std::move(tokens), compose(kFragmentMark, filled, " ", ++fragments_));
+  runs_[id].valued = lanes_.windows();
+  return id;
 }
 
 std::uint32_t Tree::filled(RunId run) const noexcept {
   const std::string_view mark = runs_[run].mark_text();
   std::uint32_t slots = block_size_;
-  if (mark.starts_with(kFragmentMark)) {
+  if (is_fragment(run)) {
     std::from_chars(mark.data() + kFragmentMark.size(), mark.data() + mark.size(), slots);
   }
   return slots;

@@ -13,8 +13,9 @@
 
 namespace kvcore {
 
-// Blocks [begin, end) of the path that ends with `run`, whose end is `end`. As a holder's record:
-// whoever holds a block also sees to it that the blocks before it stay held.
+// Blocks [begin, end) of the path that ends with `run`, whose end is `end`; or none, and then `run`
+// is the root. Whoever holds a block of a full group also sees to it that those before it stay
+// held.
 struct Hold {
   RunId run = kRoot;
   std::uint32_t begin = 0;
@@ -25,6 +26,7 @@ struct Hold {
 struct Path {
   const BlockId* blocks;
   std::uint32_t base = 0;  // the position of blocks[0]
+  std::uint8_t group = 0;
   std::uint8_t tier = kDevice;
   std::uint8_t codec = 0;
 
@@ -39,7 +41,7 @@ struct Stretch {
   std::vector<BlockId> blocks;
 
   [[nodiscard]] Path path() const noexcept {
-    return {blocks.data(), range.begin, traits.tier, traits.codec};
+    return {blocks.data(), range.begin, traits.group, traits.tier, traits.codec};
   }
 };
 
@@ -50,6 +52,14 @@ struct Want {
   std::uint32_t first_tier = kDevice;
   std::uint32_t last_tier = kDevice;
   State state = State::kReady;  // kArriving accepts both
+  std::uint8_t group = 0;       // match() looks at all of them
+  bool needs_states = true;     // for match()
+
+  [[nodiscard]] Want of(std::uint32_t other) const noexcept {
+    Want want = *this;
+    want.group = static_cast<std::uint8_t>(other);
+    return want;
+  }
 };
 
 // The path-compressed radix tree over blocks. It trusts its callers and has no lock.
@@ -63,8 +73,9 @@ class Tree {
 
   struct Found {
     RunId run = kRoot;
-    std::uint32_t end = 0;     // may lie inside `run`
-    std::uint32_t cached = 0;  // how many of its device blocks are idle
+    std::uint32_t begin = 0;  // like `end`, it may lie inside a run
+    std::uint32_t end = 0;
+    std::uint32_t known = 0;  // how far the path goes, with groups that cannot serve it that far
     Want want;
   };
 
@@ -73,8 +84,10 @@ class Tree {
   Tree& operator=(const Tree&) = delete;
 
   [[nodiscard]] std::uint32_t block_size() const noexcept { return block_size_; }
-  // One tier of one domain. Then there is no hole, anchor or replica, and an idle extent is alone.
+  // One tier of one domain, and one group. Then there is no hole, anchor or replica, and an idle
+  // extent is alone.
   [[nodiscard]] bool is_plain() const noexcept { return plain_; }
+  [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
   [[nodiscard]] const EvictionOrder& order() const noexcept { return order_; }
   [[nodiscard]] std::uint32_t cached() const noexcept { return order_.cached(kDevice); }
   [[nodiscard]] std::uint32_t replica_blocks() const noexcept { return replica_blocks_; }
@@ -101,11 +114,22 @@ class Tree {
     for (ExtentId id = runs_[run].extent; id != kNone;) visit(std::exchange(id, extents_[id].next));
   }
 
-  // For a pool that is resized.
+  // Calls `visit` with the best extent of each run of `found`, from its tail upwards, and with the
+  // positions that it has of it.
+  template <class Visit>
+  void for_each_found(const Found& found, Visit visit) const {
+    RunId id = found.run;
+    for (std::uint32_t end = found.end; end > found.begin; id = runs_[id].parent) {
+      const std::uint32_t begin = std::max(runs_[id].begin, found.begin);
+      if (begin < end) visit(extents_[choose(id, found.want)], begin, std::exchange(end, begin));
+    }
+  }
+
+  // For a pool whose blocks change their ids.
   template <class Renumber>
   void for_each_device_extent(Renumber renumber) noexcept {
     extents_.for_each([&](ExtentId id, const Extent& extent) {
-      if (extent.traits.tier == kDevice) renumber(extents_[id].blocks);
+      if (extent.traits.tier == kDevice) renumber(extents_[id]);
     });
   }
   void resize(std::uint32_t device_blocks) noexcept;
@@ -119,12 +143,19 @@ class Tree {
   [[nodiscard]] Stretch stretch(ExtentId id) const;
 
   // How many of the run's device extents could leave it with no loss to the cache.
-  [[nodiscard]] std::uint32_t spare_extents(RunId run) const noexcept;
+  [[nodiscard]] std::uint32_t spare_extents(RunId run, std::uint32_t group) const noexcept;
   // Is there a copy as good as this one, in its tier or from `first_tier` on, that is no replica?
   [[nodiscard]] bool has_equal(ExtentId id, std::uint32_t first_tier) const noexcept;
 
-  // The longest prefix of the key's first `blocks` blocks that has the extents wanted, and its ids.
+  // The longest prefix of the key's first `blocks` blocks that every lane can serve with the
+  // extents wanted; what one lane needs of it; and the ids of that.
   [[nodiscard]] Found match(Key key, std::uint32_t blocks, const Want& want = {}) const noexcept;
+  [[nodiscard]] static Found in_lane(Found found, const Lane& lane) noexcept {
+    found.begin = lane.first(found.end);
+    found.end = lane.last(found.end);
+    found.want.group = lane.group;
+    return found;
+  }
   void read(const Found& found, BlockId* out) const noexcept;
   [[nodiscard]] Prefix prefix(RunId run) const;
 
@@ -142,9 +173,11 @@ class Tree {
 
   // Makes a run end at `position`, on the path to `run`, and returns that run.
   RunId split(RunId run, std::uint32_t position);
+  // The same at both ends of a range, which it returns.
+  Hold split(RunId run, std::uint32_t begin, std::uint32_t end);
 
-  // Gives the tree the path's blocks from hold.end up to `end`, and extends `hold` over them. If it
-  // throws, `hold` covers those that it took.
+  // Gives the tree the path's blocks from hold.end up to `end`, and extends `hold`, which may be
+  // empty, over them. If it throws, `hold` covers those that it took.
   void publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits = {});
 
   // These may leave a run with neither extent nor child, which the caller must fill or prune().
@@ -154,6 +187,9 @@ class Tree {
   RunId add_fragment(std::uint32_t filled);
   void prune(RunId id) noexcept;
 
+  [[nodiscard]] bool is_fragment(RunId run) const noexcept {
+    return runs_[run].mark_text().starts_with(kFragmentMark);
+  }
   // Slots written in each of its blocks; below the block size only for a fragment.
   [[nodiscard]] std::uint32_t filled(RunId run) const noexcept;
 
@@ -178,8 +214,10 @@ class Tree {
   // Its blocks from position `from` on, where it must be split, are damaged.
   void spoil(const Stretch& anchored, std::uint32_t from) noexcept;
   void await(Hold hold, Path path, Awaited awaited) noexcept;
-  // Makes the range's extents in `tier` the most recently used.
-  void touch(Hold range, std::uint32_t tier) noexcept;
+  // Makes the range's extents of that group in `tier` the most recently used.
+  void touch(Hold range, std::uint32_t tier, std::uint32_t group) noexcept;
+  // A later hit may well need these blocks, so they are not spent when they leave a window.
+  void value(Hold range, std::uint32_t group) noexcept;
 
   // Takes an extent out of the tree and leaves its blocks to its holders, whose holds are void.
   void detach(ExtentId id) noexcept;
@@ -209,7 +247,7 @@ class Tree {
                     std::uint32_t end) noexcept;
   void advance(double now) noexcept;
 
-  // The blocks of `found` that no pin has yet.
+  // The units of `found` that no pin has yet.
   [[nodiscard]] std::uint32_t unpinned(const Found& found) const noexcept;
   void count_pin(Hold hold, Path path, bool is_added) noexcept;
 
@@ -240,12 +278,14 @@ class Tree {
                                  const Token* block) const noexcept;
   [[nodiscard]] RunId find_child(RunId parent, Key key) const noexcept;
   [[nodiscard]] std::uint32_t agreement(const Run& run, Key key, std::uint32_t end) const noexcept;
+  [[nodiscard]] Found match_lanes(Key key, std::uint32_t blocks, const Want& want) const noexcept;
   [[nodiscard]] RunId containing(RunId run, std::uint32_t end) const noexcept;
   [[nodiscard]] bool is_useless(ExtentId id) const noexcept;
 
   void link(RunId id) noexcept;
   RunId add_run(RunId parent, Buffer<Token> tokens, std::string_view mark);
   RunId add_run(RunId parent, Key key, std::uint32_t end);
+  void extend(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits);
   bool lengthen(RunId id, Key key, Blocks blocks, const Traits& traits);
   void merge_with_child(RunId id) noexcept;
   void reserve_run();
@@ -258,12 +298,26 @@ class Tree {
   void promote_replica(RunId run) noexcept;
   void cut_tail(ExtentId id, std::uint32_t count) noexcept;
   void discard(ExtentId id) noexcept;
-  // How many extents the run's children have in a tier. Only for a tree that is not plain.
-  [[nodiscard]] std::uint32_t& below(RunId run, std::uint32_t tier) noexcept {
-    return below_[(std::size_t{run} * tiers_) + tier];
+  [[nodiscard]] std::int64_t units(const Traits& traits, std::uint32_t blocks) const noexcept {
+    return static_cast<std::int64_t>(lanes_.units(traits.group, blocks));
   }
-  [[nodiscard]] bool is_leaf(RunId run, std::uint32_t tier) const noexcept {
-    return (plain_ ? runs_[run].children : below_[(std::size_t{run} * tiers_) + tier]) == 0;
+  // Do policies hear of it?
+  [[nodiscard]] bool is_reported(const Traits& traits) const noexcept {
+    return notebook_.is_open() && traits.group == lanes_[0].group;
+  }
+  // How many extents the run's children have of a group in a tier, for a tree that is not plain.
+  [[nodiscard]] std::size_t index_below(RunId run, const Traits& traits) const noexcept {
+    return (std::size_t{run} * pools_) + (std::size_t{traits.tier} * lanes_.groups()) +
+           traits.group;
+  }
+  [[nodiscard]] std::uint32_t& below(RunId run, const Traits& traits) noexcept {
+    return below_[index_below(run, traits)];
+  }
+  // Is no other extent of use only together with this one?
+  [[nodiscard]] bool is_leaf(const Extent& extent) const noexcept {
+    if (plain_) return runs_[extent.run].children == 0;
+    return lanes_.kind_of(extent.traits.group) != GroupKind::kFull ||
+           below_[index_below(extent.run, extent.traits)] == 0;
   }
 
   void claim(RunId id, const Claim& wanted);
@@ -273,6 +327,7 @@ class Tree {
 
   std::uint32_t block_size_;
   std::uint32_t hash_mask_;
+  Lanes lanes_;
   bool plain_;
   Sink sink_;
   Pool<Run> runs_;
@@ -285,7 +340,7 @@ class Tree {
   Timers timers_;  // runs, by when their priority expires
   double now_ = std::numeric_limits<double>::lowest();
   std::uint32_t pinned_blocks_ = 0;
-  std::uint32_t tiers_;
+  std::uint32_t pools_;  // tiers times groups
   std::uint32_t replica_blocks_ = 0;
   std::uint32_t epoch_ = 0;
   std::uint64_t fragments_ = 0;

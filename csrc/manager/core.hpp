@@ -28,8 +28,11 @@ class Core {
 
   [[nodiscard]] const ManagerOptions& options() const noexcept { return options_; }
   [[nodiscard]] std::uint32_t available() const noexcept {
-    return arena_.available() + tree_.cached();
+    if (lanes_.are_plain()) return arena_.available() + tree_.cached();
+    const Tier& device = tiers_[kDevice];
+    return static_cast<std::uint32_t>(device.capacity() - device.units(&Arena::held));
   }
+  [[nodiscard]] std::vector<GroupStats> group_stats() const;
   [[nodiscard]] Stats stats() const noexcept;
 
   [[nodiscard]] Sequence& at(SequenceId id) { return sequences_.at(id, "sequence", "manager"); }
@@ -46,6 +49,12 @@ class Core {
   void truncate(Sequence& seq, std::uint32_t length);
   std::uint32_t resume(Sequence& seq);
   void release(SequenceId id);
+  [[nodiscard]] std::vector<BlockId> block_table(const Sequence& seq, std::uint32_t group) const;
+
+  // footprint.cpp
+  [[nodiscard]] std::uint64_t footprint(std::uint64_t length, std::uint64_t count) const noexcept;
+  // About the units that its tables lack for `length` tokens.
+  [[nodiscard]] std::uint64_t shortfall(const Sequence& seq, std::uint64_t length) const noexcept;
 
   // grow.cpp
   std::uint64_t add(Step& step, SequenceIds ids, std::span<const std::int32_t> counts,
@@ -58,6 +67,9 @@ class Core {
   void commit(Step& step, const Sampled& sampled);
   void abort(Step& step);
   void release(StepId id);
+
+  // tables.cpp
+  [[nodiscard]] StepShape shape(const Step& step, std::uint32_t group) const;
   void write_tables(Step& step, const TableBuffers& buffers) const;
 
   // loading.cpp
@@ -79,11 +91,6 @@ class Core {
   std::uint64_t drop_scope(const Label& salt, const Label& adapter);
   std::uint64_t drop_prefix(Tokens tokens, const Scope& scope);
   [[nodiscard]] const std::vector<std::string>& kinds() const noexcept { return kinds_; }
-  // The blocks that its table lacks for `length` tokens.
-  [[nodiscard]] std::uint64_t shortfall(const Sequence& seq, std::uint64_t length) const noexcept {
-    const std::uint64_t blocks = (length + options_.block_size - 1) / options_.block_size;
-    return blocks - std::min<std::uint64_t>(blocks, seq.table.end());
-  }
   Round begin_round(std::uint64_t blocks);
   void end_round(std::span<const RunInfo> runs, std::span<const double> scores);
 
@@ -94,14 +101,17 @@ class Core {
   // resize.cpp
   std::vector<BlockCopy> resize(std::uint32_t num_blocks, SequenceIds victims);
 
+  // compact.cpp
+  std::vector<std::vector<BlockCopy>> compact();
+
   // placing.cpp
   [[nodiscard]] std::vector<RunInfo> runs(std::uint32_t tier, std::uint64_t blocks,
                                           bool with_held = false) const;
   [[nodiscard]] std::vector<RunInfo> runs(const Sequence& seq) const;
-  std::uint64_t move(std::span<const RunHandle> runs, const Migration::Order& order);
+  std::uint64_t move(std::span<const RunHandle> runs, Migration::Order order);
   std::uint64_t prefetch(Tokens tokens, const AdmitOptions& options, std::uint32_t tier);
   Location restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity, const Prefix& prefix,
-                   std::uint32_t start);
+                   std::uint32_t start, std::uint32_t group);
   [[nodiscard]] std::vector<TierStats> tier_stats() const;
 
   // check.cpp
@@ -118,12 +128,14 @@ class Core {
   // A new row that writes to a block which is not its sequence's alone.
   struct Writer {
     Row* row;
+    std::uint32_t lane;
     std::uint32_t position;
     Copy copy;
+    bool copies = false;
   };
   // What the new rows of an add() need besides being linked.
   struct Needs {
-    std::uint64_t blocks = 0;  // without copies
+    Demand blocks{};  // without copies
     std::vector<Writer> writers;
   };
 
@@ -132,12 +144,20 @@ class Core {
     return block_shift_ == kNone ? tokens / options_.block_size : tokens >> block_shift_;
   }
 
-  // sequences.cpp
+  // footprint.cpp
   void check_fits(std::uint64_t tokens, const char* what) const {
     if (tokens > max_tokens_) [[unlikely]]
       refuse_length(tokens, what);
   }
   [[noreturn]] void refuse_length(std::uint64_t tokens, const char* what) const;
+  void check_row_fits(const Row& row) const;
+  [[nodiscard]] std::uint64_t units_for(const Demand& blocks) const noexcept;
+  [[nodiscard]] std::uint64_t usable(std::uint32_t capacity) const noexcept;
+  [[nodiscard]] std::uint32_t most_tokens(std::uint32_t capacity) const noexcept;
+  [[nodiscard]] std::uint64_t blocks_needed(const Tree::Found& hit,
+                                            std::uint32_t length) const noexcept;
+
+  // sequences.cpp
   [[nodiscard]] Tree::Found find_hit(Key key, std::size_t length, std::uint32_t max_hit,
                                      const Want& want) const noexcept;
   [[nodiscard]] Want want_of(const AdmitOptions& options) const;
@@ -150,22 +170,41 @@ class Core {
   void reserve_tokens(Sequence& seq, std::size_t length);
 
   // holding.cpp
+  Tables read_hit(const Tree::Found& hit, std::uint32_t blocks);
+  void hold_hit(const Tree::Found& hit, Tables& tables, std::uint32_t new_from) noexcept;
+  void split(const Table& table, std::uint32_t position);
   Hold share(const Table& table, std::uint32_t begin, std::uint32_t end) noexcept;
   void drop(Table& table, std::uint32_t from) noexcept;
   void prepare_cut(Sequence& seq, std::uint32_t keep, const Row* ending = nullptr);
-  std::uint32_t hand_over(Sequence& seq, std::uint32_t from) noexcept;
+  std::uint32_t hand_over(Sequence& seq, std::uint32_t lane, std::uint32_t from) noexcept;
   void cut(Sequence& seq, std::uint32_t keep) noexcept;
   Rollback prepare_rollback(Sequence& seq, std::uint32_t limit, std::uint32_t computed,
                             const Row* ending = nullptr);
   void roll_back(const Rollback& rollback) noexcept;
 
+  // windows.cpp
+  void value(const Tables& tables) noexcept;
+  void value_landmarks(const Sequence& seq, std::uint32_t lane, std::uint32_t from);
+  void slide(Sequence& seq) noexcept;
+  void forget_tokens(Sequence& seq);
+
+  // states.cpp
+  [[nodiscard]] bool is_checkpoint(const Sequence& seq, const Lane& lane,
+                                   std::uint32_t tokens) const noexcept;
+  void plan_states(Row& row, Demand& demand);
+  void deal_states(Row& row) noexcept;
+  void commit_states(Row& row) noexcept;
+  void free_outputs(const Step& step) noexcept;
+
   // grow.cpp
   void check_victims(SequenceIds victims);
-  std::uint64_t plan(Room& room, std::uint32_t available, SequenceIds victims);
+  [[nodiscard]] Room open_room() const noexcept;
+  std::uint64_t plan(Room& room, SequenceIds victims);
   void trim(const Room& room) noexcept;
-  void gather(std::uint64_t blocks) noexcept;
-  Blocks draw(std::uint32_t count, std::uint32_t home) noexcept;
-  void deal(Sequence& seq, std::uint32_t end) noexcept;
+  void prepare_gather(const Demand& demand);
+  void gather(const Demand& demand) noexcept;
+  Blocks draw(std::uint32_t group, std::uint32_t count, std::uint32_t home) noexcept;
+  void deal(Sequence& seq, std::uint32_t lane, std::uint32_t blocks) noexcept;
   StepShape draft_rows(Step& step, SequenceIds ids, std::span<const std::int32_t> counts,
                        Needs& needs);
   void note_needs(Row& row, Needs& needs);
@@ -178,16 +217,22 @@ class Core {
                       std::vector<Rollback>& rollbacks);
   void clear(Step& step) noexcept;
   void release_own_blocks(Step& step) noexcept;
-  void publish(Sequence& seq) noexcept;
+  bool publish(Sequence& seq, std::uint32_t lane, std::uint32_t end) noexcept;
+  void advance(Row& row) noexcept;
 
   // loading.cpp
   void note_fidelity(Sequence& seq, std::uint32_t from) const noexcept;
-  [[nodiscard]] Traits traits_at(const Sequence& seq, std::uint32_t position) const noexcept;
+  [[nodiscard]] Traits traits_at(const Sequence& seq, std::uint32_t lane,
+                                 std::uint32_t position) const noexcept;
   [[nodiscard]] RunId fragment_of(const Sequence& seq) const noexcept;
+  [[nodiscard]] bool has_piece(const Lane& lane, std::uint32_t tokens) const noexcept;
   void drop_fragment(Sequence& seq) noexcept;
   void save_tail(Sequence& victim, std::uint32_t keep) noexcept;
-  std::uint32_t find_load(Sequence& seq, std::uint32_t from, std::uint32_t limit, Anchors& anchors);
-  bool start_loading(Sequence& seq, const Stretch& source) noexcept;
+  struct Load;
+  void find_load(Sequence& seq, std::uint32_t limit, Load& load);
+  std::uint64_t prepare_load(Sequence& seq, Load& load, Room& room, SequenceIds victims);
+  void begin_load(Sequence& seq, const Load& load, const Demand& demand) noexcept;
+  bool start_loading(Sequence& seq, std::uint32_t lane, const Stretch& source) noexcept;
   [[nodiscard]] std::pair<std::uint32_t, State> progress_of_load(
       const Sequence& seq) const noexcept;
   void settle_loads() noexcept;
@@ -211,22 +256,31 @@ class Core {
 
   // resize.cpp
   void check_size(std::uint32_t num_blocks) const;
+  void check_plain(const char* call) const;
+  void check_can_renumber(const char* purpose) const;
   void check_can_shrink(std::uint32_t num_blocks) const;
-  [[nodiscard]] std::uint32_t most_tokens(std::uint32_t capacity) const noexcept;
+  template <class NewId>
+  void renumber(NewId new_id) noexcept;
   void set_size(std::uint32_t num_blocks) noexcept;
 
   // placing.cpp
   void check_place(std::uint32_t tier, std::uint32_t codec = kAny,
                    std::uint32_t domain = kAny) const;
+  [[nodiscard]] std::uint64_t cached_in(std::uint32_t tier) const noexcept {
+    return lanes_.are_plain() ? tree_.order().cached(tier) : tiers_[tier].units(&Arena::idle);
+  }
+  void check_group(std::uint32_t group) const;
   void survey(const Tree::Found& found, Match& match) const;
 
   // check.cpp
+  void check_lane(const Sequence& seq, std::uint32_t lane) const;
   void check_sequence(const Sequence& seq) const;
 
   ManagerOptions options_;
   std::vector<Tier> tiers_;
   Arena& arena_;  // the device's
   Tree tree_;
+  const Lanes& lanes_ = tree_.lanes();
   Transfers transfers_{tree_, tiers_};
   Migration migration_{tree_, tiers_, transfers_, options_};
   std::uint32_t block_shift_;  // kNone unless the block size is a power of two
@@ -245,10 +299,26 @@ class Core {
   std::uint64_t call_ = 0;
   std::uint64_t stamp_ = 0;
   // Scratch, kept for its memory.
-  std::vector<Row*> growing_;  // new rows that need blocks
-  Buffer<BlockId> gathered_;   // the blocks for them
-  std::uint32_t dealt_ = 0;
+  std::vector<Row*> growing_;                      // new rows that need blocks
+  Buffer<BlockId> gathered_;                       // the blocks for them
+  std::array<std::uint32_t, kMaxGroups> dealt_{};  // where each group's next one is
 };
+
+// Gives every device block the id that `new_id` makes of its group and its id. No row may be open.
+template <class NewId>
+void Core::renumber(NewId new_id) noexcept {
+  const auto change = [&](Buffer<BlockId>& blocks, std::uint32_t group) {
+    for (BlockId& block : std::span(blocks.data(), blocks.size())) block = new_id(group, block);
+  };
+  const auto change_table = [&](Table& table) { change(table.blocks, table.group); };
+  tree_.for_each_device_extent([&](Extent& extent) { change(extent.blocks, extent.traits.group); });
+  pins_.for_each(
+      [&](std::uint32_t index, const Pin&) { pins_[index].tables.for_each(change_table); });
+  sequences_.for_each([&](std::uint32_t index, const Sequence&) {
+    sequences_[index].tables.for_each(change_table);
+    sequences_[index].stamp = ++stamp_;
+  });
+}
 
 inline Want in_any_tier(Want want) noexcept {
   want.last_tier = kAny;

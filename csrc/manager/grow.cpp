@@ -1,5 +1,6 @@
 // The calls that give sequences blocks, and take them from victims.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "containers/fail.hpp"
@@ -28,25 +29,33 @@ void Core::check_victims(SequenceIds victims) {
   for (const SequenceId id : victims) static_cast<void>(at(id));
 }
 
-// Plans and prepares trim(). Sequences that this call has listed already are no victims.
-std::uint64_t Core::plan(Room& room, std::uint32_t available, SequenceIds victims) {
+Room Core::open_room() const noexcept {
+  return {arena_, tree_,
+          lanes_.groups() == 1 ? Budget(lanes_, available()) : Budget(lanes_, arena_)};
+}
+
+// Plans and prepares trim() and gather(). Sequences that this call has listed already are no
+// victims.
+std::uint64_t Core::plan(Room& room, SequenceIds victims) {
   std::vector<Sequence*> idle;
-  for (const SequenceId id : room.needed() > available ? victims : SequenceIds()) {
+  for (const SequenceId id : room.budget().missing() > 0 ? victims : SequenceIds()) {
     Sequence& victim = at(id);
     if (std::exchange(victim.call, call_) != call_ && !victim.in_step() && victim.loading == 0) {
       idle.push_back(&victim);
     }
   }
-  const std::uint64_t missing = room.plan(available, idle);
+  const std::uint64_t missing = room.plan(idle);
   for (const auto& [victim, keep] : room.cuts()) {
     prepare_cut(*victim, keep);
     if (tiers_.size() > 1 && !victim->away) victim->away = std::make_unique<Away>();
   }
+  if (missing == 0) prepare_gather(room.demand());
   return missing;
 }
 
 void Core::trim(const Room& room) noexcept {
   for (const auto& [victim, keep] : room.cuts()) {
+    value(victim->tables);
     if (tiers_.size() > 1) save_tail(*victim, keep);
     const std::uint32_t computed = std::min(victim->computed, keep * options_.block_size);
     totals_.trimmed_tokens += std::exchange(victim->computed, computed) - computed;
@@ -56,43 +65,54 @@ void Core::trim(const Room& room) noexcept {
   totals_.trimmed_blocks += room.trimmed();
 }
 
-// Takes available blocks, free ones first, for draw(). Needs room in gathered_.
-void Core::gather(std::uint64_t blocks) noexcept {
-  gathered_.truncate(0);
-  dealt_ = 0;
-  const std::span<BlockId> out(gathered_.extend(blocks), blocks);
-  if (!tree_.is_plain()) {
-    if (options_.domains == 1) migration_.take(out, kDevice, 0, kAny);
-    return;
-  }
-  // Evicted blocks skip the arena, which would only hand the same ids back.
-  const std::size_t free = std::min<std::size_t>(blocks, arena_.available());
-  if (free > 0) arena_.allocate(out.last(free));
-  tree_.evict(out.first(blocks - free));
-  tiers_[kDevice].totals.evicted_blocks += blocks - free;
+void Core::prepare_gather(const Demand& demand) {
+  gathered_.reserve(std::reduce(demand.begin(), demand.begin() + lanes_.groups()));
 }
 
-// The next gathered blocks. With domains they are only now taken, when it is known for whom.
-Blocks Core::draw(std::uint32_t count, std::uint32_t home) noexcept {
-  const std::span<BlockId> blocks(gathered_.data() + dealt_, count);
-  dealt_ += count;
-  if (options_.domains > 1) migration_.take(blocks, kDevice, 0, home);
+// Takes available blocks, free ones first, for draw().
+void Core::gather(const Demand& demand) noexcept {
+  gathered_.truncate(0);
+  // All the groups at once: one that evicted for itself could spread over slabs that another needs.
+  if (lanes_.groups() > 1) migration_.free_up(demand);
+  for (std::uint8_t group = 0; group < lanes_.groups(); ++group) {
+    dealt_[group] = gathered_.size();
+    const std::span<BlockId> out(gathered_.extend(demand[group]), demand[group]);
+    if (!tree_.is_plain()) {
+      if (options_.domains == 1) migration_.take(out, {.group = group}, kAny);
+      continue;
+    }
+    // Evicted blocks skip the arena, which would only hand the same ids back.
+    const std::size_t free = std::min<std::size_t>(out.size(), arena_.available());
+    if (free > 0) arena_.allocate(out.last(free));
+    tree_.evict(out.first(out.size() - free));
+    tiers_[kDevice].totals.evicted_blocks += out.size() - free;
+  }
+}
+
+// A group's next gathered blocks. With domains they are only now taken, when it is known for whom.
+Blocks Core::draw(std::uint32_t group, std::uint32_t count, std::uint32_t home) noexcept {
+  const std::span<BlockId> blocks(gathered_.data() + dealt_[group], count);
+  dealt_[group] += count;
+  if (options_.domains > 1) migration_.take(blocks, {}, home);
   return blocks;
 }
 
-// Lengthens its table with gathered blocks. Needs room in the table.
-void Core::deal(Sequence& seq, std::uint32_t end) noexcept {
-  if (end > seq.table.end()) seq.table.blocks.append(draw(end - seq.table.end(), seq.want.home));
+// Lengthens a table with gathered blocks, to what a sequence of `blocks` blocks needs. Needs room.
+void Core::deal(Sequence& seq, std::uint32_t lane, std::uint32_t blocks) noexcept {
+  Table& table = seq.tables[lane];
+  const std::uint32_t end = lanes_[lane].last(blocks);
+  if (end > table.end()) table.blocks.append(draw(table.group, end - table.end(), seq.want.home));
 }
 
 std::uint32_t Core::reclaim(std::uint32_t blocks, SequenceIds victims) {
   check_victims(victims);
   ++call_;
-  Room room(arena_, tree_);
-  room.need(blocks);
-  plan(room, 0, victims);
+  Room room(arena_, tree_, Budget(lanes_, 0));
+  room.budget().need_units(blocks);
+  plan(room, victims);
+  const std::uint32_t before = available();
   trim(room);
-  return static_cast<std::uint32_t>(room.trimmed());
+  return available() - before;
 }
 
 std::uint64_t Core::reserve(Sequence& seq, std::uint32_t length, SequenceIds victims) {
@@ -100,73 +120,81 @@ std::uint64_t Core::reserve(Sequence& seq, std::uint32_t length, SequenceIds vic
   check_victims(victims);
   seq.call = ++call_;
   const std::uint32_t blocks = blocks_for(length);
-  Room room(arena_, tree_);
-  room.need(blocks - std::min(blocks, seq.table.end()));
-  seq.table.blocks.reserve(blocks);
-  if (const std::uint64_t missing = plan(room, available(), victims)) return missing;
-  gathered_.reserve(room.needed());
+  Room room = open_room();
+  std::uint32_t lanes = 0;
+  for (; lanes < lanes_.size() && lanes_[lanes].is_full(); ++lanes) {
+    Table& table = seq.tables[lanes];
+    room.budget().need(table.group, blocks - std::min(blocks, table.end()));
+    table.blocks.reserve(blocks);
+  }
+  if (const std::uint64_t missing = plan(room, victims)) return missing;
 
   trim(room);
-  gather(room.needed());
-  deal(seq, blocks);
-  seq.reserved = std::max(seq.reserved, blocks);
+  gather(room.demand());
+  for (std::uint32_t lane = 0; lane < lanes; ++lane) deal(seq, lane, blocks);
+  if (lanes > 0) seq.reserved = std::max(seq.reserved, blocks);
   return 0;
 }
 
 // Either returns the blocks missing, or gathers them and decides which rows are copied.
 std::uint64_t Core::make_room(Step& step, Needs& needs, SequenceIds victims) {
-  if (needs.writers.empty() && needs.blocks <= available()) {
-    gathered_.reserve(needs.blocks);
+  if (lanes_.are_plain() && needs.writers.empty() && needs.blocks[0] <= available()) {
+    prepare_gather(needs.blocks);
     gather(needs.blocks);
     return 0;
   }
-  Room room(arena_, tree_);
-  room.need(needs.blocks);
-  for (const Writer& writer : needs.writers) room.write(*writer.row->seq, writer.position, step);
-  if (const std::uint64_t missing = plan(room, available(), victims)) return missing;
-  gathered_.reserve(room.needed());
+  Room room = open_room();
+  for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
+    room.budget().need(group, needs.blocks[group]);
+  }
+  for (const Writer& writer : needs.writers) {
+    room.write(*writer.row->seq, writer.lane, writer.position, step);
+  }
+  if (const std::uint64_t missing = plan(room, victims)) return missing;
   reserve_more(step.copies, needs.writers.size());
-  for (auto& [row, position, copy] : needs.writers) {
-    row->copied = !room.writes_in_place(*row->seq, position);
-    copy.source.blocks.append(row->seq->table.range(position, position + 1));
+  for (auto& [row, lane, position, copy, copies] : needs.writers) {
+    copies = !room.writes_in_place(*row->seq, lane, position);
+    row->copied |= copies;
+    copy.source.blocks.append(row->seq->tables[lane].range(position, position + 1));
     prepare_cut(*row->seq, position);
   }
 
   trim(room);
-  gather(room.needed());
+  gather(room.demand());
   return 0;
 }
 
 // The sequence's hold on the block passes to the step, and the sequence gets a new block.
 void Core::move_to_copy(Step& step, Writer& writer) noexcept {
-  Table& table = writer.row->seq->table;
+  Table& table = writer.row->seq->tables[writer.lane];
   Table& source = writer.copy.source;
   const std::uint32_t position = writer.position;
-  hand_over(*writer.row->seq, position);
-  source.base = position;
-  source.hold = {.run = kRoot, .begin = position, .end = position};
+  hand_over(*writer.row->seq, writer.lane, position);
+  source.group = table.group;
+  source.restart(position);
   if (position < table.hold.end) {
     source.hold = tree_.part(table.hold, position, position + 1);
-    table.hold = tree_.part(table.hold, 0, position);
+    table.hold = tree_.part(table.hold, table.base, position);
   }
-  writer.copy.target = draw(1, writer.row->seq->want.home)[0];
-  table.blocks[position] = writer.copy.target;
+  writer.copy.target = draw(table.group, 1, writer.row->seq->want.home)[0];
+  table.blocks[position - table.base] = writer.copy.target;
   writer.row->seq->stamp = ++stamp_;
   step.copies.push_back(std::move(writer.copy));
-  ++totals_.copied_blocks;
+  totals_.copied_blocks += lanes_.units(table.group, 1);
 }
 
 // The block becomes private to the sequence, and to the step's copies of it.
 void Core::take_from_index(Step& step, const Writer& writer) noexcept {
-  Table& table = writer.row->seq->table;
+  Table& table = writer.row->seq->tables[writer.lane];
   const ExtentId extent = tree_.extent_on(table.hold.run, table.path());
   if (tiers_.size() > 1) migration_.save(extent);
-  table.hold = tree_.part(table.hold, 0, writer.position);
+  table.hold = tree_.part(table.hold, table.base, writer.position);
   tree_.detach(extent);
   for (Copy& copy : step.copies) {
-    if (copy.source.blocks[0] != table.blocks[writer.position]) continue;
-    copy.source.hold = {.run = kRoot, .begin = writer.position, .end = writer.position};
-    arena_.retain(copy.source.blocks.view());
+    if (copy.source.group != table.group || copy.source.blocks[0] != table.path()[writer.position])
+      continue;
+    copy.source.restart(writer.position);
+    arena_.retain(copy.source.blocks.view(), table.group);
   }
 }
 
@@ -177,20 +205,28 @@ void Core::take_from_index(Step& step, const Writer& writer) noexcept {
     fail(ErrorKind::kState, "a sequence that is loading ", seq.loading,
          " tokens cannot join a step; finish its transfers, or leave it out until then");
   }
-  row.blocks = row.borrowed = blocks_for(row.end);
+  row.blocks = blocks_for(row.end);
   if (row.start == row.end) return;
   check_fits(std::max(row.end, seq.tokens.size()), "sequence");
   growing_.push_back(&row);
-  if (row.blocks > seq.table.end()) {
-    needs.blocks += row.blocks - seq.table.end();
-    seq.table.blocks.reserve(row.blocks);
+  const bool may_share = !seq.owns_frontier && row.start % options_.block_size != 0;
+  for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) {
+    Table& table = seq.tables[lane];
+    if (const std::uint32_t end = lanes_[lane].last(row.blocks); end > table.end()) {
+      needs.blocks[table.group] += end - table.end();
+      table.blocks.reserve(end - table.base);
+    }
+    if (!may_share) continue;
+    const std::uint32_t position = row.start / options_.block_size;
+    if (lanes_[lane].covers(position) &&
+        (position < table.hold.end || arena_.references(table.path()[position], table.group) > 1 ||
+         has_row_on(seq, lane, position, true))) {
+      needs.writers.push_back({.row = &row, .lane = lane, .position = position, .copy = {}});
+    }
   }
-  if (seq.owns_frontier || row.start % options_.block_size == 0) return;
-  const std::uint32_t position = row.start / options_.block_size;
-  if (position < seq.table.hold.end || arena_.references(seq.table.blocks[position]) > 1 ||
-      has_row_on(seq, position, true)) {
-    needs.writers.push_back({.row = &row, .position = position, .copy = {}});
-  }
+  if (lanes_.are_plain()) return;
+  if (lanes_.have_states()) plan_states(row, needs.blocks);
+  if (row.end - row.start > 1) check_row_fits(row);
 }
 
 // Validates and fills the step's last rows, which no sequence links to yet. Returns the shape that
@@ -212,12 +248,12 @@ StepShape Core::draft_rows(Step& step, SequenceIds ids, std::span<const std::int
     if (more < 0) fail(ErrorKind::kArgument, "count is ", more, " but cannot be negative");
     const std::uint32_t start = seq.frontier();
     const std::uint32_t end = start + static_cast<std::uint32_t>(more);
-    const std::uint32_t blocks = seq.table.blocks.size();
+    const std::uint32_t blocks = seq.tables[0].end();
     row->seq = &seq;
     row->older = seq.newest;
     row->start = start;
     row->end = end;
-    row->blocks = row->borrowed = blocks;
+    row->blocks = blocks;
     row->samples = more > 0 && end >= seq.tokens.size();
     const std::uint64_t room = blocks * block_size;
     if (!seq.owns_frontier || end > room || start + block_size <= room || end > max_tokens_ ||
@@ -257,19 +293,20 @@ std::uint64_t Core::add(Step& step, SequenceIds ids, std::span<const std::int32_
   StepShape shape = draft_rows(step, ids, counts, needs);
   if (const std::uint64_t missing = make_room(step, needs, victims)) return missing;
 
-  for (const Row* row : growing_) {
+  for (Row* row : growing_) {
     Sequence& seq = *row->seq;
     if (row->start == 0) seq.epoch = tree_.epoch();
-    deal(seq, row->blocks);
-    seq.owns_frontier = true;
+    for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) deal(seq, lane, row->blocks);
+    seq.owns_frontier = row->states().empty();
+    if (!seq.owns_frontier) deal_states(*row);
   }
   for (Writer& writer : needs.writers) {
     Sequence& seq = *writer.row->seq;
     // A block that is written in place may still be the source of this step's copies.
-    seq.owns_frontier = writer.row->copied;
-    if (writer.row->copied) {
+    seq.owns_frontier &= writer.copies;
+    if (writer.copies) {
       move_to_copy(step, writer);
-    } else if (writer.position < seq.table.hold.end) {
+    } else if (writer.position < seq.tables[writer.lane].hold.end) {
       take_from_index(step, writer);
     }
   }

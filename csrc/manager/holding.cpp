@@ -5,79 +5,128 @@
 
 namespace kvcore {
 
+// The ids of a hit, with room for `blocks` in the full lanes. Prepares hold_hit().
+Tables Core::read_hit(const Tree::Found& hit, std::uint32_t blocks) {
+  Tables tables(lanes_);
+  for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+    const Tree::Found part = Tree::in_lane(hit, lanes_[lane]);
+    Table& table = tables[lane];
+    table.restart(part.begin);
+    if (lanes_[lane].is_full()) table.blocks.reserve(blocks);
+    tree_.read(part, table.blocks.extend(part.end - part.begin));
+    tree_.split(part.run, part.begin, part.end);
+  }
+  return tables;
+}
+
+// Runs from position `new_from` on count a hit.
+void Core::hold_hit(const Tree::Found& hit, Tables& tables, std::uint32_t new_from) noexcept {
+  for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+    tables[lane].hold = tree_.acquire(Tree::in_lane(hit, lanes_[lane]), new_from);
+  }
+  value(tables);
+}
+
 // Holds positions [begin, end) of `table` once more, for another table with the same ids.
 Hold Core::share(const Table& table, std::uint32_t begin, std::uint32_t end) noexcept {
   const std::uint32_t indexed = std::clamp(table.hold.end, begin, end);
-  arena_.retain(table.range(indexed, end));
-  if (indexed == begin) return {.run = kRoot, .begin = begin, .end = begin};
+  arena_.retain(table.range(indexed, end), table.group);
   const Hold part = tree_.part(table.hold, begin, indexed);
   tree_.retain(part, table.path());
   return part;
 }
 
+// Lets go of all that it holds from position `from` on.
 void Core::drop(Table& table, std::uint32_t from) noexcept {
   const Hold hold = table.hold;
-  arena_.free(table.range(std::max(from, hold.end), table.end()));
+  from = std::max(from, hold.begin);
+  if (from >= table.end()) return;
+  arena_.free(table.range(std::max(from, hold.end), table.end()), table.group);
   if (from < hold.end) {
-    table.hold = from == hold.begin ? Hold{.run = kRoot, .begin = from, .end = from}
-                                    : tree_.part(hold, hold.begin, from);
+    table.hold = tree_.part(hold, hold.begin, from);
     tree_.release({.run = hold.run, .begin = from, .end = hold.end}, table.path());
   }
   table.blocks.truncate(from - table.base);
 }
 
+void Core::split(const Table& table, std::uint32_t position) {
+  if (table.hold.begin < position && position < table.hold.end)
+    tree_.split(table.hold.run, position);
+}
+
 // Prepares hand_over() and cut(). `ending` is a row that will be gone by then.
 void Core::prepare_cut(Sequence& seq, std::uint32_t keep, const Row* ending) {
-  const auto split = [&](std::uint32_t position) {
-    if (position < seq.table.hold.end) tree_.split(seq.table.hold.run, position);
-  };
-  split(keep);
-  for (Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {
-    if (row == ending || row->borrowed <= keep) continue;
-    split(row->borrowed);
-    if (!row->own) row->own = std::make_unique<Row::Own>();
-    if (row->borrowed < row->blocks) continue;
-    row->own->table = {.blocks = Buffer<BlockId>(seq.table.range(0, row->blocks)),
-                       .hold = {.run = kRoot, .begin = row->blocks, .end = row->blocks}};
+  for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) {
+    const Table& table = seq.tables[lane];
+    split(table, keep);
+    for (Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {
+      if (row == ending || row->borrowed(lane) <= keep) continue;
+      split(table, row->borrowed(lane));
+      std::vector<Row::Part>& parts = row->make_own().parts;
+      parts.reserve(lanes_.with_tokens());
+      while (parts.size() < lanes_.with_tokens()) parts.push_back({.borrowed = row->blocks});
+      if (parts[lane].borrowed < row->blocks) continue;
+      const std::uint32_t end = lanes_[lane].last(row->blocks);
+      parts[lane].table = {.blocks = Buffer<BlockId>(table.range(table.base, end)),
+                           .base = table.base,
+                           .hold = {.run = kRoot, .begin = end, .end = end},
+                           .group = table.group};
+    }
   }
 }
 
 // The sequence's open rows take their own hold of what they borrow, from position `from` on.
 // Returns the end of those positions.
-std::uint32_t Core::hand_over(Sequence& seq, std::uint32_t from) noexcept {
-  std::uint32_t end = from;
+std::uint32_t Core::hand_over(Sequence& seq, std::uint32_t lane, std::uint32_t from) noexcept {
+  const Table& table = seq.tables[lane];
+  std::uint32_t touched = from;
   for (Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {
-    if (row->borrowed <= from) continue;
-    const Hold taken = share(seq.table, from, row->borrowed);
-    Hold& hold = row->own->table.hold;
+    if (row->borrowed(lane) <= from) continue;
+    Row::Part& part = row->own->parts[lane];
+    const std::uint32_t begin = std::max(from, table.base);
+    const std::uint32_t end = std::min(part.borrowed, table.end());
+    touched = std::max(touched, std::exchange(part.borrowed, from));
+    if (begin >= end) continue;
+    const Hold taken = share(table, begin, end);
+    Hold& hold = part.table.hold;
     if (hold.begin == hold.end) {
       hold = taken;
     } else {
-      hold.begin = from;  // the same path, further up
+      hold.begin = begin;  // the same path, further up
     }
-    end = std::max(end, std::exchange(row->borrowed, from));
   }
-  return end;
+  return touched;
 }
 
-// Shortens the table to `keep` blocks, and to those that it has reserved and no open row can touch.
+// Shortens its tables to `keep` blocks, and to those that it has reserved and no open row can
+// touch. The leading lane lets go last, so its blocks are the last to be evicted.
 void Core::cut(Sequence& seq, std::uint32_t keep) noexcept {
-  Table& table = seq.table;
-  const std::uint32_t size = table.end();
-  const std::uint32_t touched = hand_over(seq, keep);
-  seq.loss.cut(keep);
-  if (seq.reserved > keep) {
-    arena_.free(table.range(keep, touched));
-    table.blocks.erase(keep, touched);
-    keep = seq.reserved = std::min(seq.reserved, table.end());
+  std::uint32_t touched = keep;
+  for (std::uint32_t lane = 0; seq.in_step() && lane < lanes_.with_tokens(); ++lane) {
+    touched = std::max(touched, hand_over(seq, lane, keep));
   }
-  drop(table, keep);
-  if (table.end() != size) seq.stamp = ++stamp_;
+  seq.loss.cut(keep);
+  const bool has_reserved = seq.reserved > keep;
+  for (std::uint32_t lane = lanes_.size(); lane-- > 0;) {
+    Table& table = seq.tables[lane];
+    const std::uint32_t size = table.end();
+    if (has_reserved && lanes_[lane].is_full()) {
+      arena_.free(table.range(keep, touched), table.group);
+      table.blocks.erase(keep, touched);
+      seq.reserved = std::min(seq.reserved, table.end());
+      drop(table, seq.reserved);
+    } else {
+      drop(table, keep);
+    }
+    if (keep < table.base) table.restart(std::max(keep, lanes_[lane].begin));
+    if (table.end() != size) seq.stamp = ++stamp_;
+  }
   seq.owns_frontier = false;
 }
 
 Core::Rollback Core::prepare_rollback(Sequence& seq, std::uint32_t limit, std::uint32_t computed,
                                       const Row* ending) {
+  const std::uint32_t wanted = computed;
   std::uint32_t frontier = 0;
   for (Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {
     if (row == ending || row->voided) continue;
@@ -85,12 +134,13 @@ Core::Rollback Core::prepare_rollback(Sequence& seq, std::uint32_t limit, std::u
       frontier = std::max(frontier, row->end);
       continue;
     }
-    if (!row->own) row->own = std::make_unique<Row::Own>();
-    row->own->inputs = Buffer<Token>(row->inputs());
-    // Its copy may never be made, and the head of that block goes with it.
-    if (row->copied) limit = std::min(limit, row->start - (row->start % options_.block_size));
+    row->make_own().inputs = Buffer<Token>(row->inputs());
+    limit = std::min(limit, row->intact(options_.block_size));
   }
   computed = std::min(computed, limit);
+  if (computed < wanted && !can_fall_to(seq, tree_, computed)) {
+    return prepare_rollback(seq, 0, 0, ending);
+  }
   frontier = std::max(frontier, computed);
   prepare_cut(seq, blocks_for(frontier), ending);
   return {.seq = &seq, .limit = limit, .computed = computed, .frontier = frontier};

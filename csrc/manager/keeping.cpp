@@ -65,16 +65,25 @@ std::uint32_t Core::kind_named(const std::string& name) {
 
 // Before a sequence's release. It may throw only before it has changed anything.
 void Core::note_release(const Sequence& seq) {
-  const Table& table = seq.table;
-  const std::uint32_t end = table.hold.end;
-  if (!seq.claims) return tree_.note_release(table.hold, table.path(), {}, seq.usage, end);
-  for (const ClaimFrom& each : *seq.claims) tree_.split(table.hold.run, std::min(each.begin, end));
-  Hold rest = table.hold;
-  for (auto each = seq.claims->rbegin(); each != seq.claims->rend(); ++each) {
-    if (each->begin >= rest.end) continue;
-    tree_.note_release({rest.run, each->begin, rest.end}, table.path(), each->claim, seq.usage,
-                       end);
-    rest = tree_.part(rest, 0, each->begin);
+  // A full lane has every run that the others have.
+  const std::uint32_t lanes = lanes_[0].is_full() ? 1 : lanes_.size();
+  for (std::uint32_t lane = 0; seq.claims && lane < lanes; ++lane) {
+    for (const ClaimFrom& each : *seq.claims) split(seq.tables[lane], each.begin);
+  }
+  for (std::uint32_t lane = 0; lane < lanes; ++lane) {
+    const Table& table = seq.tables[lane];
+    const std::uint32_t end = table.hold.end;
+    if (!seq.claims) {
+      tree_.note_release(table.hold, table.path(), {}, seq.usage, end);
+      continue;
+    }
+    Hold rest = table.hold;
+    for (auto each = seq.claims->rbegin(); each != seq.claims->rend(); ++each) {
+      const std::uint32_t begin = std::max(each->begin, rest.begin);
+      if (begin >= rest.end) continue;
+      tree_.note_release({rest.run, begin, rest.end}, table.path(), each->claim, seq.usage, end);
+      rest = tree_.part(rest, rest.begin, begin);
+    }
   }
 }
 
@@ -91,15 +100,14 @@ Pinned Core::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
   const Tree::Found found = tree_.match(
       {tokens.data(), marks}, static_cast<std::uint32_t>(tokens.size() / options_.block_size),
       want_of(options));
-  const std::uint64_t total = std::uint64_t{tree_.pinned_blocks()} + tree_.unpinned(found);
+  std::uint64_t total = tree_.pinned_blocks();
+  for (const Lane& lane : lanes_) total += tree_.unpinned(Tree::in_lane(found, lane));
   if (total > options_.pin_budget) {
     fail(ErrorKind::kCapacity, "with this prefix ", total,
          " blocks would be pinned, but pin_budget is ", options_.pin_budget,
          "; unpin something or raise the budget");
   }
-  Pin pin;
-  tree_.read(found, pin.table.blocks.extend(found.end));
-  tree_.split(found.run, found.end);
+  Pin pin{.tables = read_hit(found, 0)};
   pins_.reserve(1);
   // The node first, so that nothing can fail once the pin exists.
   Timers spare;
@@ -108,16 +116,19 @@ Pinned Core::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
   auto node = spare.extract(spare.begin());
   const std::uint32_t index = node.mapped() = pins_.make();
   pin.timer = pin_timers_.insert(std::move(node));
-  pin.table.hold = tree_.acquire(found, kNone);
-  tree_.count_pin(pin.table.hold, pin.table.path(), true);
+  hold_hit(found, pin.tables, kNone);
+  pin.tables.for_each(
+      [this](const Table& table) { tree_.count_pin(table.hold, table.path(), true); });
   pins_[index] = std::move(pin);
   return {pins_.handle<PinId>(index), found.end * options_.block_size};
 }
 
 void Core::unpin(std::uint32_t index) noexcept {
   Pin& pin = pins_[index];
-  tree_.count_pin(pin.table.hold, pin.table.path(), false);
-  drop(pin.table, 0);
+  pin.tables.for_each([this](Table& table) {
+    tree_.count_pin(table.hold, table.path(), false);
+    drop(table, 0);
+  });
   pin_timers_.erase(pin.timer);
   pins_.destroy(index);
 }
@@ -131,14 +142,18 @@ bool Core::unpin(PinId id) {
 
 // After runs were forgotten: the pins on them end, and so does what their sequences may share.
 void Core::disown(const std::function<bool(const Sequence&)>& is_affected) noexcept {
-  const auto is_stale = [this](const Table& table) {
-    return table.hold.run != kRoot && tree_.run(table.hold.run).epoch != tree_.epoch();
+  const auto is_stale = [this](const Tables& tables) {
+    bool found = false;
+    tables.for_each([&](const Table& table) {
+      found |= table.hold.run != kRoot && tree_.run(table.hold.run).epoch != tree_.epoch();
+    });
+    return found;
   };
   pins_.for_each([&](std::uint32_t index, const Pin& pin) {
-    if (is_stale(pin.table)) unpin(index);
+    if (is_stale(pin.tables)) unpin(index);
   });
   sequences_.for_each([&](std::uint32_t index, const Sequence& seq) {
-    if (!is_stale(seq.table) && !is_affected(seq)) return;
+    if (!is_stale(seq.tables) && !is_affected(seq)) return;
     cancel_load(sequences_[index]);
     drop_fragment(sequences_[index]);
     sequences_[index].epoch = tree_.epoch() - 1;
@@ -197,11 +212,11 @@ Core::Round Core::begin_round(std::uint64_t blocks) {
   Round round;
   for (std::uint32_t number = 0; number < tiers_.size(); ++number) {
     Tier& tier = tiers_[number];
-    const std::uint64_t taken = blocks - std::min<std::uint64_t>(blocks, tier.arena.available());
-    const std::uint64_t evicted = std::min<std::uint64_t>(taken, tree_.order().cached(number));
+    const std::uint64_t taken = blocks - std::min<std::uint64_t>(blocks, tier.unused());
+    const std::uint64_t evicted = std::min<std::uint64_t>(taken, cached_in(number));
     if (evicted == 0 || tier.totals.evicted_blocks + evicted <= tier.scored_until) continue;
     round.tiers.push_back(runs(number, UINT64_MAX));
-    const double batch = options_.scorer->batch * tier.arena.id_bound(0);
+    const double batch = options_.scorer->batch * static_cast<double>(tier.capacity());
     tier.scored_until =
         tier.totals.evicted_blocks + (batch > 0 ? evicted + static_cast<std::uint64_t>(batch) : 0);
   }

@@ -1,31 +1,55 @@
 // How a sequence's KV goes down to the lower tiers when it is trimmed, and comes back.
 #include <algorithm>
 #include <new>
+#include <tuple>
 #include <utility>
 
 #include "manager/core.hpp"
 
 namespace kvcore {
 
-// Notes which of the blocks that the table holds from `from` on are not exact.
+// What a load will take: the best copy of each run that a lane needs, in order, and then of its
+// piece of the fragment.
+struct Core::Load {
+  explicit Load(Tree& tree) : anchors(tree) {}
+
+  Anchors anchors;
+  std::vector<std::uint32_t> lanes;       // of each of those
+  std::vector<Buffer<BlockId>> reserved;  // for each lane, its blocks beyond the load
+  std::uint32_t from = 0;    // the position before which the sequence keeps what it has
+  std::uint32_t tokens = 0;  // that it reaches; 0 if that gains nothing
+};
+
+// Notes which of the blocks that its tables hold from `from` on are not exact.
 void Core::note_fidelity(Sequence& seq, std::uint32_t from) const noexcept {
   seq.loss.cut(from);
   if (tiers_.size() == 1) return;
-  const Table& table = seq.table;
-  tree_.for_each_run({table.hold.run, from, table.hold.end}, [&](RunId id) {
-    const Run& run = tree_.run(id);
-    seq.loss.add(tree_.extent(tree_.extent_on(id, table.path())).traits.fidelity, run.begin,
-                 run.end);
+  seq.tables.for_each([&](const Table& table) {
+    tree_.for_each_run(table.held_from(from), [&](RunId id) {
+      const Run& run = tree_.run(id);
+      seq.loss.add(tree_.extent(tree_.extent_on(id, table.path())).traits.fidelity, run.begin,
+                   run.end);
+    });
   });
 }
 
-Traits Core::traits_at(const Sequence& seq, std::uint32_t position) const noexcept {
-  return {.domain = static_cast<std::uint16_t>(arena_.domain_of(seq.table.blocks[position], 0)),
-          .fidelity = seq.loss.at(position)};
+Traits Core::traits_at(const Sequence& seq, std::uint32_t lane,
+                       std::uint32_t position) const noexcept {
+  const Table& table = seq.tables[lane];
+  return {
+      .domain = static_cast<std::uint16_t>(arena_.domain_of(table.path()[position], table.group)),
+      .group = table.group,
+      .fidelity = seq.loss.at(position)};
 }
 
 RunId Core::fragment_of(const Sequence& seq) const noexcept {
   return seq.away ? tree_.find(seq.away->fragment) : kNone;
+}
+
+// Is the lane's last block part of the fragment of a sequence that has computed `tokens`?
+bool Core::has_piece(const Lane& lane, std::uint32_t tokens) const noexcept {
+  return lane.is_state() ||
+         (tokens % options_.block_size != 0 && lane.covers(tokens / options_.block_size));
 }
 
 void Core::drop_fragment(Sequence& seq) noexcept {
@@ -35,146 +59,221 @@ void Core::drop_fragment(Sequence& seq) noexcept {
 // Before a victim is cut to `keep` blocks. Its full blocks are written down when they are evicted.
 void Core::save_tail(Sequence& victim, std::uint32_t keep) noexcept {
   if (victim.epoch != tree_.epoch()) return;
-  const Table& table = victim.table;
-  tree_.await({table.hold.run, keep, table.hold.end}, table.path(),
-              victim.want.worst == Fidelity::kExact ? Awaited::kExactly : Awaited::kYes);
-  const std::uint32_t position = victim.computed / options_.block_size;
-  const std::uint32_t filled = victim.computed % options_.block_size;
-  if (filled == 0 || position < keep || position >= victim.publish_limit) return;
+  const std::uint32_t end = blocks_for(victim.computed);
+  bool is_unfinished = false;
+  victim.tables.for_each([&](const Table& table) {
+    tree_.await(table.held_from(keep), table.path(),
+                victim.want.worst == Fidelity::kExact ? Awaited::kExactly : Awaited::kYes);
+    is_unfinished |= table.hold.end < std::min(end, table.end());
+  });
+  const std::uint32_t filled = ((victim.computed - 1) % options_.block_size) + 1;
+  is_unfinished |= filled < options_.block_size;
+  if (end <= keep || !is_unfinished || end > victim.publish_limit) return;
   drop_fragment(victim);
-  const RunId run =
-      migration_.save_fragment(table.blocks[position], traits_at(victim, position), filled);
-  victim.away->fragment = run == kNone ? 0 : tree_.handle(run);
+  RunId run = kRoot;
+  try {
+    run = tree_.add_fragment(filled);
+    for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+      if (!has_piece(lanes_[lane], victim.computed)) continue;
+      migration_.save_piece(run, victim.tables[lane].path()[end - 1],
+                            traits_at(victim, lane, end - 1));
+    }
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it will be recomputed
+  }
+  victim.away->fragment = tree_.run(run).extent == kNone ? 0 : tree_.handle(run);
   victim.away->fragment_end = victim.computed;
+  tree_.prune(run);
 }
 
-// Anchors the best copy of each run from position `from` on, in order, and then of the fragment.
-// Returns the tokens that they reach, or 0 if that gains nothing.
-std::uint32_t Core::find_load(Sequence& seq, std::uint32_t from, std::uint32_t limit,
-                              Anchors& anchors) {
+void Core::find_load(Sequence& seq, std::uint32_t limit, Load& load) {
   const std::uint32_t size = options_.block_size;
-  const Want want = in_any_tier(seq.want);
-  const Tree::Found found =
-      find_hit(seq.key(), seq.tokens.size(), std::min(seq.max_hit, limit), want);
-  const std::uint32_t reach = std::max(found.end, from);
-  std::uint32_t tokens = reach * size;
-  ExtentId fragment = kNone;
-  if (const RunId run = fragment_of(seq); run != kNone && seq.away->fragment_end / size == reach) {
-    const std::uint32_t end = std::min(seq.away->fragment_end, seq.tokens.size() - 1);
-    if (end > tokens && end <= limit) fragment = tree_.choose(run, want);
-    if (fragment != kNone) tokens = end;
-  }
-  if (tokens <= seq.computed) return 0;
+  // A window or a state cannot be continued from the middle, so then the whole hit is taken anew.
+  if (lanes_.are_plain()) load.from = std::min(seq.tables[0].hold.end, seq.computed / size);
+  Want want = in_any_tier(seq.want);
+  const std::uint32_t most = std::min(seq.max_hit, limit);
+  Tree::Found found = find_hit(seq.key(), seq.tokens.size(), most, want);
+  std::uint32_t tokens = std::max(found.end, load.from) * size;
 
-  prepare_cut(seq, from);
-  std::vector<ExtentId> path;
-  tree_.for_each_run({tree_.split(found.run, found.end), from, found.end},
-                     [&](RunId run) { path.push_back(tree_.choose(run, want)); });
-  std::for_each(path.rbegin(), path.rend(), [&](ExtentId id) { anchors.add(id); });
-  if (fragment != kNone) anchors.add(fragment);
-  return tokens;
+  RunId fragment = fragment_of(seq);
+  if (fragment != kNone) {
+    const std::uint32_t saved = seq.away->fragment_end;
+    const std::uint32_t end = std::min(saved, seq.tokens.size() - 1);
+    want.needs_states = false;
+    const Tree::Found head = find_hit(seq.key(), seq.tokens.size(), std::min(most, saved), want);
+    const bool is_whole = std::ranges::all_of(lanes_, [&](const Lane& lane) {
+      return !has_piece(lane, saved) || tree_.choose(fragment, want.of(lane.group)) != kNone;
+    });
+    if (is_whole && std::max(head.end, load.from) == saved / size && end > tokens && end <= limit &&
+        (end == saved || !lanes_.have_states())) {
+      std::tie(found, tokens) = std::tie(head, end);
+    } else {
+      fragment = kNone;
+    }
+  }
+  if (tokens <= seq.computed) return;
+
+  prepare_cut(seq, load.from);
+  for (std::uint32_t number = 0; number < lanes_.size(); ++number) {
+    const Lane& lane = lanes_[number];
+    const Tree::Found part = Tree::in_lane(found, lane);
+    std::vector<ExtentId> path;
+    if (fragment != kNone && has_piece(lane, tokens))
+      path.push_back(tree_.choose(fragment, part.want));
+    if (fragment == kNone || !lane.is_state()) {
+      tree_.for_each_run(tree_.split(part.run, std::max(part.begin, load.from), part.end),
+                         [&](RunId run) { path.push_back(tree_.choose(run, part.want)); });
+    }
+    load.lanes.resize(load.lanes.size() + path.size(), number);
+    std::for_each(path.rbegin(), path.rend(), [&](ExtentId id) { load.anchors.add(id); });
+  }
+  load.tokens = tokens;
+}
+
+std::uint64_t Core::prepare_load(Sequence& seq, Load& load, Room& room, SequenceIds victims) {
+  for (const Stretch& source : load.anchors.stretches()) {
+    if (source.traits.tier != kDevice)
+      room.budget().need(source.traits.group, source.blocks.size());
+  }
+  // Its own blocks in that range go, and help to make the room. Reserved ones beyond it stay.
+  const std::uint32_t end = blocks_for(load.tokens);
+  for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+    Table& table = seq.tables[lane];
+    const std::uint32_t replaced =
+        lanes_[lane].is_full() ? std::min(end, table.end()) : table.end();
+    for (const BlockId block : table.range(std::min(table.hold.end, replaced), replaced)) {
+      if (arena_.references(block, table.group) == 1) room.budget().gain(table.group, block);
+    }
+    load.reserved.emplace_back(table.range(replaced, table.end()));
+    table.blocks.reserve(std::min<std::size_t>(end, std::size_t{lanes_[lane].reach} + 1) +
+                         load.reserved.back().size());
+  }
+  seq.call = ++call_;
+  if (const std::uint64_t missing = plan(room, victims)) return missing;
+  if (!seq.away) seq.away = std::make_unique<Away>();
+  seq.away->loaded.resize(tiers_.size());
+  seq.away->sources.reserve(load.lanes.size() + 1);
+  seq.away->arriving = Tables(lanes_);
+  seq.away->arriving.for_each([](Table& table) {
+    table.restart(0);
+    table.blocks.reserve(1);
+  });
+  reserve_more(loading_, 1);
+  return 0;
+}
+
+void Core::begin_load(Sequence& seq, const Load& load, const Demand& demand) noexcept {
+  const std::uint32_t size = options_.block_size;
+  const std::uint32_t end = blocks_for(load.tokens);
+  for (std::uint32_t lane = lanes_.size(); lane-- > 0;) {
+    Table& table = seq.tables[lane];
+    table.blocks.truncate(table.blocks.size() - load.reserved[lane].size());
+    drop(table, load.from);
+    if (!lanes_[lane].is_full())
+      table.restart(lanes_[lane].first(lanes_[lane].is_state() ? end : load.tokens / size));
+  }
+  Away& away = *seq.away;
+  away.credited = std::exchange(seq.computed, load.from * size);
+  seq.epoch = tree_.epoch();
+  gather(demand);
+
+  // A token counts for the slowest tier that it needs anything from.
+  bool is_whole = true;
+  std::uint32_t slowest = kDevice;
+  for (const std::uint32_t* lane = load.lanes.data();
+       const Stretch& source : load.anchors.stretches()) {
+    is_whole = start_loading(seq, *lane, source);
+    if (!is_whole) break;
+    const std::uint32_t tier =
+        source.traits.tier == kDevice ? source.traits.origin : source.traits.tier;
+    if (*lane++ == 0 && lanes_[0].is_full()) {
+      away.sources.push_back({.end = seq.tables[0].end(), .tier = tier});
+    } else {
+      slowest = std::max(slowest, tier);
+    }
+  }
+  away.sources.push_back({.end = end, .tier = slowest});
+  for (Away::Source& source : away.sources) source.tier = std::max(source.tier, slowest);
+
+  for (std::uint32_t group = 0, taken = 0; options_.domains == 1 && group < lanes_.groups();
+       ++group) {
+    taken += static_cast<std::uint32_t>(demand[group]);
+    arena_.free(gathered_.view().first(taken).subspan(dealt_[group]), group);
+  }
+  const std::uint32_t reached = lanes_.are_plain() ? seq.tables[0].end() * size : kNone;
+  seq.loading = std::min(load.tokens, reached) - seq.computed;
+  for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+    seq.tables[lane].blocks.append(load.reserved[lane].view());
+  }
+  if (!is_whole) seq.reserved = load.reserved[0].size() > 0 ? seq.tables[0].end() : 0;
+  note_fidelity(seq, load.from);
+  away.arriving.for_each([&](const Table& piece) {
+    if (piece.blocks.size() == 0) return;
+    seq.loss.add(tree_.extent(tree_.extent_on(piece.hold.run, piece.path())).traits.fidelity,
+                 end - 1, end);
+  });
+  value(seq.tables);
+  seq.stamp = ++stamp_;
+  seq.owns_frontier = false;
+  loading_.push_back(&seq);
+  if (!is_whole && !lanes_.are_plain()) cancel_load(seq);
 }
 
 std::uint64_t Core::load(Sequence& seq, std::uint32_t limit, SequenceIds victims) {
   check_victims(victims);
   if (!may_move(seq)) return 0;
-  Table& table = seq.table;
-  const std::uint32_t from = std::min(table.hold.end, seq.computed / options_.block_size);
   {
-    Anchors anchors(tree_);
-    const std::uint32_t tokens = find_load(seq, from, limit, anchors);
-    if (tokens == 0) return 0;
-    const std::uint32_t end = blocks_for(tokens);
-
-    // Its own blocks in that range go, and help to make the room. Reserved ones beyond it stay.
-    std::uint32_t needed = 0;
-    for (const Stretch& source : anchors.stretches()) {
-      if (source.traits.tier != kDevice) needed += source.range.end - source.range.begin;
-    }
-    const std::uint32_t replaced = std::min(end, table.end());
-    const auto own = static_cast<std::uint32_t>(
-        std::ranges::count_if(table.range(std::min(table.hold.end, replaced), replaced),
-                              [this](BlockId block) { return arena_.references(block) == 1; }));
-    seq.call = ++call_;
-    Room room(arena_, tree_);
-    room.need(needed);
-    if (const std::uint64_t missing = plan(room, available() + own, victims)) return missing;
-    const Buffer<BlockId> reserved(table.range(replaced, table.end()));
-    table.blocks.reserve(std::size_t{end} + reserved.size());
-    gathered_.reserve(needed);
-    if (!seq.away) seq.away = std::make_unique<Away>();
-    seq.away->loaded.resize(tiers_.size());
-    seq.away->sources.reserve(anchors.stretches().size());
-    seq.away->arriving.blocks.reserve(1);
-    reserve_more(loading_, 1);
-
+    Load load(tree_);
+    find_load(seq, limit, load);
+    if (load.tokens == 0) return 0;
+    Room room = open_room();
+    if (const std::uint64_t missing = prepare_load(seq, load, room, victims)) return missing;
     trim(room);
-    table.blocks.truncate(replaced);
-    drop(table, from);
-    seq.away->credited = std::exchange(seq.computed, from * options_.block_size);
-    seq.epoch = tree_.epoch();
-    gather(needed);
-    const bool is_whole = std::ranges::all_of(
-        anchors.stretches(), [&](const Stretch& source) { return start_loading(seq, source); });
-    seq.loading = std::min(tokens, table.end() * options_.block_size) - seq.computed;
-    if (tiers_[kDevice].options.domains == 1) arena_.free(gathered_.view().subspan(dealt_));
-    table.blocks.append(reserved.view());
-    if (!is_whole) seq.reserved = reserved.size() > 0 ? table.end() : 0;
-    note_fidelity(seq, from);
-    if (seq.away->arriving.blocks.size() > 0) {
-      const Table& last = seq.away->arriving;
-      const Extent& extent = tree_.extent(tree_.extent_on(last.hold.run, last.path()));
-      seq.loss.add(extent.traits.fidelity, end - 1, end);
-    }
-    seq.stamp = ++stamp_;
-    seq.owns_frontier = false;
-    loading_.push_back(&seq);
+    begin_load(seq, load, room.demand());
   }
   settle_loads();
   return 0;
 }
 
-// Lengthens the table with the source's blocks, or with those that they will arrive in.
-bool Core::start_loading(Sequence& seq, const Stretch& source) noexcept {
+// Lengthens a table with the source's blocks, or with those that they will arrive in.
+bool Core::start_loading(Sequence& seq, std::uint32_t lane, const Stretch& source) noexcept {
+  Table& table = seq.tables[lane];
   Blocks blocks = source.blocks;
-  std::uint32_t tier = source.traits.tier;
-  if (tier == kDevice) {
-    tier = source.traits.origin;
-  } else {
-    blocks = draw(static_cast<std::uint32_t>(blocks.size()), seq.want.home);
+  if (source.traits.tier != kDevice) {
+    blocks = draw(table.group, static_cast<std::uint32_t>(blocks.size()), seq.want.home);
     try {
       transfers_.send(TransferKind::kLoad, source, true, {.fidelity = source.traits.fidelity},
                       blocks);
     } catch (const std::bad_alloc&) {
-      arena_.free(blocks);
+      arena_.free(blocks, table.group);
       return false;
     }
   }
-  tree_.retain(source.range, {blocks.data(), source.range.begin}, true);
-  seq.table.blocks.append(blocks);
-  seq.away->sources.push_back({.end = seq.table.end(), .tier = tier});
+  tree_.retain(source.range, {blocks.data(), source.range.begin, table.group}, true);
+  table.blocks.append(blocks);
   if (source.range.run != fragment_of(seq)) {
-    seq.table.hold = {.run = source.range.run, .begin = 0, .end = source.range.end};
+    table.hold = {.run = source.range.run, .begin = table.base, .end = source.range.end};
     return true;
   }
   // The table's reference is the one that is left when the fragment has gone.
-  arena_.retain(blocks);
-  seq.away->arriving.blocks.append(blocks);
-  seq.away->arriving.hold = source.range;
+  arena_.retain(blocks, table.group);
+  seq.away->arriving[lane].blocks.append(blocks);
+  seq.away->arriving[lane].hold = source.range;
   return true;
 }
 
 // The first position of its load that is not ready, and why; or the load's end.
 std::pair<std::uint32_t, State> Core::progress_of_load(const Sequence& seq) const noexcept {
-  std::pair first(blocks_for(seq.computed + seq.loading), State::kReady);
+  const std::uint32_t end = blocks_for(seq.computed + seq.loading);
+  std::pair first(end, State::kReady);
   const auto look = [&](const Table& table, std::uint32_t from, std::uint32_t shift) {
-    tree_.for_each_run({table.hold.run, from, table.hold.end}, [&](RunId run) {
+    tree_.for_each_run(table.held_from(from), [&](RunId run) {
       const State state = tree_.extent(tree_.extent_on(run, table.path())).traits.state;
-      if (state != State::kReady) first = {tree_.run(run).begin + shift, state};
+      if (state != State::kReady) first = std::min(first, {tree_.run(run).begin + shift, state});
     });
   };
-  look(seq.away->arriving, 0, seq.table.hold.end);
-  look(seq.table, seq.computed / options_.block_size, 0);
+  seq.away->arriving.for_each([&](const Table& piece) { look(piece, 0, end - 1); });
+  seq.tables.for_each(
+      [&](const Table& table) { look(table, seq.computed / options_.block_size, 0); });
   return first;
 }
 
@@ -195,6 +294,7 @@ void Core::end_load(Sequence& seq, std::uint32_t keep) noexcept {
   Away& away = *seq.away;
   const std::uint32_t size = options_.block_size;
   const std::uint32_t end = seq.computed + std::exchange(seq.loading, 0);
+  if (keep * size < end && !can_fall_to(seq, tree_, keep * size)) keep = 0;
   seq.computed = std::min(end, keep * size);
   for (const auto& [source_end, tier] : away.sources) {
     const std::uint32_t reached =
@@ -204,13 +304,15 @@ void Core::end_load(Sequence& seq, std::uint32_t keep) noexcept {
     (tier == kDevice ? totals_.resumed_tokens : tiers_[tier].totals.hit_tokens) += gained;
   }
   away.sources.clear();
-  const bool has_fragment = away.arriving.blocks.size() > 0 && seq.computed == end;
-  if (has_fragment || seq.computed >= away.fragment_end) drop_fragment(seq);
+  bool has_fragment = false;
+  away.arriving.for_each([&](const Table& piece) { has_fragment |= piece.blocks.size() > 0; });
+  if ((has_fragment && seq.computed == end) || seq.computed >= away.fragment_end)
+    drop_fragment(seq);
   if (seq.computed < end) {
     seq.reserved = std::min(seq.reserved, keep);
     cut(seq, keep);
   }
-  drop(away.arriving, 0);
+  away.arriving.for_each([this](Table& piece) { drop(piece, 0); });
   std::erase(loading_, &seq);
 }
 

@@ -15,7 +15,7 @@
 namespace kvcore {
 namespace {
 
-TreeOptions tree_options(const ManagerOptions& options, const std::vector<Tier>& tiers) {
+TreeOptions tree_options(const ManagerOptions& options, std::vector<Tier>& tiers) {
   if (options.scorer && !(options.scorer->batch >= 0 && options.scorer->batch <= 1)) {
     fail(ErrorKind::kArgument, "the policy's batch is ", options.scorer->batch,
          " but must be a share of the cache, 0 to 1");
@@ -27,10 +27,17 @@ TreeOptions tree_options(const ManagerOptions& options, const std::vector<Tier>&
                    .eviction = options.eviction,
                    .scored = options.scorer != nullptr,
                    .quota = options.quota,
-                   .quotas = options.quotas};
+                   .quotas = options.quotas,
+                   .groups = options.groups};
+  if (!Lanes(options.groups, options.block_size).are_plain()) {
+    tree.on_idle = [&tiers](const Traits& traits, Blocks blocks, bool is_idle) {
+      Tier& tier = tiers[traits.tier];
+      tier.arena.mark_idle(blocks, tier.class_of(traits), is_idle);
+    };
+  }
   for (const Tier& tier : tiers) {
     tree.domains.push_back(tier.options.domains);
-    tree.capacities.push_back(tier.arena.id_bound(0));
+    tree.capacities.push_back(tier.capacity());
   }
   return tree;
 }
@@ -53,23 +60,46 @@ Core::Core(ManagerOptions options)
       arena_(tiers_[kDevice].arena),
       tree_(tree_options(options_, tiers_),
             [this](const Traits& traits, Blocks blocks) {
-              tiers_[traits.tier].arena.free(blocks, traits.codec);
-              if (tiers_[traits.tier].options.persistent) transfers_.erase(traits, blocks);
+              Tier& tier = tiers_[traits.tier];
+              tier.arena.free(blocks, tier.class_of(traits));
+              if (tier.options.persistent) transfers_.erase(traits, blocks);
             }),
       block_shift_(std::has_single_bit(options_.block_size)
                        ? static_cast<std::uint32_t>(std::countr_zero(options_.block_size))
                        : kNone) {
   check_size(options_.num_blocks);
   set_size(options_.num_blocks);
-  BlockId null_block = 0;
-  if (options_.null_block) arena_.allocate({&null_block, 1});
+  if (max_tokens_ == 0) refuse_length(1, "sequence");
+  if (options_.history < kMaxCount && lanes_[0].is_full()) {
+    fail(ErrorKind::kArgument,
+         "history is for models without a full group, which keeps every token");
+  }
+  std::vector<BlockId> null_slab(options_.null_block ? arena_.per_slab(0) : 0);
+  if (options_.null_block) arena_.allocate(null_slab);
+}
+
+std::vector<GroupStats> Core::group_stats() const {
+  if (lanes_.are_plain()) return {{.held = capacity_ - available(), .cached = tree_.cached()}};
+  std::vector<GroupStats> all;
+  for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
+    all.push_back(
+        {lanes_.units(group, arena_.held(group)), lanes_.units(group, arena_.idle(group))});
+  }
+  if (options_.null_block) all[0].held -= tiers_[kDevice].slab_size;
+  return all;
 }
 
 Stats Core::stats() const noexcept {
   Stats stats = totals_;
   stats.capacity = capacity_;
-  stats.free = arena_.available();
-  stats.cached = tree_.cached();
+  stats.cached = cached_in(kDevice);
+  stats.free = available() - stats.cached;
+  stats.num_blocks = num_blocks_;
+  stats.slab_size = tiers_[kDevice].slab_size;
+  for (std::uint32_t group = 0; lanes_.groups() > 1 && group < lanes_.groups(); ++group) {
+    stats.stranded +=
+        (arena_.busy_slabs(group) * stats.slab_size) - lanes_.units(group, arena_.held(group));
+  }
   stats.held = capacity_ - available();
   stats.sequences = sequences_.size();
   stats.runs = tree_.runs();
@@ -235,10 +265,13 @@ Pruned BlockManager::prune(SequenceId seq, std::span<const std::int32_t> keep, b
   return core->prune(core->at(seq), keep, renumber, victims);
 }
 
-std::vector<BlockId> BlockManager::block_table(SequenceId seq) {
+std::vector<BlockId> BlockManager::block_table(SequenceId seq, std::uint32_t group) {
   const Locked core(*this);
-  const Blocks blocks = core->at(seq).table.blocks.view();
-  return {blocks.begin(), blocks.end()};
+  return core->block_table(core->at(seq), group);
+}
+
+std::uint64_t BlockManager::footprint(std::uint32_t length, std::uint32_t count) {
+  return Locked(*this)->footprint(length, count);
 }
 
 std::uint64_t BlockManager::reserve(SequenceId seq, std::uint32_t length, SequenceIds victims) {
@@ -268,7 +301,10 @@ std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const s
   return core->add(core->at(step), seqs, counts, victims);
 }
 
-StepShape BlockManager::shape(StepId step) { return Locked(*this)->at(step).shape; }
+StepShape BlockManager::shape(StepId step, std::uint32_t group) {
+  const Locked core(*this);
+  return core->shape(core->at(step), group);
+}
 
 void BlockManager::write_tables(StepId step, const TableBuffers& buffers) {
   const Locked core(*this);
@@ -340,8 +376,8 @@ std::uint64_t BlockManager::prefetch(Tokens tokens, const AdmitOptions& options,
 }
 
 Location BlockManager::restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity,
-                               const Prefix& prefix, std::uint32_t start) {
-  return Locked(*this)->restore(tier, codec, fidelity, prefix, start);
+                               const Prefix& prefix, std::uint32_t start, std::uint32_t group) {
+  return Locked(*this)->restore(tier, codec, fidelity, prefix, start, group);
 }
 
 Pinned BlockManager::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
@@ -367,6 +403,8 @@ std::vector<BlockCopy> BlockManager::resize(std::uint32_t num_blocks, SequenceId
   return Locked(*this)->resize(num_blocks, victims);
 }
 
+std::vector<std::vector<BlockCopy>> BlockManager::compact() { return Locked(*this)->compact(); }
+std::vector<GroupStats> BlockManager::group_stats() { return Locked(*this)->group_stats(); }
 std::vector<std::string> BlockManager::kinds() { return Locked(*this)->kinds(); }
 std::vector<TierStats> BlockManager::tier_stats() { return Locked(*this)->tier_stats(); }
 void BlockManager::discard(TransferId transfer) noexcept { state_->discard(transfer); }

@@ -5,35 +5,64 @@
 
 namespace kvcore {
 
-std::uint32_t Migration::take(std::span<BlockId> out, std::uint32_t tier, std::uint32_t codec,
-                              std::uint32_t home, bool strict) noexcept {
-  Arena& arena = tiers_[tier].arena;
+std::uint32_t Migration::take(std::span<BlockId> out, const Traits& kind, std::uint32_t home,
+                              bool strict) noexcept {
+  Tier& tier = tiers_[kind.tier];
+  Arena& arena = tier.arena;
+  const std::uint32_t own = tier.class_of(kind);
   const auto wanted = static_cast<std::uint32_t>(out.size());
-  while (arena.available(codec, home) < wanted) {
-    const ExtentId victim = tree_.victim(tier, home);
-    if (victim == kNone) break;
-    evict(victim,
-          std::min(wanted - arena.available(codec, home), tree_.extent(victim).blocks.size()));
+  while (arena.available(own, home) < wanted) {
+    const ExtentId id = tree_.victim(kind.tier, home);
+    if (id == kNone) break;
+    const Extent& victim = tree_.extent(id);
+    std::uint64_t count = wanted - arena.available(own, home);
+    if (victim.traits.group != kind.group) {
+      count = ((count - 1) / tier.per_slab[own] * tier.per_slab[tier.class_of(victim.traits)]) + 1;
+    }
+    evict(id, count);
   }
-  const std::uint32_t got = std::min(wanted, arena.available(codec, home));
-  if (got > 0) arena.allocate(out.first(got), codec, home);
+  const std::uint32_t got = std::min(wanted, arena.available(own, home));
+  if (got > 0) arena.allocate(out.first(got), own, home);
   if (got == wanted || strict || home == kAny) return got;
-  return got + take(out.subspan(got), tier, codec, kAny);
+  return got + take(out.subspan(got), kind, kAny);
+}
+
+// Each round takes what would just be enough if the victim's blocks lay together.
+void Migration::free_up(const Demand& demand) noexcept {
+  const Arena& arena = tiers_[kDevice].arena;
+  const auto beyond_gaps = [&](std::uint32_t group) {
+    return demand[group] - std::min<std::uint64_t>(demand[group], arena.gaps(group));
+  };
+  for (;;) {
+    std::uint64_t slabs = 0;
+    for (std::uint32_t group = 0; group < tree_.lanes().groups(); ++group) {
+      slabs += (beyond_gaps(group) + arena.per_slab(group) - 1) / arena.per_slab(group);
+    }
+    if (slabs <= arena.empty_slabs()) return;
+    const ExtentId id = tree_.victim(kDevice, kAny);
+    const std::uint32_t group = tree_.extent(id).traits.group;
+    const std::uint64_t per_slab = arena.per_slab(group);
+    const std::uint64_t last = (std::max<std::uint64_t>(beyond_gaps(group), 1) - 1) % per_slab;
+    evict(id, ((slabs - arena.empty_slabs() - 1) * per_slab) + last + 1);
+  }
 }
 
 bool Migration::is_worth_saving(ExtentId id) const noexcept {
   const Extent& extent = tree_.extent(id);
   return extent.traits.tier + 1U < tiers_.size() && !extent.traits.replica &&
-         tree_.run(extent.run).epoch == tree_.epoch() &&
+         !tree_.order().is_spent(extent) && tree_.run(extent.run).epoch == tree_.epoch() &&
          (tree_.run(extent.run).priority >= kOffloadPriority ||
           extent.traits.awaited != Awaited::kNo) &&
          !tree_.has_equal(id, kDevice);
 }
 
-// Frees the last `count` blocks of an idle extent.
-void Migration::evict(ExtentId id, std::uint32_t count) noexcept {
+// Frees the last blocks of an idle extent.
+void Migration::evict(ExtentId id, std::uint64_t most) noexcept {
   const Extent& extent = tree_.extent(id);
-  tiers_[extent.traits.tier].totals.evicted_blocks += count;
+  const auto count =
+      static_cast<std::uint32_t>(std::min<std::uint64_t>(most, extent.blocks.size()));
+  tiers_[extent.traits.tier].totals.evicted_blocks +=
+      tree_.lanes().units(extent.traits.group, count);
   std::optional<Stretch> saved;
   try {
     if (is_worth_saving(id)) {
@@ -59,11 +88,14 @@ std::optional<Stretch> Migration::save(ExtentId id) noexcept {
   }
   tree_.anchor(victim);
   const Awaited awaited = victim.traits.awaited;
+  const std::uint32_t group = victim.traits.group;
   std::uint64_t planned = 0;
   for (std::uint32_t tier = victim.traits.tier + 1U; tier < tiers_.size(); ++tier) {
     if (!tiers_[tier].options.spill && awaited == Awaited::kNo) {
-      tree_.touch(victim.range, tier);
-    } else if (copy(victim.range, {.tier = tier, .awaited = awaited, .evicting = true}, planned)) {
+      tree_.touch(victim.range, tier, group);
+    } else if (copy(victim.range,
+                    {.group = group, .tier = tier, .awaited = awaited, .evicting = true},
+                    planned)) {
       break;
     }
   }
@@ -71,27 +103,22 @@ std::optional<Stretch> Migration::save(ExtentId id) noexcept {
   return victim;
 }
 
-RunId Migration::save_fragment(BlockId block, const Traits& traits, std::uint32_t filled) noexcept {
-  RunId run = kRoot;
-  try {
-    run = tree_.add_fragment(filled);
-    const Stretch source{.range = {run, 0, 1}, .traits = traits, .blocks = {block}};
-    for (std::uint32_t tier = 1; tier < tiers_.size(); ++tier) {
-      // Exactly, if it can: once it is full, the block may then still be quantized.
-      const Order order{.tier = tier, .awaited = Awaited::kExactly, .evicting = true};
-      const std::uint32_t codec = codec_for(traits, order);
-      if (tiers_[tier].options.persistent || codec == kNone) continue;
-      if (send(source, order, codec) == 1) return run;
-    }
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it will be recomputed
+void Migration::save_piece(RunId fragment, BlockId block, const Traits& traits) {
+  const Stretch source{.range = {fragment, 0, 1}, .traits = traits, .blocks = {block}};
+  for (std::uint32_t tier = 1; tier < tiers_.size(); ++tier) {
+    // Exactly, if it can: once it is full, the block may then still be quantized.
+    const Order order{
+        .group = traits.group, .tier = tier, .awaited = Awaited::kExactly, .evicting = true};
+    const std::uint32_t codec = codec_for(traits, order);
+    if (tiers_[tier].options.persistent || codec == kNone) continue;
+    if (send(source, order, codec) == 1) return;
   }
-  tree_.prune(run);
-  return kNone;
 }
 
-// kNone if the tier could only quantize it a second time.
+// kNone if the tier could only quantize it a second time, or quantize a state.
 std::uint32_t Migration::codec_for(const Traits& source, const Order& order) const noexcept {
   const Tier& to = tiers_[order.tier];
+  if (tree_.lanes().kind_of(source.group) == GroupKind::kRecurrent) return to.exact_codec;
   if (source.fidelity == Fidelity::kQuantized) {
     const std::uint32_t same =
         to.codec_named(tiers_[source.tier].options.codecs[source.codec].name);
@@ -106,6 +133,7 @@ Traits Migration::target_of(const Traits& source, const Order& order,
   return {
       .tier = static_cast<std::uint8_t>(order.tier),
       .codec = static_cast<std::uint8_t>(codec),
+      .group = source.group,
       .fidelity = codec == tiers_[order.tier].exact_codec ? source.fidelity : Fidelity::kQuantized,
       .replica = order.kind == TransferKind::kReplicate,
       .awaited = order.awaited};
@@ -114,8 +142,9 @@ Traits Migration::target_of(const Traits& source, const Order& order,
 Migration::Choice Migration::choose(RunId run, const Order& order) const noexcept {
   if (order.kind == TransferKind::kDemote) return choose_down(run, order);
   if (order.kind == TransferKind::kReplicate) return choose_replica(run, order);
-  const ExtentId best =
-      tree_.choose(run, {.worst = order.worst, .last_tier = kAny, .state = State::kArriving});
+  const ExtentId best = tree_.choose(
+      run,
+      Want{.worst = order.worst, .last_tier = kAny, .state = State::kArriving}.of(order.group));
   if (best == kNone || tree_.extent(best).traits.tier <= order.tier) return {best};
   const std::uint32_t codec = codec_for(tree_.extent(best).traits, order);
   return codec == kNone ? Choice() : Choice{best, codec};
@@ -125,7 +154,8 @@ Migration::Choice Migration::choose_down(RunId run, const Order& order) const no
   // A source that is not anchored cannot be waited for.
   Want want{.worst = Fidelity::kDerived,
             .last_tier = order.tier - 1,
-            .state = order.evicting ? State::kReady : State::kArriving};
+            .state = order.evicting ? State::kReady : State::kArriving,
+            .group = static_cast<std::uint8_t>(order.group)};
   ExtentId source = tree_.choose(run, want);
   want.worst = Fidelity::kQuantized;
   if (source == kNone) source = tree_.choose(run, want);
@@ -138,7 +168,8 @@ Migration::Choice Migration::choose_down(RunId run, const Order& order) const no
   const std::uint32_t codec =
       source == kNone ? kNone : codec_for(tree_.extent(source).traits, order);
 
-  want = {.first_tier = order.tier, .last_tier = order.tier, .state = State::kArriving};
+  want = Want{.first_tier = order.tier, .last_tier = order.tier, .state = State::kArriving}.of(
+      order.group);
   // Eviction does not overrule the codec that a policy chose.
   if (codec != kNone && (!order.evicting || order.awaited == Awaited::kExactly)) {
     want.worst = target_of(tree_.extent(source).traits, order, codec).fidelity;
@@ -172,11 +203,11 @@ std::uint32_t Migration::send(const Stretch& source, const Order& order, std::ui
   const bool are_paired = tiers_[source.traits.tier].options.domains == tier.options.domains;
   const std::uint32_t home =
       order.domain == kAny && are_paired ? source.traits.domain : order.domain;
-  blocks.resize(take(blocks, order.tier, codec, home, target.replica));
+  blocks.resize(take(blocks, target, home, target.replica));
   try {
     if (!blocks.empty()) transfers_.send(order.kind, source, !order.evicting, target, blocks);
   } catch (const std::bad_alloc&) {
-    tier.arena.free(blocks, codec);
+    tier.arena.free(blocks, tier.class_of(target));
     throw;
   }
   return static_cast<std::uint32_t>(blocks.size());
@@ -184,8 +215,8 @@ std::uint32_t Migration::send(const Stretch& source, const Order& order, std::ui
 
 bool Migration::copy(Hold range, const Order& order, std::uint64_t& planned) noexcept {
   if (tiers_[order.tier].options.persistent) {
-    if (tree_.filled(range.run) < tree_.block_size()) return false;
-    range.begin = 0;
+    if (tree_.is_fragment(range.run)) return false;
+    if (tree_.lanes().kind_of(order.group) == GroupKind::kFull) range.begin = 0;
   }
   try {
     std::vector<Choice> choices;  // from the tail up; nothing below a hole is of use
@@ -202,12 +233,12 @@ bool Migration::copy(Hold range, const Order& order, std::uint64_t& planned) noe
     for (const Choice* choice = choices.data(); const Stretch& source : anchors.stretches()) {
       const std::uint32_t codec = choice++->codec;
       const std::uint32_t sent = codec == kNone ? 0 : send(source, order, codec);
-      planned += sent;
+      planned += tree_.lanes().units(order.group, sent);
       const std::uint32_t end = codec == kNone ? source.range.end : source.range.begin + sent;
       done = tree_.part(source.range, range.begin, end);
       if (end < source.range.end) break;
     }
-    tree_.touch(done, order.tier);
+    tree_.touch(done, order.tier, order.group);
     return done.end == range.end;
   } catch (const std::bad_alloc&) {
     return false;

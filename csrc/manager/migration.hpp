@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "index/tree.hpp"
+#include "manager/budget.hpp"
 #include "manager/tier.hpp"
 #include "manager/transfers.hpp"
 
@@ -35,6 +36,7 @@ class Migration {
  public:
   struct Order {
     TransferKind kind = TransferKind::kDemote;
+    std::uint32_t group = 0;
     std::uint32_t tier = kDevice;
     std::uint32_t codec = kAny;
     std::uint32_t domain = kAny;            // by default the source's, if both tiers have as many
@@ -49,19 +51,22 @@ class Migration {
 
   // Fills `out` with free and evicted blocks, and returns how many it got. They come from the home
   // domain while it has any, and then, unless `strict`, from the others.
-  std::uint32_t take(std::span<BlockId> out, std::uint32_t tier, std::uint32_t codec,
-                     std::uint32_t home, bool strict = false) noexcept;
+  std::uint32_t take(std::span<BlockId> out, const Traits& kind, std::uint32_t home,
+                     bool strict = false) noexcept;
+
+  // Evicts from the device until the free blocks and slabs would serve all of `demand`.
+  void free_up(const Demand& demand) noexcept;
 
   // Plans copies of the runs of `range` that lack one, from the head down, as far as there are
-  // sources and room. Adds the blocks to `planned`, and returns whether it got to the end.
+  // sources and room. Adds the units to `planned`, and returns whether it got to the end.
   bool copy(Hold range, const Order& order, std::uint64_t& planned) noexcept;
 
   // Writes down an extent that is about to leave its tier, unless that loses nothing. Returns its
   // blocks, since it may be split on the way.
   std::optional<Stretch> save(ExtentId id) noexcept;
 
-  // Writes down a device block of which `filled` slots are written, as a fragment; or kNone.
-  RunId save_fragment(BlockId block, const Traits& traits, std::uint32_t filled) noexcept;
+  // Writes down a device block as its group's piece of a fragment, if there is room.
+  void save_piece(RunId fragment, BlockId block, const Traits& traits);
 
  private:
   // What a run is copied from, and as what. Without a codec, `extent` is a copy that will do.
@@ -71,7 +76,7 @@ class Migration {
   };
 
   [[nodiscard]] bool is_worth_saving(ExtentId id) const noexcept;
-  void evict(ExtentId id, std::uint32_t count) noexcept;
+  void evict(ExtentId id, std::uint64_t most) noexcept;
   [[nodiscard]] std::uint32_t codec_for(const Traits& source, const Order& order) const noexcept;
   [[nodiscard]] Traits target_of(const Traits& source, const Order& order,
                                  std::uint32_t codec) const noexcept;

@@ -23,26 +23,53 @@ void Core::check_place(std::uint32_t tier, std::uint32_t codec, std::uint32_t do
   }
 }
 
-// Adds what each tier and each domain has of the longest prefix that could be loaded.
+void Core::check_group(std::uint32_t group) const {
+  if (group < lanes_.groups()) [[likely]]
+    return;
+  fail(ErrorKind::kArgument, "there is no group ", group, "; the manager has groups 0 to ",
+       lanes_.groups() - 1);
+}
+
+// Adds what each tier and each domain has of the longest prefix that could be loaded. A token
+// counts for the slowest tier that it needs anything from, and all of them need the windows and
+// states.
 void Core::survey(const Tree::Found& found, Match& match) const {
   match.by_tier.resize(tiers_.size());
   match.by_domain.resize(options_.domains);
-  std::vector<RunId> counted(options_.domains, kNone);
-  for (RunId id = found.run; id != kRoot; id = tree_.run(id).parent) {
-    const Run& run = tree_.run(id);
-    const std::uint32_t tokens = (std::min(run.end, found.end) - run.begin) * options_.block_size;
-    const Traits& best = tree_.extent(tree_.choose(id, found.want)).traits;
-    match.by_tier[best.state == State::kArriving && best.tier == kDevice ? best.origin
-                                                                         : best.tier] += tokens;
-    if (best.fidelity != Fidelity::kExact) match.lossy_tokens += tokens;
-    tree_.for_each_extent(id, [&](ExtentId each) {
-      const Traits& traits = tree_.extent(each).traits;
-      if (traits.tier == kDevice && traits.state == State::kReady &&
-          traits.fidelity <= found.want.worst && std::exchange(counted[traits.domain], id) != id) {
-        match.by_domain[traits.domain] += tokens;
-      }
+  const auto source_of = [](const Traits& traits) -> std::uint32_t {
+    return traits.state == State::kArriving && traits.tier == kDevice ? traits.origin : traits.tier;
+  };
+  std::uint32_t slowest = kDevice;
+  bool is_lossy = false;
+  for (std::uint32_t lane = lanes_[0].is_full() ? 1 : 0; lane < lanes_.size(); ++lane) {
+    tree_.for_each_found(Tree::in_lane(found, lanes_[lane]), [&](const Extent& best, auto, auto) {
+      slowest = std::max(slowest, source_of(best.traits));
+      is_lossy |= best.traits.fidelity != Fidelity::kExact;
     });
   }
+  if (!lanes_[0].is_full()) {
+    match.by_tier[slowest] = found.end * options_.block_size;
+    match.by_domain[0] = match.by_tier[kDevice];
+    match.lossy_tokens = is_lossy ? match.by_tier[slowest] : 0;
+    return;
+  }
+  std::vector<RunId> counted(options_.domains, kNone);
+  tree_.for_each_found(Tree::in_lane(found, lanes_[0]),
+                       [&](const Extent& best, auto begin, auto end) {
+                         const std::uint32_t tokens = (end - begin) * options_.block_size;
+                         match.by_tier[std::max(slowest, source_of(best.traits))] += tokens;
+                         if (is_lossy || best.traits.fidelity != Fidelity::kExact)
+                           match.lossy_tokens += tokens;
+                         tree_.for_each_extent(best.run, [&](ExtentId each) {
+                           const Traits& traits = tree_.extent(each).traits;
+                           if (std::max<std::uint32_t>(slowest, traits.tier) == kDevice &&
+                               traits.group == best.traits.group && traits.state == State::kReady &&
+                               traits.fidelity <= found.want.worst &&
+                               std::exchange(counted[traits.domain], best.run) != best.run) {
+                             match.by_domain[traits.domain] += tokens;
+                           }
+                         });
+                       });
 }
 
 std::vector<RunInfo> Core::runs(std::uint32_t tier, std::uint64_t blocks, bool with_held) const {
@@ -53,7 +80,7 @@ std::vector<RunInfo> Core::runs(std::uint32_t tier, std::uint64_t blocks, bool w
   for (const ExtentId id : extents) {
     const Extent& extent = tree_.extent(id);
     if (tree_.run(extent.run).epoch == tree_.epoch() && extent.traits.state != State::kFailed &&
-        tree_.filled(extent.run) == options_.block_size) {
+        !tree_.is_fragment(extent.run)) {
       found.push_back(tree_.describe(id));
     }
   }
@@ -64,15 +91,18 @@ std::vector<RunInfo> Core::runs(const Sequence& seq) const {
   const Tree::Found hit =
       find_hit(seq.key(), seq.tokens.size(), seq.max_hit, in_any_tier(seq.want));
   std::vector<RunInfo> found;
-  for (RunId id = hit.run; id != kRoot; id = tree_.run(id).parent) {
-    found.push_back(tree_.describe(tree_.choose(id, hit.want)));
-    found.back().length = std::min(found.back().length, hit.end - found.back().depth);
-  }
+  const Tree::Found part = Tree::in_lane(hit, lanes_[0]);
+  tree_.for_each_found(part, [&](const Extent& extent, std::uint32_t, std::uint32_t end) {
+    found.push_back(tree_.describe(tree_.choose(extent.run, part.want)));
+    found.back().length = end - found.back().depth;
+    found.back().units =
+        static_cast<std::int64_t>(lanes_.units(extent.traits.group, found.back().length));
+  });
   std::ranges::reverse(found);
   return found;
 }
 
-std::uint64_t Core::move(std::span<const RunHandle> runs, const Migration::Order& order) {
+std::uint64_t Core::move(std::span<const RunHandle> runs, Migration::Order order) {
   check_place(order.tier, order.codec, order.domain);
   if (order.kind == TransferKind::kDemote && order.tier == kDevice) {
     fail(ErrorKind::kArgument, "nothing can be demoted to the device; name a lower tier");
@@ -84,15 +114,19 @@ std::uint64_t Core::move(std::span<const RunHandle> runs, const Migration::Order
   Anchors anchors(tree_);
   for (const RunHandle handle : runs) {
     const RunId run = tree_.find(handle);
-    if (run == kNone || tree_.filled(run) < options_.block_size) continue;
+    if (run == kNone || tree_.is_fragment(run)) continue;
     if (order.kind == TransferKind::kDemote && tree_.run(run).priority < kOffloadPriority) continue;
-    const ExtentId best = tree_.choose(run, in_any_tier({}));
-    if (best != kNone) anchors.add(best);
+    for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
+      const ExtentId best = tree_.choose(run, in_any_tier({}).of(group));
+      if (best != kNone && !tree_.order().is_spent(tree_.extent(best))) anchors.add(best);
+    }
   }
   std::uint64_t planned = 0;
   for (const Stretch& stretch : anchors.stretches()) {
     Hold range = stretch.range;
-    if (order.kind == TransferKind::kPromote) range.begin = 0;
+    order.group = stretch.traits.group;
+    if (order.kind == TransferKind::kPromote && lanes_.kind_of(order.group) == GroupKind::kFull)
+      range.begin = 0;
     migration_.copy(range, order, planned);
   }
   return planned;
@@ -104,18 +138,32 @@ std::uint64_t Core::prefetch(Tokens tokens, const AdmitOptions& options, std::ui
   const Marks marks = check_prompt(tokens, options);
   const Tree::Found found = find_hit({tokens.data(), marks}, tokens.size(), options.max_hit, want);
   std::uint64_t planned = 0;
-  migration_.copy({tree_.split(found.run, found.end), 0, found.end},
-                  {.kind = TransferKind::kPrefetch,
-                   .tier = tier,
-                   .domain = tier == kDevice ? want.home : kAny,
-                   .worst = want.worst,
-                   .awaited = options.exact && tier != kDevice ? Awaited::kExactly : Awaited::kNo},
-                  planned);
+  // All are anchored first, lest room for one lane be made at the cost of the next.
+  Anchors anchors(tree_);
+  std::vector<Hold> ranges;
+  for (const Lane& lane : lanes_) {
+    const Tree::Found part = Tree::in_lane(found, lane);
+    ranges.push_back(tree_.split(part.run, part.begin, part.end));
+    tree_.for_each_run(ranges.back(),
+                       [&](RunId run) { anchors.add(tree_.choose(run, part.want)); });
+  }
+  for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
+    migration_.copy(
+        ranges[lane],
+        {.kind = TransferKind::kPrefetch,
+         .group = lanes_[lane].group,
+         .tier = tier,
+         .domain = tier == kDevice ? want.home : kAny,
+         .worst = want.worst,
+         .awaited = options.exact && tier != kDevice ? Awaited::kExactly : Awaited::kNo},
+        planned);
+  }
   return planned;
 }
 
 Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity fidelity,
-                       const Prefix& prefix, std::uint32_t start) {
+                       const Prefix& prefix, std::uint32_t start, std::uint32_t group) {
+  check_group(group);
   if (codec == kAny) codec = 0;
   check_place(tier_number, codec);
   if (tier_number == kDevice) fail(ErrorKind::kArgument, "only a lower tier can be restored");
@@ -128,9 +176,15 @@ Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity 
   copy_tokens(prefix.tokens, nullptr);
   const Marks marks(prefix.marks, end);
   Tier& tier = tiers_[tier_number];
+  if (lanes_.kind_of(group) == GroupKind::kRecurrent && codec != tier.exact_codec) {
+    fail(ErrorKind::kArgument, "group ", group,
+         " is recurrent, and a state is only stored as 'none'");
+  }
   const Traits traits{.tier = static_cast<std::uint8_t>(tier_number),
                       .codec = static_cast<std::uint8_t>(codec),
+                      .group = static_cast<std::uint8_t>(group),
                       .fidelity = codec == tier.exact_codec ? fidelity : Fidelity::kQuantized};
+  const std::uint32_t size_class = tier.class_of(traits);
   Location at{tier_number, codec, std::vector<BlockId>(end - start, -1),
               std::vector<std::uint64_t>(end - start, UINT64_MAX)};
 
@@ -138,27 +192,30 @@ Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity 
   std::span<BlockId> taken;
   try {
     for (std::uint32_t begin = 0; begin < end; begin = tree_.run(run).end) {
-      const std::uint32_t room = tier.arena.available(codec);
+      const std::uint32_t room = tier.arena.available(size_class);
       run = tree_.descend(run, {prefix.tokens.data(), marks},
                           begin < start ? start
                           : room == 0   ? end
                                         : begin + std::min(end - begin, room));
-      const Want there{
-          .first_tier = tier_number, .last_tier = tier_number, .state = State::kArriving};
+      const Want there{.first_tier = tier_number,
+                       .last_tier = tier_number,
+                       .state = State::kArriving,
+                       .group = traits.group};
       if (begin < start || room == 0 || tree_.choose(run, there) != kNone) continue;
       taken = std::span(at.blocks).subspan(begin - start, tree_.run(run).length());
-      tier.arena.allocate(taken, codec);
+      tier.arena.allocate(taken, size_class);
+      tree_.value({run, begin, tree_.run(run).end}, group);
       transfers_.place({run, begin, tree_.run(run).end}, traits, taken);
       taken = {};
     }
   } catch (const std::bad_alloc&) {
-    tier.arena.free(taken, codec);
+    tier.arena.free(taken, size_class);
     std::ranges::fill(taken, -1);
   }
-  tree_.touch({run, 0, tree_.run(run).end}, tier_number);
+  tree_.touch({run, 0, tree_.run(run).end}, tier_number, group);
   tree_.prune(run);
   for (std::size_t i = 0; i < at.blocks.size(); ++i) {
-    if (at.blocks[i] >= 0) at.offsets[i] = tier.offset(codec, at.blocks[i]);
+    if (at.blocks[i] >= 0) at.offsets[i] = tier.offset(traits, at.blocks[i]);
   }
   return at;
 }
@@ -168,14 +225,17 @@ std::vector<TierStats> Core::tier_stats() const {
   for (const Tier& tier : tiers_) {
     const auto number = static_cast<std::uint32_t>(all.size());
     TierStats& stats = all.emplace_back(tier.totals);
-    stats.capacity = number == kDevice ? capacity_ : tier.arena.id_bound(0);
-    stats.free = tier.arena.available();
-    stats.cached = tree_.order().cached(number);
-    stats.held = tier.arena.allocated() - stats.cached;
+    stats.capacity = number == kDevice ? capacity_ : tier.capacity();
+    stats.free = tier.unused();
+    stats.cached = cached_in(number);
+    stats.held = tier.units(&Arena::allocated) - stats.cached;
     stats.transfers = transfers_.anchored_in(number);
     for (std::uint32_t domain = 0; domain < tier.options.domains; ++domain) {
-      stats.available_by_domain.push_back(tier.arena.available(0, domain) +
-                                          tree_.order().cached(number, domain));
+      stats.available_by_domain.push_back(tier.options.domains == 1
+                                              ? static_cast<std::uint32_t>(std::min<std::uint64_t>(
+                                                    stats.free + stats.cached, kMaxCount))
+                                              : tier.arena.available(0, domain) +
+                                                    tree_.order().cached(number, domain));
     }
   }
   all[kDevice].held = capacity_ - available();

@@ -33,7 +33,7 @@ void check_keep(const Sequence& seq, std::span<const std::int32_t> keep) {
 std::vector<BlockId> Core::reuse_blocks(const Sequence& seq, std::span<const std::int32_t> keep,
                                         std::uint32_t first) const {
   const std::size_t size = options_.block_size;
-  const Table& table = seq.table;
+  const Table& table = seq.tables[0];
   std::vector<BlockId> blocks(blocks_for(static_cast<std::uint32_t>(keep.size())) - first,
                               kUndecided);
   std::vector<bool> is_taken(table.end());
@@ -64,6 +64,7 @@ std::vector<BlockId> Core::reuse_blocks(const Sequence& seq, std::span<const std
 
 Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renumber,
                    SequenceIds victims) {
+  check_plain("prune");
   check_keep(seq, keep);
   check_victims(victims);
   const std::uint32_t size = options_.block_size;
@@ -78,7 +79,7 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
   std::uint32_t unchanged = 0;
   while (unchanged < kept && std::cmp_equal(keep[unchanged], unchanged)) ++unchanged;
   const std::uint32_t first = unchanged / size;
-  Table& table = seq.table;
+  Table& table = seq.tables[0];
   prepare_cut(seq, first);
   std::vector<BlockId> blocks = reuse_blocks(seq, keep, first);
   std::vector<BlockId> reused = blocks;
@@ -91,10 +92,9 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
       own += tree_.run(run).length();
   });
   seq.call = ++call_;
-  Room room(arena_, tree_);
-  room.need(needed);
-  if (const std::uint64_t missing = plan(room, available() + own, victims))
-    return {.missing = missing};
+  Room room(arena_, tree_, Budget(lanes_, std::uint64_t{available()} + own));
+  room.budget().need(0, needed);
+  if (const std::uint64_t missing = plan(room, victims)) return {.missing = missing};
   const Buffer<BlockId> old(table.blocks.view());
   Buffer<Token> tokens;
   tokens.reserve(std::size_t{kept} + (seq.tokens.size() - seq.computed) + size);
@@ -111,7 +111,6 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
     gaps->next = seq.gaps->next;
   }
   result.copies.reserve(kept - (first * size));
-  gathered_.reserve(needed);
 
   trim(room);
   arena_.retain(reused);
@@ -119,9 +118,9 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
   seq.reserved = 0;
   cut(seq, first);
   if (is_lossy) seq.loss.add(Fidelity::kDerived, first, first);
-  gather(needed);
+  gather(room.demand());
   for (BlockId& block : blocks) {
-    if (block == kUndecided) block = draw(1, seq.want.home)[0];
+    if (block == kUndecided) block = draw(0, 1, seq.want.home)[0];
   }
   table.blocks.append(blocks);
   const auto slot = [size](const Buffer<BlockId>& ids, std::uint32_t index) {

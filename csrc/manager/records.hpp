@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -12,20 +13,68 @@
 
 namespace kvcore {
 
-// Block ids for positions [base, end()), of which its owner holds those from hold.begin on. Up to
-// hold.end they belong to extents of the tree. The rest are private, with one reference in the
-// arena for each table that holds them.
+// One lane's block ids for positions [base, end()), of which its owner holds those from hold.begin
+// on. Up to hold.end they belong to extents of the tree. The rest are private, with one reference
+// in the arena for each table that holds them.
 struct Table {
   Buffer<BlockId> blocks;
   std::uint32_t base = 0;
   Hold hold;
+  std::uint8_t group = 0;
 
+  // For one that holds nothing of the tree.
+  void restart(std::uint32_t position) noexcept {
+    base = position;
+    hold = {.run = kRoot, .begin = position, .end = position};
+  }
   [[nodiscard]] std::uint32_t end() const noexcept { return base + blocks.size(); }
-  [[nodiscard]] Path path() const noexcept { return {blocks.data(), base}; }
+  [[nodiscard]] Path path() const noexcept { return {blocks.data(), base, group}; }
+  // Where it must be split.
+  [[nodiscard]] Hold held_from(std::uint32_t position) const noexcept {
+    return {hold.run, std::max(position, hold.begin), hold.end};
+  }
   [[nodiscard]] Blocks range(std::uint32_t from, std::uint32_t to) const noexcept {
     return {blocks.data() + (from - base), to - from};
   }
 };
+
+// A table for each lane.
+class Tables {
+ public:
+  Tables() = default;
+  explicit Tables(const Lanes& lanes) : others_(lanes.size() - 1) {
+    for (std::uint32_t lane = 0; lane < lanes.size(); ++lane) {
+      (*this)[lane].group = lanes[lane].group;
+      (*this)[lane].restart(lanes[lane].begin);
+    }
+  }
+
+  [[nodiscard]] std::uint32_t size() const noexcept {
+    return static_cast<std::uint32_t>(others_.size()) + 1;
+  }
+  Table& operator[](std::uint32_t lane) noexcept { return lane == 0 ? first_ : others_[lane - 1]; }
+  const Table& operator[](std::uint32_t lane) const noexcept {
+    return lane == 0 ? first_ : others_[lane - 1];
+  }
+  template <class Visit>
+  void for_each(Visit visit) {
+    visit(first_);
+    std::ranges::for_each(others_, visit);
+  }
+  template <class Visit>
+  void for_each(Visit visit) const {
+    visit(first_);
+    std::ranges::for_each(others_, visit);
+  }
+
+ private:
+  Table first_;
+  std::vector<Table> others_;
+};
+
+// Prefix lengths, in blocks, that later prompts are likely to share: where this one left the paths
+// of the tree, and its end with and without its last token.
+using Landmarks = std::array<std::uint32_t, 3>;
 
 struct Step;
 struct Row;
@@ -74,7 +123,7 @@ struct Gaps {
 };
 
 struct Pin {
-  Table table;
+  Tables tables;
   Timers::iterator timer;
 };
 
@@ -84,9 +133,9 @@ struct Away {
     std::uint32_t end;  // a position
     std::uint32_t tier;
   };
-  RunHandle fragment = 0;             // its unfinished last block, when it was trimmed
+  RunHandle fragment = 0;             // its unfinished last blocks and states, when it was trimmed
   std::uint32_t fragment_end = 0;     // tokens
-  Table arriving;                     // holds the fragment's device block during a load
+  Tables arriving;                    // hold the fragment's device blocks during a load
   std::vector<Source> sources;        // of the load
   std::uint32_t credited = 0;         // tokens before this are not the load's gain
   std::vector<std::uint64_t> loaded;  // tokens, by tier
@@ -96,23 +145,26 @@ struct Away {
 //   while it is loading it has no row, `computed` is whole blocks, and the table covers the load
 //   computed <= tokens.size()
 //   its rows that are not voided cover slots [computed, frontier()), oldest first
-//   the table covers the frontier; blocks wholly beyond it are reserved, and nobody else's
+//   the tables cover the frontier; blocks wholly beyond it are reserved, and nobody else's
+//   a window's table starts no later than `computed` needs; a state's has the one after `computed`
 //   every full computed block below `publish_limit` is in the tree, unless `epoch` is stale
 struct Sequence {
   Buffer<Token> tokens;
-  Table table;
+  Tables tables;
   std::uint32_t computed = 0;
   std::uint32_t scheduled = 0;
-  // The frontier's block is known to be its alone. This only spares add() the look.
+  // The frontier's blocks are known to be its alone, and it has no states. This only spares add()
+  // the look.
   bool owns_frontier = false;
   RowRef newest;            // its rows in open steps, linked by Row::older
   std::uint64_t call = 0;   // the last call that listed it, to notice repeats
   std::uint64_t stamp = 0;  // unique, and renewed when the table changes other than by growing
   std::uint32_t epoch = 0;  // the tree's, when its KV began
   std::uint32_t publish_limit = 0;  // blocks
-  std::uint32_t reserved = 0;       // blocks
+  std::uint32_t reserved = 0;       // blocks, of each full lane
   std::uint32_t max_hit = 0;        // tokens
   std::uint32_t loading = 0;        // tokens
+  Landmarks landmarks{};
   Want want;
   Loss loss;
   std::unique_ptr<Away> away;        // null until it is needed
@@ -132,13 +184,28 @@ struct Sequence {
   [[nodiscard]] Key key() const noexcept { return {tokens.data(), marks, &tokens}; }
 };
 
-// Slots [start, end) of a sequence. A row can touch the first `blocks` blocks, so they must stay
-// held. The first `borrowed` are still in the sequence's table, which holds them for it. The row
-// takes over the others as the sequence lets them go.
+// Slots [start, end) of a sequence. A row can touch each lane's blocks before position `blocks`, so
+// they must stay held. Those before borrowed() are still in the sequence's table, which holds them
+// for it. The row takes over the others as the sequence lets them go. States it holds itself.
 struct Row {
+  struct Part {
+    Table table;  // all its ids, once it borrows fewer than all
+    std::uint32_t borrowed = 0;
+  };
+  struct Output {
+    static constexpr BlockId kTaken = -1;
+    std::uint32_t after = 0;  // so many of the row's tokens
+    BlockId block = kTaken;
+  };
+  struct States {
+    Table input;
+    std::vector<Output> outputs;
+    bool in_place = false;  // the last output is the input
+  };
   struct Own {
-    Table table;           // all its ids; hold.begin == borrowed
-    Buffer<Token> inputs;  // its known tokens, once it is voided
+    std::vector<Part> parts;     // none, or one for each lane with tokens
+    std::vector<States> states;  // for each of the others, unless the row is empty
+    Buffer<Token> inputs;        // its known tokens, once it is voided
   };
 
   Sequence* seq = nullptr;  // null after the sequence's release
@@ -147,15 +214,40 @@ struct Row {
   std::uint32_t start = 0;
   std::uint32_t end = 0;
   std::uint32_t blocks = 0;
-  std::uint32_t borrowed = 0;
   std::uint32_t gain = 0;  // the tokens that it samples, during a commit
   bool samples = false;
-  bool copied = false;  // its first block is the target of a copy
+  bool copied = false;  // in some lane, its first block is the target of a copy
   bool voided = false;
 
+  Own& make_own() {
+    if (!own) own = std::make_unique<Own>();
+    return *own;
+  }
+  [[nodiscard]] std::span<const States> states() const noexcept {
+    return own ? std::span<const States>(own->states) : std::span<const States>();
+  }
+  [[nodiscard]] std::uint32_t borrowed(std::uint32_t lane) const noexcept {
+    return own && !own->parts.empty() ? own->parts[lane].borrowed : blocks;
+  }
+  // Of a row with blocks.
+  [[nodiscard]] const Table& table(std::uint32_t lane) const noexcept {
+    return borrowed(lane) < blocks ? own->parts[lane].table : seq->tables[lane];
+  }
   [[nodiscard]] const BlockId* ids() const noexcept {
-    if (borrowed < blocks) return own->table.blocks.data();
-    return seq == nullptr ? nullptr : seq->table.blocks.data();
+    return !own && seq != nullptr ? seq->tables[0].blocks.data()
+           : blocks == 0          ? nullptr
+                                  : table(0).blocks.data();
+  }
+  // 0 unless the row's ids are its sequence's.
+  [[nodiscard]] std::uint64_t stamp(std::uint32_t lane = 0) const noexcept {
+    return borrowed(lane) == blocks && seq != nullptr ? seq->stamp : 0;
+  }
+
+  // The tokens whose KV is sure to be right whether the row runs or not. Its copy may never be
+  // made, which takes the head of that block; a state that it writes over stands for all.
+  [[nodiscard]] std::uint32_t intact(std::uint32_t block_size) const noexcept {
+    if (std::ranges::any_of(states(), &States::in_place)) return 0;
+    return copied ? start - (start % block_size) : end;
   }
 
   [[nodiscard]] std::int64_t position_of(std::uint32_t slot) const noexcept {
@@ -191,18 +283,31 @@ struct Step {
   std::vector<Row> rows;
   std::vector<Copy> copies;
   StepShape shape;
-  std::uint64_t serial = 0;  // transfers before this were planned before its last add()
-  WrittenTable written;
+  std::uint64_t serial = 0;           // transfers before this were planned before its last add()
+  std::vector<WrittenTable> written;  // for each group
 };
 
 inline Row* RowRef::get() const noexcept { return step == nullptr ? nullptr : &step->rows[index]; }
 
 // Does one of its open rows, or one of its voided rows, rely on the block at `position`?
-inline bool has_row_on(const Sequence& seq, std::uint32_t position, bool voided_only) noexcept {
+inline bool has_row_on(const Sequence& seq, std::uint32_t lane, std::uint32_t position,
+                       bool voided_only) noexcept {
   for (const Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {
-    if (row->borrowed > position && (row->voided || !voided_only)) return true;
+    if (row->borrowed(lane) > position && (row->voided || !voided_only)) return true;
   }
   return false;
+}
+
+// Does it still have all that it needs to go on from an earlier token?
+inline bool can_fall_to(const Sequence& seq, const Tree& tree, std::uint32_t tokens) noexcept {
+  if (tokens == 0) return true;
+  const Lanes& lanes = tree.lanes();
+  for (std::uint32_t lane = 0; lane < lanes.with_tokens(); ++lane) {
+    const std::uint32_t first = lanes[lane].first(tokens / tree.block_size());
+    const std::uint32_t last = lanes[lane].last(((tokens - 1) / tree.block_size()) + 1);
+    if (first < std::min(last, seq.tables[lane].base)) return false;
+  }
+  return !lanes.have_states();
 }
 
 }  // namespace kvcore

@@ -9,21 +9,16 @@ namespace kvcore {
 
 void Core::set_size(std::uint32_t num_blocks) noexcept {
   num_blocks_ = num_blocks;
-  capacity_ = num_blocks - (options_.null_block ? 1 : 0);
+  const auto slab = static_cast<std::uint32_t>(tiers_[kDevice].slab_size);
+  capacity_ = num_blocks - (num_blocks % slab) - (options_.null_block ? slab : 0);
   max_tokens_ = most_tokens(capacity_);
   tiers_[kDevice].options.size = num_blocks;
   tree_.resize(capacity_);
 }
 
-// One short of the limit, so that a full sequence can still gain its sampled token.
-std::uint32_t Core::most_tokens(std::uint32_t capacity) const noexcept {
-  const std::uint64_t slots = std::uint64_t{capacity - options_.pin_budget} * options_.block_size;
-  return static_cast<std::uint32_t>(std::min<std::uint64_t>(slots, kMaxCount - 1));
-}
-
 void Core::check_size(std::uint32_t num_blocks) const {
   const std::uint64_t set_aside =
-      (options_.null_block ? 1 : 0) + std::uint64_t{options_.pin_budget};
+      (options_.null_block ? tiers_[kDevice].slab_size : 0) + options_.pin_budget;
   if (num_blocks > kMaxCount) {
     fail(ErrorKind::kArgument, "num_blocks is ", num_blocks, " but the most is ", kMaxCount);
   }
@@ -34,13 +29,22 @@ void Core::check_size(std::uint32_t num_blocks) const {
   }
 }
 
-void Core::check_can_shrink(std::uint32_t num_blocks) const {
+void Core::check_plain(const char* call) const {
+  if (lanes_.are_plain()) return;
+  fail(ErrorKind::kState, call, " needs a manager with one full group of size 1");
+}
+
+void Core::check_can_renumber(const char* purpose) const {
   bool is_busy = transfers_.anchored_in(kDevice) > 0 || transfers_.blocking() > 0;
   steps_.for_each([&](std::uint32_t, const Step& step) { is_busy |= !step.rows.empty(); });
   if (is_busy || !loading_.empty()) {
-    fail(ErrorKind::kState,
-         "the pool cannot shrink while a step is open or a transfer uses it; end those first");
+    fail(ErrorKind::kState, "the pool cannot ", purpose,
+         " while a step is open or a transfer uses it; end those first");
   }
+}
+
+void Core::check_can_shrink(std::uint32_t num_blocks) const {
+  check_can_renumber("shrink");
   const std::uint32_t most = most_tokens(num_blocks - (options_.null_block ? 1 : 0));
   sequences_.for_each([&](std::uint32_t, const Sequence& seq) {
     if (seq.tokens.size() <= most) return;
@@ -50,6 +54,7 @@ void Core::check_can_shrink(std::uint32_t num_blocks) const {
 }
 
 std::vector<BlockCopy> Core::resize(std::uint32_t num_blocks, SequenceIds victims) {
+  check_plain("resize");
   check_size(num_blocks);
   check_victims(victims);
   if (options_.domains > 1) {
@@ -58,9 +63,9 @@ std::vector<BlockCopy> Core::resize(std::uint32_t num_blocks, SequenceIds victim
   if (num_blocks < num_blocks_) check_can_shrink(num_blocks);
   const std::uint32_t lost = num_blocks_ - std::min(num_blocks_, num_blocks);
   ++call_;
-  Room room(arena_, tree_);
-  room.need(lost);
-  if (const std::uint64_t missing = plan(room, available(), victims)) {
+  Room room = open_room();
+  room.budget().need(0, lost);
+  if (const std::uint64_t missing = plan(room, victims)) {
     fail(ErrorKind::kCapacity, "sequences and pins hold ", missing, " blocks more than a pool of ",
          num_blocks, " has; name more victims or keep more blocks");
   }
@@ -72,7 +77,7 @@ std::vector<BlockCopy> Core::resize(std::uint32_t num_blocks, SequenceIds victim
 
   // As many blocks are freed as the pool loses, so there is a lower id for each that is in use.
   trim(room);
-  gather(lost);
+  gather(room.demand());
   arena_.free(gathered_.view());
   const auto bound = static_cast<BlockId>(num_blocks);
   for (BlockId source = bound, target = 0; BlockId& to : moved_to) {
@@ -82,17 +87,9 @@ std::vector<BlockCopy> Core::resize(std::uint32_t num_blocks, SequenceIds victim
     }
     ++source;
   }
-  const auto renumber = [&](Buffer<BlockId>& blocks) {
-    for (BlockId& block : std::span(blocks.data(), blocks.size())) {
-      if (block >= bound) block = moved_to[static_cast<std::size_t>(block - bound)];
-    }
-  };
   if (lost > 0) {
-    tree_.for_each_device_extent(renumber);
-    pins_.for_each([&](std::uint32_t index, const Pin&) { renumber(pins_[index].table.blocks); });
-    sequences_.for_each([&](std::uint32_t index, const Sequence&) {
-      renumber(sequences_[index].table.blocks);
-      sequences_[index].stamp = ++stamp_;
+    renumber([&](std::uint32_t, BlockId block) {
+      return block < bound ? block : moved_to[static_cast<std::size_t>(block - bound)];
     });
   }
 

@@ -1,57 +1,73 @@
 #include "manager/room.hpp"
 
 #include <algorithm>
+#include <array>
 
 namespace kvcore {
+namespace {
 
-void Room::write(Sequence& seq, std::uint32_t position, const Step& step) {
-  const Table& table = seq.table;
-  const BlockId block = table.path()[position];
+std::uint64_t name_in(const Table& table, std::uint32_t number) noexcept {
+  return (std::uint64_t{table.group} << 32U) | number;
+}
+
+std::uint64_t name_at(const Table& table, std::uint32_t position) noexcept {
+  return name_in(table, static_cast<std::uint32_t>(table.path()[position]));
+}
+
+}  // namespace
+
+void Room::write(Sequence& seq, std::uint32_t lane, std::uint32_t position, const Step& step) {
+  const Table& table = seq.tables[lane];
+  const std::uint64_t block = name_at(table, position);
   const auto [entry, is_first] = writers_of_.try_emplace(block, writers_.size());
   if (is_first) {
     const std::uint32_t holders =
         position < table.hold.end
             ? tree_.extent(tree_.extent_on(table.hold.run, table.path())).holders()
-            : arena_.references(block);
-    const auto sources = std::ranges::count(step.copies, block,
-                                            [](const Copy& copy) { return copy.source.blocks[0]; });
-    writers_.push_back({.others = holders - static_cast<std::uint32_t>(sources)});
+            : arena_.references(table.path()[position], table.group);
+    const auto sources = std::ranges::count(step.copies, block, [](const Copy& copy) {
+      return name_at(copy.source, copy.source.base);
+    });
+    writers_.push_back({.lane = lane, .others = holders - static_cast<std::uint32_t>(sources)});
   }
   Writers& writers = writers_[entry->second];
   // When the previous writer moves to its copy, its open rows stay on this block.
-  if (!is_first) writers.pinned |= has_row_on(*writers.last, writers.position, false);
-  writers.pinned |= has_row_on(seq, position, true);
+  if (!is_first) writers.pinned |= has_row_on(*writers.last, lane, writers.position, false);
+  writers.pinned |= has_row_on(seq, lane, position, true);
   writers.last = &seq;
   writers.position = position;
   --writers.others;
-  ++needed_;
+  budget_.need(table.group, 1);
 }
 
 void Room::spare_copy(Writers& writers) noexcept {
   writers.in_place = true;
-  --needed_;
+  budget_.spare(tree_.lanes()[writers.lane].group);
 }
 
-std::uint64_t Room::plan(std::uint32_t available, std::span<Sequence* const> victims) {
+std::uint64_t Room::plan(std::span<Sequence* const> victims) {
   std::vector<Writers*> cached;  // only the index shares their block
-  std::unordered_map<RunId, std::uint32_t> detached;
+  std::unordered_map<Name, std::uint32_t> detached;
   for (Writers& writers : writers_) {
     if (writers.others > 0 || writers.pinned) continue;
-    const Hold& hold = writers.last->table.hold;
-    if (writers.position >= hold.end || detached[hold.run]++ < tree_.spare_extents(hold.run)) {
+    const Table& table = writers.last->tables[writers.lane];
+    const RunId run = table.hold.run;
+    if (writers.position >= table.hold.end ||
+        detached[name_in(table, run)]++ < tree_.spare_extents(run, table.group)) {
       spare_copy(writers);
     } else {
       cached.push_back(&writers);
     }
   }
   for (Writers* writers : cached) {
-    if (needed_ > available) spare_copy(*writers);
+    if (budget_.missing() > 0) spare_copy(*writers);
   }
 
-  missing_ = needed_ - std::min<std::uint64_t>(needed_, available);
+  missing_ = budget_.missing();
   for (Sequence* victim : victims) {
     if (missing_ == 0) break;
-    trim(*victim);
+    cuts_.push_back({.victim = victim, .keep = kNone});
+    tree_.lanes().are_plain() ? trim(victim->tables[0]) : trim_lanes(*victim);
   }
   // Each victim was followed down as if it lost everything. It need only go as far as the last
   // block that was worth something.
@@ -59,49 +75,78 @@ std::uint64_t Room::plan(std::uint32_t available, std::span<Sequence* const> vic
     if (dropped->gained > 0) cuts_[cut].keep = std::min(cuts_[cut].keep, end - dropped->gained);
   }
   std::erase_if(cuts_, [](const Cut& cut) { return cut.keep == kNone; });
+  for (auto& [victim, keep] : cuts_) {
+    const std::uint64_t tokens = std::uint64_t{keep} * tree_.block_size();
+    if (tokens < victim->computed && !can_fall_to(*victim, tree_, keep * tree_.block_size()))
+      keep = 0;
+  }
   return missing_;
 }
 
-void Room::trim(Sequence& victim) {
-  const Table& table = victim.table;
-  cuts_.push_back({.victim = &victim, .keep = kNone});
+void Room::trim(const Table& table) {
   for (std::uint32_t end = table.end(); end > table.hold.end && missing_ > 0; --end) {
-    const BlockId block = table.path()[end - 1];
-    let_go(block, arena_.references(block), end - 1, end);
+    let_go(table, arena_.references(table.path()[end - 1]), end - 1, end);
   }
   for (RunId id = table.hold.run; id != kRoot && missing_ > 0; id = tree_.run(id).parent) {
     const Run& run = tree_.run(id);
-    const Extent& extent = tree_.extent(tree_.extent_on(id, table.path()));
-    let_go(table.path()[run.end - 1], extent.holders(), run.begin, run.end);
+    let_go(table, tree_.extent(tree_.extent_on(id, table.path())).holders(), run.begin, run.end);
+  }
+}
+
+// A position at a time, in all lanes together.
+void Room::trim_lanes(const Sequence& victim) {
+  std::array<RunId, kMaxLanes> runs{};
+  std::uint32_t end = 0;
+  for (std::uint32_t lane = 0; lane < victim.tables.size(); ++lane) {
+    runs[lane] = victim.tables[lane].hold.run;
+    if (victim.tables[lane].blocks.size() > 0) end = std::max(end, victim.tables[lane].end());
+  }
+  for (; end > 0 && missing_ > 0; --end) {
+    for (std::uint32_t lane = 0; lane < victim.tables.size() && missing_ > 0; ++lane) {
+      const Table& table = victim.tables[lane];
+      if (end <= table.base || end > table.end()) continue;
+      std::uint32_t holders = arena_.references(table.path()[end - 1], table.group);
+      if (end <= table.hold.end) {
+        while (tree_.run(runs[lane]).begin >= end) runs[lane] = tree_.run(runs[lane]).parent;
+        holders = tree_.extent(tree_.extent_on(runs[lane], table.path())).holders();
+      }
+      let_go(table, holders, end - 1, end);
+    }
   }
 }
 
 // The latest victim lets go of positions [begin, end), which have the same holders.
-void Room::let_go(BlockId last, std::uint32_t holders, std::uint32_t begin, std::uint32_t end) {
-  const auto gain = [&](std::uint32_t most) {
-    const auto blocks = static_cast<std::uint32_t>(std::min<std::uint64_t>(most, missing_));
-    missing_ -= blocks;
-    trimmed_ += blocks;
+void Room::let_go(const Table& table, std::uint32_t holders, std::uint32_t begin,
+                  std::uint32_t end) {
+  const auto count = [&](std::uint32_t blocks) {
+    trimmed_ += tree_.lanes().units(table.group, blocks);
+    missing_ = budget_.missing();
     return blocks;
   };
+  const auto gain = [&] {
+    const auto blocks = static_cast<std::uint32_t>(std::min<std::uint64_t>(end - begin, missing_));
+    budget_.gain(table.group, table.path()[end - 1], blocks);
+    return count(blocks);
+  };
   if (holders == 1) {
-    cuts_.back().keep = end - gain(end - begin);
+    cuts_.back().keep = end - gain();
     return;
   }
+  const Name last = name_at(table, end - 1);
   Dropped& dropped = dropped_[last];
   droppers_.push_back({cuts_.size() - 1, &dropped, end});
   if (++dropped.holders == holders) {
-    dropped.gained = gain(end - begin);
+    dropped.gained = gain();
   } else if (const auto entry = writers_of_.find(last); entry != writers_of_.end()) {
     Writers& writers = writers_[entry->second];
     if (writers.pinned || writers.others != dropped.holders) return;
     spare_copy(writers);
-    dropped.gained = gain(1);
+    dropped.gained = count(1);
   }
 }
 
-bool Room::writes_in_place(const Sequence& seq, std::uint32_t position) const {
-  const Writers& writers = writers_[writers_of_.at(seq.table.path()[position])];
+bool Room::writes_in_place(const Sequence& seq, std::uint32_t lane, std::uint32_t position) const {
+  const Writers& writers = writers_[writers_of_.at(name_at(seq.tables[lane], position))];
   return writers.in_place && writers.last == &seq;
 }
 

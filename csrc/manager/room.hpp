@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "alloc/arena.hpp"
+#include "manager/budget.hpp"
 #include "manager/records.hpp"
 
 namespace kvcore {
@@ -19,28 +21,33 @@ class Room {
     std::uint32_t keep;  // blocks
   };
 
-  Room(const Arena& arena, const Tree& tree) : arena_(arena), tree_(tree) {}
+  Room(const Arena& arena, const Tree& tree, Budget budget)
+      : arena_(arena), tree_(tree), budget_(std::move(budget)) {}
 
-  void need(std::uint64_t blocks) noexcept { needed_ += blocks; }
+  [[nodiscard]] Budget& budget() noexcept { return budget_; }
 
   // `seq` is to write, in `step`, to a block that is not its alone. Call in the order of the rows.
-  void write(Sequence& seq, std::uint32_t position, const Step& step);
+  void write(Sequence& seq, std::uint32_t lane, std::uint32_t position, const Step& step);
 
-  // Returns the blocks that are missing even after every cut, given `available` to start with.
-  // Victims must be distinct and outside open steps.
-  std::uint64_t plan(std::uint32_t available, std::span<Sequence* const> victims);
+  // Returns the units that are missing even after every cut. Victims must be distinct and outside
+  // open steps.
+  std::uint64_t plan(std::span<Sequence* const> victims);
 
   // The plan.
-  [[nodiscard]] std::uint64_t needed() const noexcept { return needed_; }
+  [[nodiscard]] const Demand& demand() const noexcept { return budget_.demand(); }
   [[nodiscard]] std::uint64_t trimmed() const noexcept { return trimmed_; }
   [[nodiscard]] std::span<const Cut> cuts() const noexcept { return cuts_; }
-  [[nodiscard]] bool writes_in_place(const Sequence& seq, std::uint32_t position) const;
+  [[nodiscard]] bool writes_in_place(const Sequence& seq, std::uint32_t lane,
+                                     std::uint32_t position) const;
 
  private:
+  using Name = std::uint64_t;  // a group, and a block or a run
+
   // The rows that want to write to one block. All but the last copy it; the last need not, if
   // nobody else can read the block.
   struct Writers {
     Sequence* last = nullptr;
+    std::uint32_t lane = 0;
     std::uint32_t position = 0;  // in its table
     std::uint32_t others = 0;    // holders besides these and the step's copy sources
     bool pinned = false;         // an open row will go on holding it
@@ -59,17 +66,18 @@ class Room {
   };
 
   void spare_copy(Writers& writers) noexcept;
-  void trim(Sequence& victim);
-  void let_go(BlockId last, std::uint32_t holders, std::uint32_t begin, std::uint32_t end);
+  void trim(const Table& table);
+  void trim_lanes(const Sequence& victim);
+  void let_go(const Table& table, std::uint32_t holders, std::uint32_t begin, std::uint32_t end);
 
   const Arena& arena_;
   const Tree& tree_;
-  std::uint64_t needed_ = 0;
+  Budget budget_;
   std::uint64_t missing_ = 0;
   std::uint64_t trimmed_ = 0;
   std::vector<Writers> writers_;
-  std::unordered_map<BlockId, std::size_t> writers_of_;
-  std::unordered_map<BlockId, Dropped> dropped_;  // an extent goes by its last block
+  std::unordered_map<Name, std::size_t> writers_of_;
+  std::unordered_map<Name, Dropped> dropped_;  // an extent goes by its last block
   std::vector<Dropper> droppers_;
   std::vector<Cut> cuts_;
 };

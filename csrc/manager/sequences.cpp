@@ -1,5 +1,6 @@
 // A sequence's life outside steps.
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "containers/fail.hpp"
@@ -15,19 +16,6 @@ void check_not_empty(Tokens prompt) {
 }
 
 }  // namespace
-
-void Core::refuse_length(std::uint64_t tokens, const char* what) const {
-  const std::uint64_t size = options_.block_size;
-  const std::uint64_t blocks = (tokens + size - 1) / size;
-  const std::uint32_t usable = capacity_ - options_.pin_budget;
-  if (blocks <= usable) {
-    fail(ErrorKind::kCapacity, what, " has ", tokens, " tokens but the most is ", max_tokens_);
-  }
-  fail(ErrorKind::kCapacity, what, " needs ", blocks, " blocks (", tokens,
-       " tokens) but the pool has ", usable, " (", max_tokens_, " tokens)",
-       options_.pin_budget > 0 ? " beside its pin_budget" : "",
-       "; raise num_blocks or shorten the ", what);
-}
 
 Tree::Found Core::find_hit(Key key, std::size_t length, std::uint32_t max_hit,
                            const Want& want) const noexcept {
@@ -61,7 +49,7 @@ void Core::reserve_tokens(Sequence& seq, std::size_t length) {
   if (seq.tokens.has_room(length)) return;
   seq.tokens.reserve(
       std::max<std::size_t>(length, std::min<std::size_t>(length + kAnswerRoom, max_tokens_)));
-  tree_.compact(seq.table.hold);
+  seq.tables.for_each([this](const Table& table) { tree_.compact(table.hold); });
 }
 
 SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
@@ -70,13 +58,12 @@ SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
   Sequence seq;
   seq.want = want_of(options);
   seq.marks = Marks(options.scope, tokens.size(), options_.block_size);
-  seq.table.blocks.reserve(blocks_for(static_cast<std::uint32_t>(tokens.size())) +
-                           blocks_for(kAnswerRoom));
   copy_tokens(tokens, seq.tokens.extend(tokens.size()));
   sequences_.reserve(1);
   if (options.retention) seq.claims = claims_for(*options.retention, seq.tokens.size());
 
   const Tree::Found hit = find_hit(seq.key(), tokens.size(), options.max_hit, seq.want);
+  seq.tables = read_hit(hit, blocks_for(seq.tokens.size()) + blocks_for(kAnswerRoom));
   if (tree_.notebook().is_open()) {
     seq.usage = tree_.observe(
         seq.key(), options.store ? seq.tokens.size() / options_.block_size : 0,
@@ -85,14 +72,18 @@ SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
             : find_hit(seq.key(), tokens.size(), options.max_hit, in_any_tier(seq.want)),
         kind_named(options.kind));
   }
-  tree_.read(hit, seq.table.blocks.extend(hit.end));
-  seq.table.hold = tree_.acquire(hit);
+  hold_hit(hit, seq.tables, 0);
   tree_.tick();
   note_fidelity(seq, 0);
   seq.computed = hit.end * options_.block_size;
   seq.epoch = tree_.epoch();
   seq.publish_limit = options.store ? kMaxCount : 0;
-  seq.max_hit = options.max_hit;
+  seq.max_hit = std::min(options.max_hit, options_.history);
+  if (!lanes_.are_plain()) {
+    const std::uint32_t size = options_.block_size;
+    seq.publish_limit = std::min(seq.publish_limit, options_.history / size);
+    seq.landmarks = {hit.known, (seq.tokens.size() - 1) / size, seq.tokens.size() / size};
+  }
   ++totals_.admitted;
   totals_.prompt_tokens += tokens.size();
   totals_.hit_tokens += seq.computed;
@@ -108,8 +99,7 @@ Match Core::lookup(Tokens tokens, const AdmitOptions& options) const {
   const Key key{tokens.data(), marks};
   const Tree::Found hit = find_hit(key, tokens.size(), options.max_hit, want);
   Match match{.tokens = hit.end * options_.block_size,
-              .blocks_needed =
-                  blocks_for(static_cast<std::uint32_t>(tokens.size())) - hit.end + hit.cached};
+              .blocks_needed = blocks_needed(hit, static_cast<std::uint32_t>(tokens.size()))};
   survey(
       tiers_.size() == 1 ? hit : find_hit(key, tokens.size(), options.max_hit, in_any_tier(want)),
       match);
@@ -125,11 +115,21 @@ SequenceId Core::fork(Sequence& seq) {
   Sequence child;
   reserve_tokens(child, seq.tokens.size());
   child.tokens.append(seq.tokens.view());
-  child.table.blocks.append(seq.table.range(0, blocks));
+  child.tables = Tables(lanes_);
+  const std::uint32_t lanes = blocks == 0 ? 0 : lanes_.size();  // it may be loading a later window
+  for (std::uint32_t lane = 0; lane < lanes; ++lane) {
+    const Table& table = seq.tables[lane];
+    child.tables[lane].base = table.base;
+    child.tables[lane].blocks.append(table.range(table.base, lanes_[lane].last(blocks)));
+  }
   child.marks = seq.marks;
   sequences_.reserve(1);
 
-  child.table.hold = share(seq.table, 0, blocks);
+  for (std::uint32_t lane = 0; lane < lanes; ++lane) {
+    Table& table = child.tables[lane];
+    table.hold = share(seq.tables[lane], table.base, table.end());
+  }
+  child.landmarks = seq.landmarks;
   child.computed = seq.computed;
   child.epoch = seq.epoch;
   child.publish_limit = seq.publish_limit;
@@ -173,6 +173,7 @@ void Core::truncate(Sequence& seq, std::uint32_t length) {
     fail(ErrorKind::kArgument, "length is ", length, " but must be from 1 to the sequence's ",
          seq.tokens.size(), " tokens");
   }
+  const std::uint32_t hoped = std::min(seq.computed, length - 1);
   const Rollback rollback = prepare_rollback(seq, length - 1, seq.computed);
   if (seq.gaps && length <= seq.gaps->positions.size()) {
     // What comes next follows the last token that is left.
@@ -184,12 +185,18 @@ void Core::truncate(Sequence& seq, std::uint32_t length) {
   seq.reserved = 0;
   cancel_load(seq);
   if (seq.away && length <= seq.away->fragment_end) drop_fragment(seq);
+  if (rollback.computed == 0) value(seq.tables);
   roll_back(rollback);
   seq.tokens.truncate(length);
   if (seq.marks.truncate(length)) {
     // The scope still claims the whole range, whatever tokens now come in its place.
     seq.publish_limit = std::min(seq.publish_limit, length / options_.block_size);
     seq.max_hit = std::min(seq.max_hit, length);
+  }
+  try {
+    if (!lanes_.are_plain() && seq.computed < hoped) resume(seq);
+  } catch (const std::bad_alloc&) {
+    return;  // a cache may miss
   }
 }
 
@@ -199,17 +206,19 @@ std::uint32_t Core::resume(Sequence& seq) {
   const std::uint32_t computed = hit.end * options_.block_size;
   if (computed <= seq.computed) return 0;
 
-  // Blocks beyond the hit are reserved ones, and move to the new table.
-  const std::uint32_t replaced = std::min(hit.end, seq.table.end());
-  Table table;
-  table.blocks.reserve(std::max(hit.end, seq.table.end()));
-  tree_.read(hit, table.blocks.extend(hit.end));
-  table.blocks.append(seq.table.range(replaced, seq.table.end()));
-  table.hold = tree_.acquire(hit, seq.computed / options_.block_size);
+  Tables tables = read_hit(hit, std::max(hit.end, seq.tables[0].end()));
 
-  seq.table.blocks.truncate(replaced);
-  drop(seq.table, 0);
-  seq.table = std::move(table);
+  hold_hit(hit, tables, seq.computed / options_.block_size);
+  for (std::uint32_t lane = lanes_.size(); lane-- > 0;) {
+    // Blocks beyond the hit are reserved ones, and move to the new table.
+    Table& old = seq.tables[lane];
+    if (lanes_[lane].is_full() && old.end() > hit.end) {
+      tables[lane].blocks.append(old.range(hit.end, old.end()));
+      old.blocks.truncate(hit.end);
+    }
+    drop(old, 0);
+  }
+  seq.tables = std::move(tables);
   note_fidelity(seq, 0);
   seq.stamp = ++stamp_;
   seq.epoch = tree_.epoch();
@@ -223,6 +232,7 @@ void Core::release(SequenceId id) {
   Sequence& seq = at(id);
   const Rollback rollback = prepare_rollback(seq, 0, 0);
   note_release(seq);
+  value(seq.tables);
   cancel_load(seq);
   drop_fragment(seq);
   seq.tokens = {};  // first, so that its last run inherits the storage and need not copy
@@ -233,6 +243,17 @@ void Core::release(SequenceId id) {
     row->seq = nullptr;
   }
   sequences_.destroy(id.index);
+}
+
+std::vector<BlockId> Core::block_table(const Sequence& seq, std::uint32_t group) const {
+  check_group(group);
+  std::vector<BlockId> blocks;
+  seq.tables.for_each([&](const Table& table) {
+    const Blocks own = table.blocks.view();
+    // Sinks come after their window.
+    if (table.group == group) blocks.insert(blocks.begin(), own.begin(), own.end());
+  });
+  return blocks;
 }
 
 }  // namespace kvcore

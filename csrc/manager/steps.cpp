@@ -40,10 +40,16 @@ void unlink(const Step& step, const Row& row) noexcept {
 
 }  // namespace
 
-StepId Core::step() { return steps_.handle<StepId>(steps_.make()); }
+StepId Core::step() {
+  std::vector<WrittenTable> written(lanes_.groups());
+  const std::uint32_t index = steps_.make();
+  steps_[index].written = std::move(written);
+  return steps_.handle<StepId>(index);
+}
 
 void Core::clear(Step& step) noexcept {
   if (transfers_.blocking() > 0) settle_transfers(step.serial);
+  if (lanes_.have_states()) free_outputs(step);
   step.rows.clear();
   step.copies.clear();
   step.shape = {};
@@ -55,24 +61,46 @@ void Core::clear(Step& step) noexcept {
 void Core::release_own_blocks(Step& step) noexcept {
   for (Copy& copy : step.copies) drop(copy.source, copy.source.base);
   for (Row& row : step.rows) {
-    if (row.borrowed < row.blocks) drop(row.own->table, row.borrowed);
+    if (!row.own) [[likely]]
+      continue;
+    for (Row::Part& part : row.own->parts) {
+      if (part.borrowed < row.blocks) drop(part.table, 0);
+    }
+    for (Row::States& states : row.own->states) drop(states.input, 0);
   }
 }
 
-[[gnu::noinline]] void Core::publish(Sequence& seq) noexcept {
-  if (seq.epoch != tree_.epoch()) return;
-  const std::uint32_t end = std::min(seq.computed / options_.block_size, seq.publish_limit);
+// Gives the tree a lane's blocks up to position `end`. Returns whether it could.
+bool Core::publish(Sequence& seq, std::uint32_t lane, std::uint32_t end) noexcept {
+  Table& table = seq.tables[lane];
+  const std::uint32_t from = table.hold.end;
   try {
     // An extent has one domain and one fidelity.
-    for (Table& table = seq.table; table.hold.end < end;) {
+    while (table.hold.end < end) {
       const std::uint32_t at = table.hold.end;
       const Blocks alike = table.range(at, std::min(end, seq.loss.change_after(at)));
-      tree_.publish(table.hold, seq.key(), table.path(), at + tiers_[kDevice].same_domain(0, alike),
-                    tree_.is_plain() ? Traits() : traits_at(seq, at));
+      const Traits traits = tree_.is_plain() ? Traits() : traits_at(seq, lane, at);
+      tree_.publish(table.hold, seq.key(), table.path(),
+                    at + tiers_[kDevice].same_domain(traits, alike), traits);
     }
+    if (lanes_.windows() != 0 && from < end) value_landmarks(seq, lane, from);
   } catch (const std::bad_alloc&) {
-    seq.publish_limit = seq.table.hold.end;  // a cache may miss
+    seq.publish_limit = std::min(seq.publish_limit, table.hold.end);  // a cache may miss
   }
+  return table.hold.end >= end;
+}
+
+// All that follows from a committed row, besides its tokens.
+[[gnu::noinline]] void Core::advance(Row& row) noexcept {
+  Sequence& seq = *row.seq;
+  for (std::uint32_t lane = 0; seq.epoch == tree_.epoch() && lane < lanes_.with_tokens(); ++lane) {
+    const std::uint32_t end =
+        lanes_[lane].last(std::min(seq.computed / options_.block_size, seq.publish_limit));
+    if (seq.tables[lane].hold.end < end) publish(seq, lane, end);
+  }
+  if (lanes_.are_plain()) return;
+  if (!row.states().empty()) commit_states(row);
+  slide(seq);
 }
 
 [[gnu::noinline]] void Core::prepare_commit(Row& row, std::size_t index, const Sampled& sampled,
@@ -111,7 +139,8 @@ void Core::commit(Step& step, const Sampled& sampled) {
   }
 
   release_own_blocks(step);
-  const std::uint64_t block_size = options_.block_size;
+  // Only plain lanes have nothing to do until a block is full.
+  const std::uint64_t block_size = lanes_.are_plain() ? options_.block_size : 0;
   const Rollback* rollback = rollbacks.data();
   const Rollback* const last_rollback = rollback + rollbacks.size();
   tokens = sampled.tokens;
@@ -119,8 +148,11 @@ void Core::commit(Step& step, const Sampled& sampled) {
     const Tokens gained(std::exchange(tokens, tokens + columns), row.voided ? 0 : row.gain);
     if (row.seq == nullptr) continue;
     unlink(step, row);
-    if (row.voided) continue;
     Sequence& seq = *row.seq;
+    if (row.voided) [[unlikely]] {
+      slide(seq);
+      continue;
+    }
     if (gained.size() == 1) [[likely]] {
       seq.tokens.push(gained[0]);
     } else {
@@ -132,8 +164,8 @@ void Core::commit(Step& step, const Sampled& sampled) {
       seq.computed = row.end;
       seq.scheduled -= row.end - row.start;
     }
-    if (seq.computed >= (seq.table.hold.end + 1) * block_size) [[unlikely]]
-      publish(seq);
+    if (seq.computed >= (seq.tables[0].hold.end + 1) * block_size) [[unlikely]]
+      advance(row);
   }
   clear(step);
 }
@@ -142,8 +174,8 @@ void Core::abort(Step& step) {
   std::vector<Rollback> rollbacks;
   for (const Row& row : step.rows) {
     if (row.voided || row.start == row.end) continue;
-    const std::uint32_t lost = row.copied ? row.start % options_.block_size : 0;
-    rollbacks.push_back(prepare_rollback(*row.seq, row.start - lost, row.seq->computed, &row));
+    const std::uint32_t limit = std::min(row.start, row.intact(options_.block_size));
+    rollbacks.push_back(prepare_rollback(*row.seq, limit, row.seq->computed, &row));
   }
 
   release_own_blocks(step);
@@ -151,6 +183,9 @@ void Core::abort(Step& step) {
     if (row.seq != nullptr) unlink(step, row);
   }
   for (const Rollback& rollback : rollbacks) roll_back(rollback);
+  for (const Row& row : step.rows) {
+    if (row.seq != nullptr) slide(*row.seq);
+  }
   clear(step);
 }
 

@@ -1,9 +1,11 @@
 // Writing a step's tables.
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "containers/fail.hpp"
 #include "manager/core.hpp"
+#include "manager/group_rows.hpp"
 
 namespace kvcore {
 namespace {
@@ -103,8 +105,7 @@ void validate(const TableBuffers& buffers, const StepShape& step, std::int64_t s
   }
 }
 
-void write_tokens(std::span<const Row> rows, std::uint32_t block_size, bool has_gaps,
-                  const TableBuffers& to) {
+void write_tokens(std::span<const Row> rows, bool has_gaps, const TableBuffers& to) {
   write_vector(to[Field::kInputIds], [&](auto out) {
     for (const Row& row : rows) {
       if (row.end - row.start == 1 && !row.voided) [[likely]] {
@@ -133,8 +134,13 @@ void write_tokens(std::span<const Row> rows, std::uint32_t block_size, bool has_
     }
     out.pad(0);
   });
+}
+
+// `R` is Row, for plain lanes, or GroupRow.
+template <class R>
+void write_slots(std::span<const R> rows, std::uint32_t block_size, const TableBuffers& to) {
   write_vector(to[Field::kSlotMapping], [&, block_size](auto out) {
-    for (const Row& row : rows) {
+    for (const R& row : rows) {
       const BlockId* ids = row.ids();
       if (row.end - row.start == 1) {
         const std::int64_t last = row.blocks - 1;
@@ -151,10 +157,23 @@ void write_tokens(std::span<const Row> rows, std::uint32_t block_size, bool has_
   });
 }
 
-void write_rows(std::span<const Row> rows, std::uint32_t block_size, const TableBuffers& to) {
+void write_outputs(std::span<const GroupRow> rows, const TableBuffers& to) {
+  write_vector(to[Field::kSlotMapping], [&](auto out) {
+    for (const GroupRow& row : rows) {
+      for (std::uint32_t done = 0; const auto& [after, block] : row.outputs) {
+        while (++done < after) out.put(to.pad_slot);
+        out.put(block);
+      }
+    }
+    out.pad(to.pad_slot);
+  });
+}
+
+template <class R>
+void write_rows(std::span<const R> rows, std::uint32_t block_size, const TableBuffers& to) {
   const auto each = [&](Field field, auto value, std::int64_t padding) {
     write_vector(to[field], [&](auto out) {
-      for (const Row& row : rows) out.put(value(row));
+      for (const R& row : rows) out.put(value(row));
       out.pad(padding);
     });
   };
@@ -162,35 +181,34 @@ void write_rows(std::span<const Row> rows, std::uint32_t block_size, const Table
     write_vector(to[field], [&](auto out) {
       std::int64_t total = 0;
       out.put(total);
-      for (const Row& row : rows) out.put(total += size(row));
+      for (const R& row : rows) out.put(total += size(row));
       out.pad(total);
     });
   };
-  offsets(Field::kQueryStartLoc, [](const Row& row) { return row.end - row.start; });
-  offsets(Field::kIndptr, [](const Row& row) { return row.blocks; });
-  each(Field::kSeqLens, [](const Row& row) { return row.end; }, 0);
-  each(Field::kSamples, [](const Row& row) { return row.samples ? 1 : 0; }, 0);
+  offsets(Field::kQueryStartLoc, [](const R& row) { return row.end - row.start; });
+  offsets(Field::kIndptr, [](const R& row) { return row.blocks; });
+  each(Field::kSeqLens, [](const R& row) { return row.end; }, 0);
+  each(Field::kSamples, [](const R& row) { return row.samples ? 1 : 0; }, 0);
   each(
       Field::kLastPageLen,
-      [=](const Row& row) { return row.end - ((std::int64_t{row.blocks} - 1) * block_size); },
+      [=](const R& row) {
+        return std::min<std::int64_t>(block_size,
+                                      row.end - ((std::int64_t{row.blocks} - 1) * block_size));
+      },
       block_size);
   write_vector(to[Field::kIndices], [&](auto out) {
-    for (const Row& row : rows) out.put(Blocks(row.ids(), row.blocks));
+    for (const R& row : rows) out.put(Blocks(row.ids(), row.blocks));
     out.pad(to.pad_block);
   });
 }
 
-// 0 unless the row's ids are its sequence's.
-std::uint64_t stamp_of(const Row& row) noexcept {
-  return row.borrowed == row.blocks && row.seq != nullptr ? row.seq->stamp : 0;
-}
-
 // Writes what differs from `line`. `row` is null for a row of padding.
-[[gnu::noinline]] void write_line(const TableBuffers& to, std::size_t index, const Row* row,
+template <class R>
+[[gnu::noinline]] void write_line(const TableBuffers& to, std::size_t index, const R* row,
                                   WrittenTable::Line& line) {
   const TableBuffer& buffer = to[Field::kBlockTable];
   const std::uint32_t blocks = row != nullptr ? row->blocks : 0;
-  const std::uint64_t stamp = row != nullptr ? stamp_of(*row) : 0;
+  const std::uint64_t stamp = row != nullptr ? row->stamp() : 0;
   const std::uint32_t same = stamp != 0 && stamp == line.stamp ? std::min(line.filled, blocks) : 0;
   const std::size_t padded =
       line.filled > blocks ? blocks : std::max<std::size_t>(line.padded, blocks);
@@ -203,14 +221,15 @@ std::uint64_t stamp_of(const Row& row) noexcept {
   line = {.stamp = stamp, .filled = blocks, .padded = std::max(padded, buffer.columns)};
 }
 
-void write_block_table(std::span<const Row> rows, WrittenTable& written, const TableBuffers& to) {
+template <class R>
+void write_block_table(std::span<const R> rows, WrittenTable& written, const TableBuffers& to) {
   const TableBuffer& buffer = to[Field::kBlockTable];
   if (buffer.data == nullptr) return;
   std::size_t i = 0;
   if (to.block_table_id != 0) {
     const std::size_t columns = buffer.columns;
     for (WrittenTable::Line* line = written.lines.data(); i < rows.size(); ++i, ++line) {
-      const std::uint64_t stamp = stamp_of(rows[i]);
+      const std::uint64_t stamp = rows[i].stamp();
       if (stamp == 0 || stamp != line->stamp || rows[i].blocks != line->filled ||
           columns > line->padded) {
         write_line(to, i, &rows[i], *line);
@@ -224,21 +243,47 @@ void write_block_table(std::span<const Row> rows, WrittenTable& written, const T
   }
 }
 
+void write_copies(std::span<const Copy> copies, const TableBuffers& to) {
+  const TableBuffer& buffer = to[Field::kCopies];
+  auto copy = copies.begin();
+  for (std::size_t i = 0; buffer.data != nullptr && i < buffer.rows; ++i) {
+    while (copy != copies.end() && copy->source.group != to.group) ++copy;
+    write_matrix_row(buffer, i, [&](auto out) {
+      if (copy != copies.end()) {
+        out.put(copy->source.blocks[0]);
+        out.put(copy++->target);
+      }
+      out.pad(-1);
+    });
+  }
+}
+
 }  // namespace
 
+StepShape Core::shape(const Step& step, std::uint32_t group) const {
+  check_group(group);
+  return lanes_.are_plain() ? step.shape
+                            : GroupRows(step, lanes_, group, options_.block_size).shape();
+}
+
 void Core::write_tables(Step& step, const TableBuffers& buffers) const {
+  check_group(buffers.group);
   if (transfers_.blocking() > 0 && transfers_.has_overdue(step.serial)) {
     fail(ErrorKind::kState,
          "this step may write to blocks that are still to be copied to a lower tier; run the "
          "manager's transfers until none is blocking, then ask for the tables");
   }
-  validate(buffers, step.shape, std::int64_t{num_blocks_} * options_.block_size);
+  const std::uint32_t size = options_.block_size;
+  std::optional<GroupRows> seen;
+  if (!lanes_.are_plain()) seen.emplace(step, lanes_, buffers.group, size);
+  validate(buffers, seen ? seen->shape() : step.shape,
+           std::int64_t{arena_.id_bound(buffers.group)} * size);
   if (const TableBuffer& positions = buffers[Field::kPositions];
       has_gaps_ && positions.data != nullptr) {
     for (const Row& row : step.rows)
       validate(Field::kPositions, positions, step.shape, row.position_of(row.end));
   }
-  WrittenTable& written = step.written;
+  WrittenTable& written = step.written[buffers.group];
   if (const TableBuffer& table = buffers[Field::kBlockTable];
       table.data != nullptr && buffers.block_table_id != 0) {
     if (written.id != buffers.block_table_id || written.pad != buffers.pad_block) {
@@ -249,19 +294,17 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
     written.lines.resize(std::max(written.lines.size(), table.rows));
   }
 
-  write_tokens(step.rows, options_.block_size, has_gaps_, buffers);
-  write_rows(step.rows, options_.block_size, buffers);
-  write_block_table(step.rows, written, buffers);
-  const TableBuffer& copies = buffers[Field::kCopies];
-  for (std::size_t i = 0; copies.data != nullptr && i < copies.rows; ++i) {
-    write_matrix_row(copies, i, [&](auto out) {
-      if (i < step.copies.size()) {
-        out.put(step.copies[i].source.blocks[0]);
-        out.put(step.copies[i].target);
-      }
-      out.pad(-1);
-    });
-  }
+  write_tokens(step.rows, has_gaps_, buffers);
+  write_copies(step.copies, buffers);
+  const auto write = [&]<class R>(std::span<const R> rows, bool has_slots) {
+    if (has_slots) write_slots(rows, size, buffers);
+    write_rows(rows, size, buffers);
+    write_block_table(rows, written, buffers);
+  };
+  if (!seen) return write(std::span<const Row>(step.rows), true);
+  const bool is_recurrent = lanes_.kind_of(buffers.group) == GroupKind::kRecurrent;
+  if (is_recurrent) write_outputs(seen->rows(), buffers);
+  write(seen->rows(), !is_recurrent);
 }
 
 }  // namespace kvcore

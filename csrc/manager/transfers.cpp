@@ -10,7 +10,7 @@ namespace kvcore {
 namespace {
 
 bool is_same_pool(const Traits& a, const Traits& b) noexcept {
-  return a.tier == b.tier && a.codec == b.codec;
+  return a.tier == b.tier && a.codec == b.codec && a.group == b.group;
 }
 
 // Needs room in `to`.
@@ -25,7 +25,7 @@ void join(Stretch& to, const Stretch& part) noexcept {
 Location locate(const Tier& tier, const Stretch& stretch) {
   Location at{.tier = stretch.traits.tier, .codec = stretch.traits.codec, .blocks = stretch.blocks};
   at.offsets.reserve(at.blocks.size());
-  for (const BlockId block : at.blocks) at.offsets.push_back(tier.offset(at.codec, block));
+  for (const BlockId block : at.blocks) at.offsets.push_back(tier.offset(stretch.traits, block));
   return at;
 }
 
@@ -34,7 +34,7 @@ Location locate(const Tier& tier, const Stretch& stretch) {
 void Transfers::place(Hold range, const Traits& traits, Blocks blocks) {
   const Tier& tier = tiers_[traits.tier];
   for (std::uint32_t done = 0; done < blocks.size();) {
-    done += tier.same_domain(traits.codec, blocks.subspan(done));
+    done += tier.same_domain(traits, blocks.subspan(done));
     tree_.split(range.run, range.begin + done);
   }
   std::vector<Extent> extents;
@@ -46,7 +46,7 @@ void Transfers::place(Hold range, const Traits& traits, Blocks blocks) {
                        .anchors = traits.state == State::kArriving ? 1U : 0U,
                        .traits = traits});
     extents.back().traits.domain =
-        static_cast<std::uint16_t>(tier.arena.domain_of(own[0], traits.codec));
+        static_cast<std::uint16_t>(tier.arena.domain_of(own[0], tier.class_of(traits)));
   });
   tree_.attach(extents);
 }
@@ -88,6 +88,7 @@ void Transfers::send(TransferKind kind, Stretch source, bool anchors_source, Tra
   source.range.end = source.range.begin + static_cast<std::uint32_t>(blocks.size());
   source.range.run = tree_.split(source.range.run, source.range.end);
   source.blocks.resize(blocks.size());
+  target.group = source.traits.group;
   target.state = State::kArriving;
   target.origin = source.traits.tier;
   Move move{.kind = kind,
@@ -139,19 +140,23 @@ Transfer Transfers::describe(std::uint32_t index) const {
   const Tier& from = tiers_[move.source.traits.tier];
   const Tier& to = tiers_[move.target.traits.tier];
   const Hold range = move.target.range;
+  const std::uint32_t group = move.source.traits.group;
+  const bool is_state = tree_.lanes().kind_of(group) == GroupKind::kRecurrent;
   Transfer transfer{.id = moves_.handle<TransferId>(index),
                     .kind = move.kind,
                     .blocking = move.is_blocking(),
                     .urgent = !move.anchors_source,
                     .fidelity = move.target.traits.fidelity,
+                    .group = group,
                     .source = locate(from, move.source),
                     .target = locate(to, move.target),
-                    .filled = tree_.filled(range.run),
+                    .filled = is_state ? tree_.block_size() : tree_.filled(range.run),
                     .start = range.begin};
   if (to.options.persistent) transfer.prefix = tree_.prefix(range.run);
 
-  const auto adjoins = [](const Tier& tier, const Location& at, std::size_t i) {
-    return at.offsets[i] == at.offsets[i - 1] + tier.options.codecs[at.codec].size;
+  const auto adjoins = [&](const Tier& tier, const Location& at, std::size_t i) {
+    return at.offsets[i] ==
+           at.offsets[i - 1] + tree_.lanes().units(group, tier.options.codecs[at.codec].size);
   };
   for (std::size_t i = 0; i < transfer.target.blocks.size(); ++i) {
     if (i == 0 || !adjoins(from, transfer.source, i) || !adjoins(to, transfer.target, i)) {
@@ -215,10 +220,13 @@ void Transfers::end(std::uint32_t index, std::uint32_t arrived) noexcept {
 
   const std::uint32_t from = move.source.traits.tier;
   const std::uint32_t to = move.target.traits.tier;
-  tiers_[std::max(from, to)].totals.failed_blocks += move.source.blocks.size() - arrived;
+  const auto units = [&](std::uint64_t blocks) {
+    return tree_.lanes().units(move.source.traits.group, blocks);
+  };
+  tiers_[std::max(from, to)].totals.failed_blocks += units(move.source.blocks.size() - arrived);
   if (move.kind == TransferKind::kErase) return;
-  tiers_[from].totals.read_blocks += arrived;
-  tiers_[to].totals.written_blocks += arrived;
+  tiers_[from].totals.read_blocks += units(arrived);
+  tiers_[to].totals.written_blocks += units(arrived);
   if (move.anchors_source) tree_.unanchor(move.source);
   tree_.land(move.target, move.target.range.begin + arrived);
 }

@@ -96,6 +96,8 @@ class Caller {
       case 10:
         return [=, this] { manager_.abort(step); };
       case 14: {
+        if (manager_.options().groups.size() > 1)
+          return [this] { static_cast<void>(manager_.compact()); };
         std::vector<std::int32_t> keep;
         for (std::int32_t i = 0; i < static_cast<std::int32_t>(now.computed); ++i) {
           if (i == 0 || below(4) > 0) keep.push_back(i);
@@ -172,7 +174,10 @@ class Caller {
     for (const SequenceId seq : seqs_) {
       const Progress now = manager_.progress(seq);
       seen.insert(seen.end(), {now.length, now.computed, now.scheduled, now.loading});
-      for (const BlockId block : manager_.block_table(seq)) seen.push_back(std::uint32_t(block));
+      for (std::uint32_t group = 0; group < manager_.options().groups.size(); ++group) {
+        for (const BlockId block : manager_.block_table(seq, group))
+          seen.push_back(std::uint32_t(block));
+      }
     }
     return seen;
   }
@@ -194,9 +199,23 @@ ManagerOptions with_tiers(ManagerOptions options, std::uint32_t domains) {
   return options;
 }
 
+ManagerOptions with_groups(ManagerOptions options, unsigned variant) {
+  const GroupOptions window{
+      .kind = GroupKind::kWindow, .size = 2, .window = 3, .sinks = variant % 2};
+  const GroupOptions state{
+      .kind = GroupKind::kRecurrent, .size = 4, .checkpoint = 2 * options.block_size};
+  const std::vector<std::vector<GroupOptions>> mixes{
+      {{}, window}, {state, {}}, {window, state}, {{}, window, {}}, {window, {}, state}};
+  options.groups = mixes[variant / 2 % mixes.size()];
+  if (variant / 2 % mixes.size() == 2) options.history = 4;
+  options.num_blocks = 48;
+  options.domains = 1;
+  return options;
+}
+
 void a_call_that_runs_out_of_memory_changes_nothing() {
   int failures = 0;
-  for (unsigned seed = 0; seed < 600; ++seed) {
+  for (unsigned seed = 0; seed < 1200; ++seed) {
     int now = 0;
     ManagerOptions plain{
         .num_blocks = 16, .block_size = 1 + (seed % 4), .clock = [&now] { return now; }};
@@ -205,7 +224,8 @@ void a_call_that_runs_out_of_memory_changes_nothing() {
       plain.pin_budget = 3;
       plain.quota = seed % 7 < 3 ? 0.4 : 1;
     }
-    BlockManager manager(seed % 3 == 0 ? plain : with_tiers(plain, seed % 3));
+    const ManagerOptions options = seed % 3 == 0 ? plain : with_tiers(plain, seed % 3);
+    BlockManager manager(seed < 600 ? options : with_groups(options, seed / 7));
     Caller caller(manager, seed);
     for (; now < 400; ++now) {
       const auto call = caller.draw();
@@ -262,5 +282,6 @@ int main() {
   const ManagerOptions plain{.num_blocks = 48, .block_size = 2};
   threads_share_a_manager(plain);
   threads_share_a_manager(with_tiers(plain, 2));
+  threads_share_a_manager(with_groups(with_tiers(plain, 1), 9));
   std::puts("stress: ok");
 }

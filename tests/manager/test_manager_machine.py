@@ -3,6 +3,7 @@ import random
 from collections import Counter
 
 import pytest
+from group_driver import GROUP_ACTIONS, GroupDriver
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from manager_driver import ACTIONS, Driver
@@ -47,6 +48,7 @@ def machine(make_driver, actions):
 
 TestManagerMachine = machine(Driver, weighted(ACTIONS))
 TestTierMachine = machine(TierDriver, weighted(TIER_ACTIONS))
+TestGroupMachine = machine(GroupDriver, weighted(GROUP_ACTIONS))
 
 
 def walk(make_driver, actions, last=()):
@@ -100,4 +102,14 @@ def test_long_seeded_walks_through_tiers_keep_every_byte_and_reach_the_hard_case
         "restored",
         "unfinished block",
         "withheld",
+    }
+
+
+def test_long_seeded_walks_with_layer_groups_keep_every_byte_and_reach_the_hard_cases():
+    last = [GroupDriver.verify_that_one_sequence_fits, GroupDriver.verify_nothing_leaks]
+    assert walk(GroupDriver, weighted(GROUP_ACTIONS), last) >= {
+        *("demote", "promote", "prefetch", "load", "erase", "failed", "quantized", "restored"),
+        *("accepted a draft", "rejected a draft", "copied", "compacted", "swapped"),
+        *("slid", "hit a window that had slid", "hit a checkpoint", "state in place"),
+        *("loaded a tail", "no room to load", "row too large", "stranded"),
     }

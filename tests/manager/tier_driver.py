@@ -66,6 +66,7 @@ class Seq:
     weights: int
     lost: int | None = None  # from this index on it has been pruned, and nobody may share its KV
     positions: tuple = (0,)  # of its first tokens; the others follow on from the last
+    drafts: list = field(default_factory=list)  # of a row
 
     def position(self, index):
         last = len(self.positions) - 1
@@ -88,13 +89,14 @@ class Pass:
 class TierDriver(Picker):
     def __init__(self, pick):
         self.pick, self.seen = pick, Counter()
-        self.size, self.blocks = pick(1, 3), pick(4, 12)
-        self.domains = self.one_of([1, 1, 2, 3])
+        self.size = pick(1, 3)
+        self.groups, self.blocks, self.domains = self.new_pool()
+        scale = sum(group.size for group in self.groups)
         count = pick(0, 3)
         self.tiers = [
             kvcore.Tier(
                 f"t{i}",
-                pick(8, 30),
+                pick(8, 30) * scale,
                 self.one_of(CODECS),
                 domains=pick(1, 2),
                 spill=pick(0, 3) > 0,
@@ -111,10 +113,17 @@ class TierDriver(Picker):
         self.prompts, self.records, self.now = [], {}, 0.0
         self.start()
 
+    def new_pool(self):
+        return [kvcore.Group()], self.pick(4, 12), self.one_of([1, 1, 2, 3])
+
+    def longest_prompt(self):
+        return max(1, self.manager.max_tokens // 2)
+
     def start(self):
         self.manager = kvcore.BlockManager(
             self.blocks,
             self.size,
+            groups=self.groups,
             tiers=self.tiers,
             domains=self.domains,
             hash_bits=32 * self.pick(0, 1),
@@ -129,9 +138,7 @@ class TierDriver(Picker):
     def new_prompt(self):
         tokens = self.one_of([*self.prompts[-6:], []])
         tokens = tokens[: len(tokens) - self.pick(0, 1) * self.pick(0, len(tokens))]
-        tokens = (tokens + self.new_tokens(1, 2 * self.size))[
-            : max(1, self.manager.max_tokens // 2)
-        ]
+        tokens = (tokens + self.new_tokens(1, 2 * self.size))[: self.longest_prompt()]
         options = {"salt": self.one_of([None] * 4 + ["a"]), "exact": self.pick(0, 3) == 3}
         return tokens, options | {"home": self.one_of([None, *range(self.domains)])}
 
@@ -148,7 +155,7 @@ class TierDriver(Picker):
         return not any(row[0].real is seq.real for each in self.open for row in each.rows)
 
     def observe(self):
-        seqs = [(s.real.computed, s.real.loading, s.real.block_table.tolist()) for s in self.seqs]
+        seqs = [(s.real.computed, s.real.loading, str(s.real.block_tables)) for s in self.seqs]
         return replace(self.manager.stats(), runs=0, policy_errors=0), seqs
 
     def all_or_nothing(self, call, *arguments):
@@ -159,29 +166,40 @@ class TierDriver(Picker):
 
     # --- The bytes ---
 
-    def units(self, tier, codec, offset):
+    def units(self, tier, codec, offset, group):
         size = 1 if tier == "device" else self.by_name[tier].codecs[codec]
+        size *= self.groups[group].size
         assert 0 <= offset <= (self.blocks if tier == "device" else self.by_name[tier].size) - size
         return [(tier, int(offset) + unit) for unit in range(size)]
 
-    def read(self, tier, codec, offset):
-        parts = [self.memory.get(unit) for unit in self.units(tier, codec, offset)]
-        intact = all(part == (codec, offset, parts[0][2]) for part in parts if part) and all(parts)
-        return parts[0][2] if intact else (GARBAGE,) * self.size
+    def read(self, tier, codec, offset, group=0):
+        parts = [self.memory.get(unit) for unit in self.units(tier, codec, offset, group)]
+        intact = all(parts) and all(part == (codec, offset, group, parts[0][3]) for part in parts)
+        return parts[0][3] if intact else (GARBAGE,) * self.size
 
-    def write(self, tier, codec, offset, block):
-        for unit in self.units(tier, codec, offset):
-            self.memory[unit] = (codec, offset, tuple(block))
+    def write(self, tier, codec, offset, block, group=0):
+        for unit in self.units(tier, codec, offset, group):
+            self.memory[unit] = (codec, offset, group, tuple(block))
 
-    def write_slot(self, number, slot):
+    def read_block(self, block, group=0):
+        return self.read("device", "none", block * self.groups[group].size, group)
+
+    def write_block(self, block, slots, group=0):
+        self.write("device", "none", block * self.groups[group].size, slots, group)
+
+    def write_slot(self, number, slot, group=0):
         block, offset = divmod(number, self.size)
-        slots = list(self.read("device", "none", block))
+        slots = list(self.read_block(block, group))
         slots[offset] = slot
-        self.write("device", "none", block, slots)
+        self.write_block(block, slots, group)
 
-    def slots(self, table, length):
-        blocks = [self.read("device", "none", block) for block in table]
-        return [slot for block in blocks for slot in block][:length]
+    def slots(self, table, length, group=0):
+        return [slot for block in table for slot in self.read_block(block, group)][:length]
+
+    def spoil(self, transfer, offsets):
+        for offset in offsets:
+            garbage = [GARBAGE] * self.size
+            self.write(transfer.target, transfer.target_codec, offset, garbage, transfer.group)
 
     def copy(self, transfer):
         source, target = transfer.source_codec, transfer.target_codec
@@ -189,7 +207,7 @@ class TierDriver(Picker):
             if transfer.kind == "erase":
                 self.records.pop((source, offset), None)
                 continue
-            block = self.read(transfer.source, source, offset)
+            block = self.read(transfer.source, source, offset, transfer.group)
             filled = transfer.filled if i == len(transfer) - 1 else self.size
             assert GARBAGE not in block[:filled]
             assert "none" in (source, target) or source == target
@@ -202,12 +220,13 @@ class TierDriver(Picker):
                 assert slot.of[1] != "secret"
             block = [*block[:filled], *[GARBAGE] * (self.size - filled)]
             at = transfer.target_offsets[i]
-            self.write(transfer.target, target, at, block)
+            self.write(transfer.target, target, at, block, transfer.group)
             if transfer.target != "device" and self.by_name[transfer.target].persistent:
                 position = transfer.start + i
                 tokens = transfer.tokens[: (position + 1) * self.size].tolist()
                 assert block[-1].of[2] == tuple(tokens)
-                self.records[target, at] = tokens, transfer.marks, transfer.fidelity, block
+                record = tokens, transfer.marks, transfer.fidelity, block, transfer.group
+                self.records[target, at] = record
         self.flying[transfer] = True
 
     # --- Actions on transfers ---
@@ -219,8 +238,7 @@ class TierDriver(Picker):
             self.seen["unfinished block"] += transfer.filled < self.size
             pairs = [(s + i, t + i) for s, t, count in transfer.spans for i in range(count)]
             assert pairs == list(zip(transfer.source_blocks, transfer.target_blocks, strict=False))
-            for offset in transfer.target_offsets:  # it may begin to write at once
-                self.write(transfer.target, transfer.target_codec, offset, [GARBAGE] * self.size)
+            self.spoil(transfer, transfer.target_offsets)  # it may begin to write at once
             self.flying[transfer] = False
         self.seen["withheld"] += self.manager.stats().transfers > len(self.flying)
 
@@ -238,8 +256,7 @@ class TierDriver(Picker):
         if not may_fail or transfer.kind == "erase" or self.pick(0, 7) < 7:
             return transfer.finish()
         arrived = self.pick(0, len(transfer) - 1)
-        for offset in transfer.target_offsets[arrived:]:
-            self.write(transfer.target, transfer.target_codec, offset, [GARBAGE] * self.size)
+        self.spoil(transfer, transfer.target_offsets[arrived:])
         self.seen["failed"] += 1
         if arrived or self.pick(0, 1):  # otherwise it is left to the collector
             transfer.finish(arrived)
@@ -259,15 +276,16 @@ class TierDriver(Picker):
         name, records = self.tiers[-1].name, list(self.records.values())
         codecs = [codec for codec, _ in self.records]
         stats = self.manager.stats().tiers[name]
-        assert len(records) == stats.cached + stats.held, "a record was not erased"
+        units = sum(self.groups[record[-1]].size for record in records)
+        assert units == stats.cached + stats.held, "a record was not erased"
         self.records = {}
         self.start()
         for codec, record in zip(codecs, records, strict=True):
-            tokens, marks, fidelity, block = record
+            tokens, marks, fidelity, block, group = record
             start = len(tokens) // self.size - 1
-            _, (offset,) = self.manager.restore(name, tokens, marks, start, codec, fidelity)
+            _, (offset,) = self.manager.restore(name, tokens, marks, start, codec, fidelity, group)
             if offset >= 0:
-                self.write(name, codec, offset, block)
+                self.write(name, codec, offset, block, group)
                 self.records[codec, offset] = record
                 self.seen["restored"] += 1
 
@@ -363,7 +381,7 @@ class TierDriver(Picker):
                 continue
             while self.manager.blocking:
                 self.finish()
-            slots = [self.read("device", "none", s // size)[s % size] for s, _ in pruned.copies]
+            slots = [self.read_block(s // size)[s % size] for s, _ in pruned.copies]
             for (_, target), slot in zip(pruned.copies, slots, strict=True):
                 self.write_slot(target, slot)
             assert self.slots(real.block_table, len(keep)) == [old[i] for i in keep]
@@ -419,7 +437,8 @@ class TierDriver(Picker):
         try:
             real = self.manager.pin(tokens, ttl=ttl, salt=salt)
         except kvcore.CapacityError:
-            assert before[0].pinned_blocks + cached // self.size > self.limits["pin_budget"]
+            most = cached // self.size * sum(group.size for group in self.groups)
+            assert before[0].pinned_blocks + most > self.limits["pin_budget"]
             assert self.observe() == before
             self.seen["over the pin budget"] += 1
             return
@@ -456,7 +475,7 @@ class TierDriver(Picker):
             self.finish()
         for source, target in copies:
             assert target < blocks <= source
-            self.write("device", "none", target, self.read("device", "none", source))
+            self.write_block(target, self.read_block(source))
         self.seen["shrank with copies"] += len(copies) > 0
         self.seen["grew"] += blocks > self.blocks
         self.blocks = blocks
@@ -474,10 +493,13 @@ class TierDriver(Picker):
                     current.step.add(real, 1)
             elif real.pending:
                 count = self.one_of([real.pending, real.pending, self.pick(1, real.pending)])
-                is_new = real.computed + real.scheduled == 0
-                if not self.all_or_nothing(current.step.add, real, count):
-                    seq.weights = self.weights_of(seq.options) if is_new else seq.weights
-                    current.rows.append((replace(seq), real.tokens.tolist()))
+                self.add_row(current, seq, count)
+
+    def add_row(self, current, seq, count):
+        is_new = seq.real.computed + seq.real.scheduled == 0
+        if not self.all_or_nothing(current.step.add, seq.real, count):
+            seq.weights = self.weights_of(seq.options) if is_new else seq.weights
+            current.rows.append((replace(seq), seq.real.tokens.tolist()))
 
     def commit(self):
         if not self.open:
@@ -486,8 +508,11 @@ class TierDriver(Picker):
         if not current.has_run:
             self.forward(current)
         if self.pick(0, 5):
-            current.step.commit([self.new_tokens(1, 1) for _ in current.rows])
+            current.step.commit([self.sample(*row) for row in current.rows])
             self.open.pop(0)
+
+    def sample(self, seq, tokens):
+        return self.new_tokens(1, 1)
 
     def abort(self):
         for current in self.some_of(self.open, 1):
@@ -499,7 +524,7 @@ class TierDriver(Picker):
             self.finish()
         tables = current.step.tables()
         for source, target in tables.copies:
-            self.write("device", "none", target, self.read("device", "none", source))
+            self.write_block(target, self.read_block(source))
         for i, (seq, tokens) in enumerate(current.rows):
             start, end = tables.query_start_loc[i : i + 2]
             for at in range(start, end):
@@ -519,21 +544,31 @@ class TierDriver(Picker):
         assert stats.pinned_blocks <= self.limits["pin_budget"]
         assert stats.policy_errors == self.policy_errors
         assert all(map(self.is_cached, self.pins))
-        not_copied = any(
-            not each.has_run and "0 copies" not in repr(each.step) for each in self.open
-        )
         for seq in self.seqs:
             real, tokens = seq.real, seq.real.tokens.tolist()
             assert real.pending == max(0, len(real) - real.computed - real.scheduled - real.loading)
             assert real.positions.tolist() == list(map(seq.position, range(len(real))))
             assert not (real.lossy and seq.options["exact"])
-            length = real.computed - real.computed % self.size * (not_copied and real.scheduled > 0)
-            for i, slot in enumerate(self.slots(real.block_table, length)):
-                assert (len(slot.of[2]) - 1, slot.of[2][-1]) == (seq.position(i), tokens[i])
-                assert slot.of == seq.kv(tokens, i) or (seq.lost is not None and i >= seq.lost)
-                assert slot.quantized <= 1
-                assert real.lossy or not slot.lossy
-                self.seen["derived"] += slot.derived
+            self.verify_kv(seq, tokens)
+
+    def settled(self, real):
+        """Its tokens whose KV must be in place. A step may still have to copy its last block."""
+        not_copied = real.scheduled > 0 and any(
+            not each.has_run and "0 copies" not in repr(each.step) for each in self.open
+        )
+        return real.computed - real.computed % self.size * not_copied
+
+    def verify_kv(self, seq, tokens):
+        for i, slot in enumerate(self.slots(seq.real.block_table, self.settled(seq.real))):
+            self.verify_slot(seq, tokens, i, slot)
+
+    def verify_slot(self, seq, tokens, i, slot):
+        assert slot != GARBAGE
+        assert (len(slot.of[2]) - 1, slot.of[2][-1]) == (seq.position(i), tokens[i])
+        assert slot.of == seq.kv(tokens, i) or (seq.lost is not None and i >= seq.lost)
+        assert slot.quantized <= 1
+        assert seq.real.lossy or not slot.lossy
+        self.seen["derived"] += slot.derived
 
     def verify_nothing_leaks(self):
         for each in self.open:

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "kvcore/eviction.hpp"
+#include "kvcore/groups.hpp"
 #include "kvcore/scope.hpp"
 #include "kvcore/tables.hpp"
 #include "kvcore/tiers.hpp"
@@ -29,8 +30,13 @@ using SequenceIds = std::span<const SequenceId>;
 struct ManagerOptions {
   std::uint32_t num_blocks = 0;
   std::uint32_t block_size = 16;
-  bool null_block = false;           // never hand out block 0, for kernels that pad with it
-  std::uint32_t hash_bits = 32;      // fewer force collisions, which cost time and nothing else
+  bool null_block = false;       // never hand out block 0, for kernels that pad with it
+  std::uint32_t hash_bits = 32;  // fewer force collisions, which cost time and nothing else
+  // With more than one full group of size 1 there are no domains, and no prune() or resize().
+  std::vector<GroupOptions> groups = {{}};
+  // Without a full group: a sequence caches no more than this many tokens, and drops the ids of
+  // later ones that have left every window, as prune() does.
+  std::uint32_t history = kMaxCount;
   std::vector<TierOptions> tiers;    // below the device, fastest first
   std::uint32_t domains = 1;         // equal ranges of the device's ids
   std::uint32_t max_replicas = 1;    // of one run, besides the original
@@ -57,7 +63,7 @@ struct AdmitOptions {
 
 struct Match {
   std::uint32_t tokens = 0;
-  std::uint32_t blocks_needed = 0;  // by which computing the prompt would lower available()
+  std::uint64_t blocks_needed = 0;  // by which computing the prompt would lower available()
   // Of the longest prefix that load() could give: its tokens by the tier that they would come from,
   // by the device's domains that have a copy, and those that are not exact.
   std::vector<std::uint32_t> by_tier;
@@ -111,6 +117,9 @@ struct Stats {
   std::uint64_t free = 0;
   std::uint64_t cached = 0;
   std::uint64_t held = 0;
+  std::uint64_t stranded = 0;  // not held, but in a slab with held blocks, so only for their group
+  std::uint64_t num_blocks = 0;
+  std::uint64_t slab_size = 0;
   std::uint64_t max_tokens = 0;  // in a sequence
   // Objects now.
   std::uint64_t sequences = 0;
@@ -155,6 +164,9 @@ class BlockManager {
 
   // Keeps `length` tokens, at most `length - 1` of them computed. Voids the open rows that reach
   // further, and ends a reservation.
+  //
+  // Here and wherever else `computed` falls: if some group no longer has what that length needs,
+  // it falls to 0, and the blocks stay cached for resume(). This call then resumes by itself.
   void truncate(SequenceId seq, std::uint32_t length);
 
   // If the cache holds more for `seq` than it has computed, moves it to those blocks. Returns the
@@ -175,14 +187,17 @@ class BlockManager {
   [[nodiscard]] Progress progress(SequenceId seq);
   [[nodiscard]] std::vector<Token> tokens(SequenceId seq);
   [[nodiscard]] std::vector<std::int64_t> positions(SequenceId seq);  // of those tokens
-  [[nodiscard]] std::vector<BlockId> block_table(SequenceId seq);
+  [[nodiscard]] std::vector<BlockId> block_table(SequenceId seq, std::uint32_t group = 0);
 
   // --- Making room ---
   //
   // Blocks come from the free ones, then from cached ones as eviction.hpp says, then from the
   // tails of `victims`, in the order given. Victims in open steps are skipped.
 
-  // Blocks for `length` tokens ahead of time. Returns 0, or the blocks missing.
+  // The most that a sequence of `length` tokens holds while a step computes `count` of them.
+  [[nodiscard]] std::uint64_t footprint(std::uint32_t length, std::uint32_t count = 1);
+
+  // The full groups' blocks for `length` tokens ahead of time. Returns 0, or the blocks missing.
   [[nodiscard]] std::uint64_t reserve(SequenceId seq, std::uint32_t length,
                                       SequenceIds victims = {});
 
@@ -199,7 +214,7 @@ class BlockManager {
   [[nodiscard]] std::uint64_t add(StepId step, SequenceIds seqs,
                                   std::span<const std::int32_t> counts, SequenceIds victims = {});
 
-  [[nodiscard]] StepShape shape(StepId step);
+  [[nodiscard]] StepShape shape(StepId step, std::uint32_t group = 0);
   void write_tables(StepId step, const TableBuffers& buffers);
 
   // The step's KV is written: its full blocks can be hit, and each row that samples gains its row
@@ -259,7 +274,8 @@ class BlockManager {
   // After a restart: a tier has the prefix's blocks from `start` on. Returns their new places, or
   // -1 for one that the tier has already or has no free room for. Later calls count as more recent.
   [[nodiscard]] Location restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity,
-                                 const Prefix& prefix, std::uint32_t start);
+                                 const Prefix& prefix, std::uint32_t start,
+                                 std::uint32_t group = 0);
 
   // --- Keeping and dropping ---
 
@@ -286,13 +302,20 @@ class BlockManager {
   // domains.
   [[nodiscard]] std::vector<BlockCopy> resize(std::uint32_t num_blocks, SequenceIds victims = {});
 
+  // Moves held blocks, and then cached ones, into as few slabs as will take them, so that the rest
+  // can serve any group. Returns each group's copies, to make after the blocking transfers: read
+  // all the sources before writing any target. No step may be open and no transfer may use the
+  // device.
+  [[nodiscard]] std::vector<std::vector<BlockCopy>> compact();
+
   // Forgets all cached KV, in every tier, and ends loads and pins. Live sequences keep theirs, but
   // neither publish nor resume until nothing of theirs is computed or scheduled.
   void reset();
 
   [[nodiscard]] std::uint32_t available();  // free plus cached blocks
   [[nodiscard]] Stats stats();
-  [[nodiscard]] std::vector<TierStats> tier_stats();             // the device first
+  [[nodiscard]] std::vector<TierStats> tier_stats();  // the device first
+  [[nodiscard]] std::vector<GroupStats> group_stats();
   [[nodiscard]] const ManagerOptions& options() const noexcept;  // as they were given
 
   // A full audit. Throws ErrorKind::kInvariant on the first fault.

@@ -1,4 +1,9 @@
 // The arrays that attention kernels read in a step, and the buffers that receive them.
+//
+// Each layer group has its own. A window's row lists its sinks' blocks and then its window's, and
+// kSeqLens counts only their slots. A recurrent row lists the state that it starts from, unless it
+// starts the sequence, and kSlotMapping has the block that takes the state after each token, or
+// padding where none does.
 #pragma once
 
 #include <array>
@@ -78,6 +83,7 @@ struct TableBuffer {
 // is block_size, copies are -1, and the rest take the values below.
 struct TableBuffers {
   std::array<TableBuffer, kFieldCount> fields;
+  std::uint32_t group = 0;
   std::int32_t pad_block = 0;
   std::int32_t pad_token = 0;
   std::int64_t pad_slot = -1;

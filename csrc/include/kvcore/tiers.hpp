@@ -25,7 +25,7 @@ enum class Fidelity : std::uint8_t {
 
 struct CodecOptions {
   std::string name = "none";  // every other name is lossy
-  std::uint64_t size = 1;     // of one block, in the tier's unit
+  std::uint64_t size = 1;     // of one block of size 1, in the tier's unit
 };
 
 struct TierOptions {
@@ -34,8 +34,8 @@ struct TierOptions {
   std::vector<CodecOptions> codecs = {{}};  // size classes; the first is the default
   std::uint32_t domains = 1;
   bool spill = true;  // takes what the tier above evicts; trimmed tails come here in any case
-  // It outlives the process. So it gets the ancestors of every block too, no unfinished block, and
-  // a kErase for whatever leaves it.
+  // It outlives the process. So it gets the ancestors of every block of a full group too, no
+  // unfinished block, and a kErase for whatever leaves it.
   bool persistent = false;
 };
 
@@ -56,7 +56,7 @@ using TransferId = Handle<struct TransferTag>;
 struct Location {
   std::uint32_t tier = kDevice;
   std::uint32_t codec = 0;
-  std::vector<BlockId> blocks;         // each codec of each tier has its own ids
+  std::vector<BlockId> blocks;         // each group and codec of each tier has its own ids
   std::vector<std::uint64_t> offsets;  // where each starts, in the tier's unit
 };
 
@@ -77,6 +77,7 @@ struct Transfer {
   // The same of a source in any tier. Later transfers wait for it, and a step may wait for those.
   bool urgent = false;
   Fidelity fidelity = Fidelity::kExact;  // of the target
+  std::uint32_t group = 0;
   Location source;
   Location target;  // has no blocks for kErase
   std::vector<Span> spans;
@@ -106,6 +107,8 @@ struct RunInfo {
   std::uint32_t tier = 0;
   std::uint32_t codec = 0;
   std::uint32_t domain = 0;
+  std::uint32_t group = 0;
+  std::int64_t units = 0;  // `length` times the group's size
 };
 
 struct TierStats {

@@ -1,0 +1,82 @@
+// Which blocks of a path each layer group needs.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kvcore/groups.hpp"
+#include "kvcore/types.hpp"
+
+namespace kvcore {
+
+inline constexpr std::uint32_t kMaxLanes = 2 * kMaxGroups;
+
+// One range of a group's blocks. A window with sinks has two lanes, and any other group one.
+// To go on after `n` blocks, a sequence needs blocks [first(n), last(n)) of every lane. A state
+// counts as the block that its last token is in.
+struct Lane {
+  enum class Kind : std::uint8_t { kFull, kWindow, kSinks, kState };
+
+  Kind kind = Kind::kFull;
+  std::uint8_t group = 0;
+  std::uint32_t begin = 0;  // it has no block outside [begin, end)
+  std::uint32_t end = kMaxCount;
+  std::uint32_t reach = kMaxCount;  // how many blocks it looks back
+  std::uint32_t checkpoint = 0;     // blocks
+
+  [[nodiscard]] std::uint32_t first(std::uint32_t blocks) const noexcept {
+    return std::max(begin, blocks - std::min(blocks, reach));
+  }
+  [[nodiscard]] std::uint32_t last(std::uint32_t blocks) const noexcept {
+    return std::clamp(blocks, begin, end);
+  }
+  [[nodiscard]] bool covers(std::uint32_t position) const noexcept {
+    return begin <= position && position < end;
+  }
+  [[nodiscard]] bool is_full() const noexcept { return kind == Kind::kFull; }
+  [[nodiscard]] bool is_window() const noexcept { return kind == Kind::kWindow; }
+  [[nodiscard]] bool is_state() const noexcept { return kind == Kind::kState; }
+};
+
+// A model's lanes, in the order of their kinds. The first leads: its blocks are the ones whose hits
+// and evictions a policy is told of.
+class Lanes {
+ public:
+  // Throws if the groups are impossible.
+  Lanes(std::span<const GroupOptions> groups, std::uint32_t block_size);
+
+  // One full group of size 1.
+  [[nodiscard]] bool are_plain() const noexcept { return are_plain_; }
+  [[nodiscard]] bool have_states() const noexcept { return lanes_.back().is_state(); }
+  [[nodiscard]] std::uint32_t size() const noexcept { return size_; }
+  [[nodiscard]] std::uint32_t with_tokens() const noexcept { return with_tokens_; }  // come first
+  const Lane& operator[](std::uint32_t lane) const noexcept { return lanes_[lane]; }
+  [[nodiscard]] auto begin() const noexcept { return lanes_.begin(); }
+  [[nodiscard]] auto end() const noexcept { return lanes_.end(); }
+  // size() if the group has none of that kind.
+  [[nodiscard]] std::uint32_t find(std::uint32_t group, Lane::Kind kind) const noexcept;
+
+  [[nodiscard]] std::uint32_t groups() const noexcept {
+    return static_cast<std::uint32_t>(groups_.size());
+  }
+  [[nodiscard]] GroupKind kind_of(std::uint32_t group) const noexcept {
+    return groups_[group].kind;
+  }
+  [[nodiscard]] std::uint64_t units(std::uint32_t group, std::uint64_t blocks) const noexcept {
+    return blocks * groups_[group].size;
+  }
+  // Bit g: group g is a window.
+  [[nodiscard]] std::uint16_t windows() const noexcept { return windows_; }
+
+ private:
+  std::vector<GroupOptions> groups_;
+  std::vector<Lane> lanes_;
+  std::uint32_t size_ = 0;
+  std::uint32_t with_tokens_ = 0;
+  std::uint16_t windows_ = 0;
+  bool are_plain_ = false;
+};
+
+}  // namespace kvcore
