@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ import click
 
 import kvcore
 from kvcore.cli.eviction import EvictionOption
+from kvcore.cli.exits import Refusal
 from kvcore.cli.tiers import TierOption
+from kvcore.engine import LayerGroups
 from kvcore.engine.simulated import Clock, ModelShape
 from kvcore.replay import DiskIndex, Request, Trace
 from kvcore.replay.traces.errors import printable
 from kvcore.storage import MemoryTier
-from kvcore.storage.tier import held_codecs
+from kvcore.storage.tier import capacities, held_codecs
 
 
 class Cache(NamedTuple):
@@ -43,9 +46,15 @@ class Caches:
     ) -> None:
         self._pool_sizes, self._evictions, self._block_size = pool_sizes, evictions, block_size
         self._model, self._disk_path, self._restored = model, disk_path, 0
-        self._tiers = list(_sized(options, model, block_size))
+        self._layout = layout = model.layout(block_size)
+        if model.mixed is not None and disk_path is not None:
+            raise Refusal(
+                f"--disk-path lists only full-attention blocks, and {model.name} has others; "
+                "drop it, and the disk tier starts empty"
+            )
+        self._tiers = list(_sized(options, layout))
         # So that a bad size is refused before the trace is read.
-        self._stats = kvcore.BlockManager(1, block_size, tiers=self._tiers).stats().tiers
+        self._capacities = capacities(self._tiers, layout.groups)
 
     def sweep(self, trace: Trace, replayed: Sequence[Request]) -> Iterator[Cache]:
         """Each manager starts from the disk tier as it was found. The last one's is saved."""
@@ -53,7 +62,12 @@ class Caches:
         for blocks, eviction in product(self._pool_sizes, self._evictions):
             clock = Clock()
             manager = kvcore.BlockManager(
-                blocks, self._block_size, tiers=self._tiers, eviction=eviction.new(), clock=clock
+                blocks,
+                self._block_size,
+                groups=self._layout.groups,
+                tiers=self._tiers,
+                eviction=eviction.new(),
+                clock=clock,
             )
             if self._disk_path is not None:
                 index = index or self._open_index(self._disk_path, trace, manager)
@@ -66,15 +80,27 @@ class Caches:
         """For the JSON."""
         tiers: dict[str, dict[str, object]] = {}
         for tier in self._tiers:
-            blocks, codec = self._stats[tier.name].capacity, next(iter(tier.codecs))
+            blocks, codec = self._capacities[tier.name], next(iter(tier.codecs))
             tiers[tier.name] = {"blocks": blocks, "bytes": tier.size, "codec": codec}
             if tier.persistent:
                 tiers[tier.name]["restored_blocks"] = self._restored
-        return {"tiers": tiers, "model": self._model.name} if tiers else {}
+        settings: dict[str, Any] = {"tiers": tiers, "model": self._model.name} if tiers else {}
+        if self._model.mixed is not None:
+            settings["block_bytes"] = self._layout.unit.nbytes
+            settings["groups"] = [asdict(group) for group in self._layout.groups]
+        return settings
 
     def lines(self) -> list[str]:
         """The same for people."""
         lines = []
+        if self._model.mixed is not None:
+            groups = ", ".join(
+                f"{group.size:,} for {len(group.layers)} {group.kind} layers"
+                for group in self._layout.groups
+            )
+            lines.append(
+                f"blocks count in units of {_in_units(self._layout.unit.nbytes)}: {groups}"
+            )
         for name, tier in self.settings().get("tiers", {}).items():
             codec = "unquantized" if tier["codec"] == "none" else f"in {tier['codec']}"
             lines.append(
@@ -86,8 +112,7 @@ class Caches:
         return lines
 
     def _open_index(self, folder: str, trace: Trace, manager: kvcore.BlockManager) -> DiskIndex:
-        model = self._model.block_shape(self._block_size)
-        index = DiskIndex(folder, trace, repr(model), manager)
+        index = DiskIndex(folder, trace, repr(self._layout.unit), manager)
         if index.damaged:
             path = printable(str(index.path))
             click.echo(f"Note: {path} cannot be read, so the disk tier starts empty", err=True)
@@ -98,13 +123,12 @@ def _in_units(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.2f} MiB"
 
 
-def _sized(
-    options: Sequence[TierOption], model: ModelShape, block_size: int
-) -> Iterator[kvcore.Tier]:
-    shape = model.block_shape(block_size)
+def _sized(options: Sequence[TierOption], layout: LayerGroups) -> Iterator[kvcore.Tier]:
     specs = [
         MemoryTier(name=o.name, nbytes=o.bytes, blocks=o.blocks, codec=o.codec) for o in options
     ]
     for option, spec, codecs in zip(options, specs, held_codecs(specs), strict=True):
-        costs = {codec.name: codec.nbytes(shape) for codec in codecs}
-        yield kvcore.Tier(spec.name, spec.size(costs), costs, persistent=option.persistent)
+        costs = {codec.name: codec.nbytes(layout.unit) for codec in codecs}
+        yield kvcore.Tier(
+            spec.name, spec.size(costs, layout.groups), costs, persistent=option.persistent
+        )

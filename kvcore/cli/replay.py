@@ -212,6 +212,10 @@ def replay_command(
         if not pool_sizes:
             raise Refusal("give --blocks for a hit rate, or --model and --hardware to simulate")
         model = _model(_DEFAULT_MODEL if simulation["model"] is None else simulation["model"])
+        if model.mixed is not None:
+            model = replace(model, mixed=None)
+            note = "without --hardware, every layer is counted as full attention"
+            click.echo(f"Note: the model: {note}", err=True)
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path)
         trace = _read(path, workload)
         results = sweep_replay(trace, limit, caches, as_json)

@@ -45,13 +45,20 @@ class DiskTier(TierSpec, _Path):
     name: str = "disk"
     hash: keys.Hash = keys.sha256
 
-    def open(self, device: Device, codecs: Sequence[Codec]) -> DiskStore:
+    def open(
+        self, device: Device, codecs: Sequence[Codec], groups: Sequence[kvcore.Group]
+    ) -> DiskStore:
         if not isinstance(self.path, str | os.PathLike) or not isinstance(self.shard, int | str):
             raise kvcore.ArgumentTypeError(
                 f"the path is {self.path!r} and the shard {self.shard!r}; give a folder's name, "
                 "and an integer or a string"
             )
-        return DiskStore(self, device.shape, codecs)
+        if not any(group.kind == "full" for group in groups):
+            raise kvcore.ArgumentError(
+                f"the tier {self.name} finds its prefixes at a restart from the blocks of a "
+                "full-attention group, and this model has none; use a MemoryTier"
+            )
+        return DiskStore(self, device.shape, codecs, groups)
 
 
 class DiskStore(Store):
@@ -59,9 +66,19 @@ class DiskStore(Store):
 
     A file's name has a serial number and is never used again. So the erasing of one copy of a
     block cannot touch another, and a file that was cut short is known by its length.
+
+    Only a full group has a record for every block of a prefix. The first one leads: its records
+    make the tree at a restart, and the other groups' are attached to them by key.
     """
 
-    def __init__(self, spec: DiskTier, shape: BlockShape, codecs: Sequence[Codec]) -> None:
+    def __init__(
+        self,
+        spec: DiskTier,
+        shape: BlockShape,
+        codecs: Sequence[Codec],
+        groups: Sequence[kvcore.Group],
+    ) -> None:
+        self._groups, self._leader = groups, [group.kind for group in groups].index("full")
         self._spec, self._shape, self._block_size = spec, shape, shape.block_size
         self._chains = keys.Chains(spec.hash, shape.block_size)
         self._payloads = {codec.name: codec.nbytes(shape) for codec in codecs}
@@ -69,9 +86,9 @@ class DiskStore(Store):
             name: _whole_pages(record.header_size(name, shape.block_size) + _MARK_ROOM + payload)
             for name, payload in self._payloads.items()
         }
-        identity = _describe(spec, shape, self._payloads)
+        identity = _describe(spec, shape, self._payloads, groups)
         self._root, self._overhead = spec.hash(identity), _whole_pages(len(identity))
-        size = spec.size(self._costs, self._overhead)
+        size = spec.size(self._costs, groups, self._overhead)
         self.tier = kvcore.Tier(
             spec.name, size, codecs=self._costs, spill=spec.spill, persistent=True
         )
@@ -113,6 +130,7 @@ class DiskStore(Store):
                 fidelity=transfer.fidelity,
                 payload_size=len(row),
                 payload_checksum=zlib.crc32(row.data),
+                group=transfer.group,
             )
             self._put(offset, header, row)
             yield 1
@@ -132,7 +150,7 @@ class DiskStore(Store):
 
     def set_identity(self, identity: str, manager: kvcore.BlockManager) -> Counter[str]:
         spec = replace(self._spec, identity=identity)
-        description = _describe(spec, self._shape, self._payloads)
+        description = _describe(spec, self._shape, self._payloads, self._groups)
         if len(description) > self._overhead:
             raise kvcore.ArgumentError(
                 f"the identity has {len(identity)} characters, more than the tier {spec.name} has "
@@ -163,7 +181,7 @@ class DiskStore(Store):
 
     def _put(self, offset: int, header: Header, payload: NDArray[np.uint8]) -> None:
         packed = header.pack()
-        if len(packed) + len(payload) > self._costs[header.codec]:
+        if len(packed) + len(payload) > self._costs[header.codec] * self._groups[header.group].size:
             raise RecordError(
                 f"a block's salt, adapter and media take {len(header.mark)} bytes but the disk "
                 f"has room for {_MARK_ROOM}; pass their digests instead"
@@ -192,48 +210,71 @@ class DiskStore(Store):
         found = [each for each in records.values() if each is not None]
         self._serials = itertools.count(max((f.header.serial for f in found), default=-1) + 1)
         whole = [f for f in found if self._has_its_sizes(f.header)]
-        linked = recovery.link(whole, self._spec.hash, self._root)
+        by_group = [[f for f in whole if f.header.group == g] for g in range(len(self._groups))]
+        linked = recovery.link(by_group.pop(self._leader), self._spec.hash, self._root)
+        others = [recovery.companions(group, linked) for group in by_group]
+        usable = len(linked) + sum(map(len, others))
         # The hottest are first to take the room, and then last to be touched.
         reached: dict[recovery.Branch, int] = {}
+        placed: list[tuple[recovery.Branch, list[Header]]] = []
         for branch in recovery.branches(linked):
             start = branch.headers[0].depth
             has_prefix = branch.stem is None or reached.get(branch.stem, 0) >= start
-            if has_prefix and (end := self._place(manager, branch)) > start:
-                reached[branch] = end
-        for branch, end in reversed(reached.items()):
-            self._tell(manager, branch, end, end)
+            if has_prefix and (led := self._place(manager, branch, branch.headers)):
+                reached[branch] = start + len(led)
+                for copies in others:
+                    headers = [copies[header.key] for header in led if header.key in copies]
+                    # A window or a state is of most use at the end of the branch.
+                    for stretch in reversed(_stretches(headers)):
+                        placed.append((branch, self._place(manager, branch, stretch)))
+                placed.append((branch, led))
+        for branch, headers in reversed(placed):
+            if headers:
+                self._tell(manager, branch, headers[-1].depth + 1, headers[-1])
         for name in set(records).difference(self._files.values()):
             self._folder.delete(name)
         causes = {
             "damaged": len(records) - len(whole),
-            "duplicated or without their prefix": len(whole) - len(linked),
-            "beyond the tier's size": len(linked) - len(self._files),
+            "duplicated or without their prefix": len(whole) - usable,
+            "beyond the tier's size": usable - len(self._files),
         }
         return +Counter(causes)
 
     def _has_its_sizes(self, header: Header) -> bool:
         return (
-            self._payloads.get(header.codec) == header.payload_size
+            header.group < len(self._groups)
+            and header.codec in self._payloads
+            and header.payload_size
+            == self._payloads[header.codec] * self._groups[header.group].size
             and len(header.tokens) == 4 * self._block_size
         )
 
-    def _place(self, manager: kvcore.BlockManager, branch: recovery.Branch) -> int:
-        """Returns the position of the first block that finds no room, or the branch's end."""
-        for _, alike in itertools.groupby(branch.headers, lambda h: (h.codec, h.fidelity)):
-            headers = list(alike)
-            blocks, offsets = self._tell(manager, branch, headers[0].depth, headers[-1].depth + 1)
-            for header, block, offset in zip(headers, blocks, offsets.tolist(), strict=True):
+    def _place(
+        self, manager: kvcore.BlockManager, branch: recovery.Branch, headers: list[Header]
+    ) -> list[Header]:
+        """Returns those of these consecutive blocks that come before the first without room."""
+        for alike in _stretches(headers):
+            blocks, offsets = self._tell(manager, branch, alike[0].depth, alike[-1])
+            for header, block, offset in zip(alike, blocks, offsets.tolist(), strict=True):
                 if block < 0:
-                    return header.depth
+                    return headers[: header.depth - headers[0].depth]
                 self._files[offset] = header.name
-        return branch.headers[-1].depth + 1
+        return headers
 
     def _tell(
-        self, manager: kvcore.BlockManager, branch: recovery.Branch, start: int, end: int
+        self, manager: kvcore.BlockManager, branch: recovery.Branch, start: int, last: Header
     ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-        data, marks = branch.prefix(end)
-        tokens, last = np.frombuffer(data, "<i4"), branch.headers[end - 1 - branch.headers[0].depth]
-        return manager.restore(self.tier.name, tokens, marks, start, last.codec, last.fidelity)
+        data, marks = branch.prefix(last.depth + 1)
+        tier, tokens = self.tier.name, np.frombuffer(data, "<i4")
+        return manager.restore(tier, tokens, marks, start, last.codec, last.fidelity, last.group)
+
+
+def _stretches(headers: list[Header]) -> list[list[Header]]:
+    """Divides one group's blocks at each gap, and where the codec or the fidelity changes."""
+    alike = itertools.groupby(
+        enumerate(headers), lambda item: (item[1].depth - item[0], item[1].codec, item[1].fidelity)
+    )
+    return [[header for _, header in items] for _, items in alike]
 
 
 def _survey(folder: Folder) -> dict[str, recovery.Found | None]:
@@ -257,7 +298,9 @@ def _examine(folder: Folder, name: str) -> recovery.Found | None:
     return recovery.Found(header, status.st_mtime_ns)
 
 
-def _describe(spec: DiskTier, shape: BlockShape, payloads: Mapping[str, int]) -> bytes:
+def _describe(
+    spec: DiskTier, shape: BlockShape, payloads: Mapping[str, int], groups: Sequence[kvcore.Group]
+) -> bytes:
     """All that selects a store. With the codecs in it, an engine never meets records that it
     cannot hold, nor lossy KV that it has not asked for."""
     if not isinstance(spec.identity, str) or not spec.identity:
@@ -274,8 +317,10 @@ def _describe(spec: DiskTier, shape: BlockShape, payloads: Mapping[str, int]) ->
         "block_size": shape.block_size,
         "kv_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
+        # A state is the same whichever interval it was saved at.
+        "groups": [[g.kind, g.size, g.window, g.sinks, g.layers] for g in groups],
     }
-    return json.dumps(fields, sort_keys=True).encode() + b"\n"
+    return json.dumps(fields, sort_keys=True, default=int).encode() + b"\n"
 
 
 def _whole_pages(size: int) -> int:

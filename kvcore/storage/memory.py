@@ -23,15 +23,17 @@ class MemoryTier(TierSpec):
     """A contiguous NumPy array or CPU tensor to keep the blocks in; its size is the default size.
     Without one the tier allocates its memory, pinned if the engine's KV is on a GPU."""
 
-    def open(self, device: Device, codecs: Sequence[Codec]) -> Arena:
+    def open(
+        self, device: Device, codecs: Sequence[Codec], groups: Sequence[kvcore.Group]
+    ) -> Arena:
         costs = {codec.name: codec.nbytes(device.shape) for codec in codecs}
         if self.buffer is None:
-            size = self.size(costs)
+            size = self.size(costs, groups)
             data = self._allocate(device, size)
         else:
             data = as_bytes(self.buffer, f"the buffer of the tier {self.name}", writable=True)
             sized = self.nbytes is not None or self.blocks is not None
-            size = (self if sized else replace(self, nbytes=len(data))).size(costs)
+            size = (self if sized else replace(self, nbytes=len(data))).size(costs, groups)
             if size > len(data):
                 raise kvcore.ArgumentError(
                     f"the tier {self.name} needs {size} bytes but its buffer has {len(data)}; "

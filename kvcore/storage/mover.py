@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from operator import itemgetter
 
+import numpy as np
+
 import kvcore
 from kvcore.storage.route import DEVICE
 from kvcore.storage.storage import Storage
@@ -119,18 +121,23 @@ class Mover:
         return self.manager.stats().resets != self._named_at
 
     def _hottest(self, tiers: list[str], room: int) -> list[int]:
-        """The most recently used runs of these tiers, until they have `room` blocks or more."""
+        """The most recently used runs of these tiers, until they have `room` units or more."""
+        # Most of a window's blocks are never written. To choose too many only costs some writes.
+        windows = [g for g, group in enumerate(self.manager.groups) if group.kind == "window"]
         runs: list[tuple[int, ...]] = []
         for tier in tiers:
             found = self.manager.runs(tier, held=True)
             ages = found.age.astype(int)
             ages[len(self.manager.runs(tier)) :] = -1  # the held, however long ago they were taken
-            columns = (ages, found.handle, found.length)
+            sizes = np.where(np.isin(found.group, windows), 0, found.units)
+            columns = (ages, found.handle, found.group, sizes)
             runs += reversed(list(zip(*(column.tolist() for column in columns), strict=True)))
         chosen: dict[int, None] = {}
-        for _, handle, length in sorted(runs, key=itemgetter(0)):
-            if room > 0 and handle not in chosen:
-                chosen[handle], room = None, room - length
+        counted: set[tuple[int, int]] = set()
+        for _, handle, group, units in sorted(runs, key=itemgetter(0)):
+            if room > 0 and (handle, group) not in counted:
+                counted.add((handle, group))
+                chosen[handle], room = None, room - units
         return list(chosen)
 
     def _start_new(self) -> None:

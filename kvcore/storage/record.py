@@ -9,12 +9,12 @@ from typing import BinaryIO
 
 from kvcore.errors import Error
 
-VERSION = 1
+VERSION = 2
 FIDELITIES = ("exact", "derived", "quantized")
 """From the best to the worst."""
 
 _MAGIC = b"kvcblock"
-_FIXED = struct.Struct("<8sHBBIIIQQ32s32sI")
+_FIXED = struct.Struct("<8sHBBBIIIQQ32s32sI")
 _CHECKSUM = struct.Struct("<I")
 
 
@@ -35,6 +35,8 @@ class Header:
     fidelity: str
     payload_size: int
     payload_checksum: int
+    group: int = 0
+    """The groups' records of one block have the same key."""
 
     @property
     def name(self) -> str:
@@ -45,6 +47,7 @@ class Header:
         fixed = _FIXED.pack(
             _MAGIC,
             VERSION,
+            self.group,
             FIDELITIES.index(self.fidelity),
             len(codec),
             len(self.mark),
@@ -70,9 +73,8 @@ def read_header(file: BinaryIO, name: str, size: int) -> Header:
     fixed = file.read(_FIXED.size)
     if len(fixed) < _FIXED.size:
         raise RecordError(f"{name} is cut short")
-    magic, version, fidelity, *lengths, depth, payload_size, serial, key, parent, checksum = (
-        _FIXED.unpack(fixed)
-    )
+    magic, version, group, fidelity, *rest = _FIXED.unpack(fixed)
+    *lengths, depth, payload_size, serial, key, parent, checksum = rest
     if (magic, version) != (_MAGIC, VERSION) or fidelity >= len(FIDELITIES):
         raise RecordError(f"{name} is not a record of version {VERSION}")
     # Before the lengths are used, so that a damaged one cannot ask for gigabytes.
@@ -92,6 +94,7 @@ def read_header(file: BinaryIO, name: str, size: int) -> Header:
         fidelity=FIDELITIES[fidelity],
         payload_size=payload_size,
         payload_checksum=checksum,
+        group=group,
     )
     if header.name != name:
         raise RecordError(f"{name} holds the record {header.name}")

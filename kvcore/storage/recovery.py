@@ -26,12 +26,7 @@ def link(records: Iterable[Found], hash_of: Hash, root: bytes) -> list[Found]:
         if h.key == block_key(hash_of, h.parent, h.mark, h.tokens):
             copies[h.key].append(record)
     # If records disagree on what a key stands for, nobody can tell whose children are whose.
-    best = [
-        min(same, key=lambda r: (FIDELITIES.index(r.header.fidelity), -r.header.serial))
-        for same in copies.values()
-        if len({(r.header.parent, r.header.depth, r.header.mark, r.header.tokens) for r in same})
-        == 1
-    ]
+    best = [min(same, key=_rank) for same in copies.values() if len(set(map(_meaning, same))) == 1]
     linked: dict[bytes, Found] = {}
     for record in sorted(best, key=lambda r: r.header.depth):
         h = record.header
@@ -43,6 +38,24 @@ def link(records: Iterable[Found], hash_of: Hash, root: bytes) -> list[Found]:
         if record.parent:
             record.parent.used = max(record.parent.used, record.used)
     return list(linked.values())
+
+
+def companions(records: Iterable[Found], linked: Iterable[Found]) -> dict[bytes, Header]:
+    """By key, the best of another group's copies of each linked block."""
+    meanings = {record.header.key: _meaning(record) for record in linked}
+    return {
+        record.header.key: record.header
+        for record in sorted(records, key=_rank, reverse=True)
+        if meanings.get(record.header.key) == _meaning(record)
+    }
+
+
+def _meaning(record: Found) -> tuple[bytes, int, bytes, bytes]:
+    return record.header.parent, record.header.depth, record.header.mark, record.header.tokens
+
+
+def _rank(record: Found) -> tuple[int, int]:
+    return FIDELITIES.index(record.header.fidelity), -record.header.serial
 
 
 @dataclass(slots=True, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,16 +34,21 @@ class _Part:
 
 
 class Route:
-    """Blocks go straight between the device and an arena, and through staging rows otherwise."""
+    """Blocks go straight between the device and an arena, and through staging rows otherwise.
+
+    A block is `size` units that lie side by side, and the device and the codecs see only units.
+    """
 
     def __init__(
         self,
         transfer: kvcore.Transfer,
+        size: int,
         device: Device,
         tiers: Mapping[str, Arena | Store],
         codecs: Mapping[str, Codec],
     ) -> None:
         self._transfer, self._device, self._codecs = transfer, device, codecs
+        self._size = size
         self._source = None if transfer.source == DEVICE else tiers[transfer.source]
         self._target = None if transfer.target in (DEVICE, None) else tiers[transfer.target]
 
@@ -66,7 +72,7 @@ class Route:
 
     def _parts(self) -> Iterator[_Part]:
         transfer, source = self._transfer, self._source
-        stride = max(1, _PART_BYTES // self._device.shape.nbytes)
+        stride = max(1, _PART_BYTES // (self._size * self._device.shape.nbytes))
         for start in range(0, len(transfer), stride):
             blocks = slice(start, min(start + stride, len(transfer)))
             offsets = transfer.source_offsets[blocks]
@@ -89,7 +95,7 @@ class Route:
             raise failure
 
     def _staging(self, count: int, codec: str) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        width = self._codecs[codec].nbytes(self._device.shape)
+        width = self._size * self._width(codec)
         rows = self._device.allocate(count * width).reshape(count, width)
         return rows, np.arange(count, dtype=np.int64) * width
 
@@ -100,18 +106,56 @@ class Route:
 
     def _pack(self, part: _Part, out: NDArray[np.uint8], places: NDArray[np.int64]) -> None:
         transfer, device = self._transfer, self._device
-        filled = transfer.filled if part.blocks.stop == len(transfer) else None
-        codec = self._codecs[transfer.target_codec]
+        codec, packed_as = self._codecs[transfer.target_codec], self._codecs[transfer.source_codec]
+        places = self._unit_offsets(places, transfer.target_codec)
         if part.data is None:
-            device.gather(transfer.source_blocks[part.blocks], codec, out, places, filled)
+            units = self._units(transfer.source_blocks[part.blocks])
+            for span, filled in self._spans(part):
+                device.gather(units[span], codec, out, places[span], filled)
         else:
-            packed_as = self._codecs[transfer.source_codec]
-            recode(device.shape, part.data, part.offsets, packed_as, out, places, codec, filled)
+            starts = self._unit_offsets(part.offsets, transfer.source_codec)
+            for span, filled in self._spans(part):
+                recode(
+                    device.shape,
+                    part.data,
+                    starts[span],
+                    packed_as,
+                    out,
+                    places[span],
+                    codec,
+                    filled,
+                )
+
+    def _spans(self, part: _Part) -> Iterator[tuple[slice, int | None]]:
+        """Ranges of a part's units. A move clears unwritten slots only in its last unit, so each
+        unit of an unfinished block ends a range."""
+        transfer, count = self._transfer, len(part) * self._size
+        if part.blocks.stop < len(transfer) or transfer.filled == self._device.shape.block_size:
+            yield slice(count), None
+            return
+        for start, end in pairwise([0, *range(count - self._size + 1, count + 1)]):
+            yield slice(start, end), transfer.filled
 
     def _load(self, part: _Part) -> None:
         data, offsets = part.data, part.offsets
         if data is None:
             rows, offsets = self._staging(len(part), "none")
             self._pack(part, data := rows.reshape(-1), offsets)
-        codec = self._codecs[self._transfer.source_codec]
-        self._device.scatter(data, offsets, codec, self._transfer.target_blocks[part.blocks])
+        codec, units = (
+            self._transfer.source_codec,
+            self._units(self._transfer.target_blocks[part.blocks]),
+        )
+        self._device.scatter(data, self._unit_offsets(offsets, codec), self._codecs[codec], units)
+
+    def _width(self, codec: str) -> int:
+        return self._codecs[codec].nbytes(self._device.shape)
+
+    def _units(self, blocks: NDArray[np.int32]) -> NDArray[np.int32]:
+        return (blocks[:, None] * self._size + np.arange(self._size)).ravel().astype(np.int32)
+
+    def _unit_offsets(self, offsets: NDArray[np.int64], codec: str) -> NDArray[np.int64]:
+        if self._size == 1:
+            return offsets
+        return (
+            offsets[:, None] + np.arange(self._size, dtype=np.int64) * self._width(codec)
+        ).ravel()

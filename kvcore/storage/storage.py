@@ -11,21 +11,25 @@ from kvcore.storage.codecs import CODECS, get_codec
 from kvcore.storage.device import Device, HostDevice
 from kvcore.storage.layout import Pool, is_tensor
 from kvcore.storage.route import DEVICE, Route
-from kvcore.storage.tier import Arena, Store, TierSpec, held_codecs
+from kvcore.storage.tier import PLAIN, Arena, Store, TierSpec, held_codecs
 
 
 class Storage:
     """Opens `tiers`, the fastest first, below `kv`: a `Pool`, a `TensorPool`, or what they take.
 
-    It serves one manager, through one `Mover`, which also closes it.
+    It serves one manager, through one `Mover`, which also closes it. If that manager has `groups`,
+    give them here too; `kv` is then the arena, with a block for each unit.
 
     Attributes:
         tiers: For the `tiers` of `BlockManager`. Their unit is the byte.
         discarded: Blocks of an earlier run that were deleted at the start, counted by cause.
     """
 
-    def __init__(self, kv: Any, tiers: Sequence[TierSpec]) -> None:
+    def __init__(
+        self, kv: Any, tiers: Sequence[TierSpec], groups: Sequence[kvcore.Group] = PLAIN
+    ) -> None:
         _check(tiers)
+        self.groups = _checked_groups(groups)
         self.device = _device(kv)
         self._open: dict[str, Arena | Store] = {}
         self._codecs = {"none": get_codec("none")}
@@ -34,7 +38,7 @@ class Storage:
         try:
             for spec, codecs in zip(tiers, held_codecs(tiers), strict=True):
                 self._codecs[codecs[0].name] = codecs[0]
-                self._open[spec.name] = spec.open(self.device, codecs)
+                self._open[spec.name] = spec.open(self.device, codecs, self.groups)
         except BaseException:
             self.close()
             raise
@@ -46,6 +50,10 @@ class Storage:
             raise kvcore.StateError("this Storage is closed or has a Mover; make a new Storage")
         if list(manager.tiers) != self.tiers:
             raise kvcore.ArgumentError("the manager has other tiers; give it tiers=storage.tiers")
+        if manager.groups != self.groups:
+            raise kvcore.ArgumentError(
+                "the manager has other layer groups; give it and Storage the same groups"
+            )
         blocks, size = self.device.num_blocks, self.device.shape.block_size
         if manager.num_blocks > blocks or manager.block_size != size:
             raise kvcore.ArgumentError(
@@ -66,7 +74,8 @@ class Storage:
             self.discarded += store.set_identity(identity, manager)
 
     def route(self, transfer: kvcore.Transfer) -> Route:
-        return Route(transfer, self.device, self._open, self._codecs)
+        size = self.groups[transfer.group].size
+        return Route(transfer, size, self.device, self._open, self._codecs)
 
     def close(self) -> None:
         """Lets go of the tiers' memory and locks. If it has a mover, close that instead."""
@@ -96,6 +105,14 @@ def _check(tiers: Sequence[TierSpec]) -> None:
             raise kvcore.ArgumentError(
                 f"two codecs are named {codec.name!r}; give the tiers one object, or rename one"
             )
+
+
+def _checked_groups(groups: Sequence[kvcore.Group]) -> tuple[kvcore.Group, ...]:
+    if not isinstance(groups, Sequence) or not all(isinstance(g, kvcore.Group) for g in groups):
+        raise kvcore.ArgumentTypeError(f"groups is {groups!r} but must be a list of kvcore.Group")
+    if not groups:
+        raise kvcore.ArgumentError("groups is empty; leave it out for one full group")
+    return tuple(groups)
 
 
 def _device(kv: Any) -> Device:

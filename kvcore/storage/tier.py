@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,9 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.storage.codecs import Codec, CodecLike, get_codec
 from kvcore.storage.device import Device
+
+PLAIN = (kvcore.Group(),)
+"""The groups of a model with only full attention."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,17 +69,22 @@ class TierSpec(ABC):
     name: str
     nbytes: int | None = None
     blocks: int | None = None
-    """In place of `nbytes`: the least number of blocks that it holds in its codec."""
+    """In place of `nbytes`: the least number of blocks (with groups, units) that it holds in its
+    codec."""
     codec: CodecLike = "none"
     spill: bool = True
     """Are blocks that the tier above evicts written here on their way out?"""
 
     @abstractmethod
-    def open(self, device: Device, codecs: Sequence[Codec]) -> Arena | Store:
+    def open(
+        self, device: Device, codecs: Sequence[Codec], groups: Sequence[kvcore.Group]
+    ) -> Arena | Store:
         """`codecs` are those that it must be able to hold, its own first."""
 
-    def size(self, costs: Mapping[str, int], overhead: int = 0) -> int:
-        """The bytes for blocks, given what one costs in each codec, and the tier besides them."""
+    def size(
+        self, costs: Mapping[str, int], groups: Sequence[kvcore.Group], overhead: int = 0
+    ) -> int:
+        """The bytes for blocks, given a unit's cost in each codec, and the tier's own."""
         given = [size for size in (self.nbytes, self.blocks) if size is not None]
         if len(given) != 1:
             raise kvcore.ArgumentError(f"the tier {self.name} needs either nbytes or blocks")
@@ -91,20 +100,31 @@ class TierSpec(ABC):
                 f"the tier {self.name} has {given[0]} {unit} but needs {cost + overhead} bytes for "
                 "one block; make it larger"
             )
-        return size if self.blocks is None else self._whole_slabs(int(self.blocks), costs)
+        return size if self.blocks is None else self._whole_slabs(int(self.blocks), costs, groups)
 
-    def _whole_slabs(self, blocks: int, costs: Mapping[str, int]) -> int:
-        """The manager rounds a size down to slabs of its own choosing, so it is asked."""
+    def _whole_slabs(
+        self, blocks: int, costs: Mapping[str, int], groups: Sequence[kvcore.Group]
+    ) -> int:
+        """The least size, or nearly, that the manager does not round down below `blocks`."""
         cost = next(iter(costs.values()))
-        if len(costs) == 1:
+        largest = max(group.size for group in groups)
+        if len(costs) == largest == 1:
             return blocks * cost
-        least, extra = max(blocks, -(-max(costs.values()) // cost)), 0
+        least, extra = max(blocks, -(-largest * max(costs.values()) // cost)), 0
         while True:
             trial = kvcore.Tier(self.name, (least + extra) * cost, codecs=costs)
-            capacity = kvcore.BlockManager(1, 1, tiers=[trial]).stats().tiers[self.name].capacity
+            capacity = capacities([trial], groups)[self.name]
             if capacity >= blocks:
                 return capacity * cost
             extra = max(1, 2 * extra)
+
+
+def capacities(tiers: Sequence[kvcore.Tier], groups: Sequence[kvcore.Group]) -> dict[str, int]:
+    """The units that each tier would hold. A manager chooses the slabs, so one is asked."""
+    alike = [kvcore.Group(size=group.size) for group in groups]
+    pool = len(alike) * math.lcm(*(group.size for group in alike))
+    stats = kvcore.BlockManager(pool, 1, tiers=tiers, groups=alike).stats().tiers
+    return {tier.name: stats[tier.name].capacity for tier in tiers}
 
 
 def held_codecs(tiers: Iterable[TierSpec]) -> Iterator[list[Codec]]:

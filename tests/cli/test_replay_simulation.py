@@ -109,3 +109,32 @@ def test_a_simulation_needs_no_extra():
     command = [sys.executable, "-c", code, "replay", "-", *LLAMA, "--json"]
     done = subprocess.run(command, input=TRACE, text=True, capture_output=True, timeout=120)
     assert (done.stderr, json.loads(done.stdout)["requests"]) == ("", 4)
+
+
+def gemma(*arguments):
+    rows = [{"timestamp": 60 * i, "tokens": [1] * 8000, "output_length": 3} for i in range(2)]
+    command = ["replay", "-", "--model", "gemma-3-12b", *arguments]
+    return CliRunner().invoke(main, command, input="\n".join(map(json.dumps, rows)))
+
+
+def test_window_layers_let_a_prompt_fit_that_full_layers_would_not():
+    # With every layer in full, a prompt would take 3,000 of these units.
+    arguments = "--hardware", "h100", "--blocks", "2000", "--tier", "host=8GiB:int8"
+    result = json.loads(gemma(*arguments, "--json").stdout)
+    assert (result["too_big"], result["hit_tokens"], result["block_bytes"]) == (0, 7984, 2**20)
+    assert [(g["kind"], g["size"]) for g in result["groups"]] == [("full", 1), ("window", 5)]
+    assert "units of 1.00 MiB: 1 for 8 full layers, 5 for 40 window" in gemma(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("--hardware h100 --blocks 4", 2, "num_blocks is 4 but a slab"),
+        ("--hardware h100 --tier disk=1GiB --disk-path cache", 2, "only full-attention blocks"),
+        ("--blocks 600 --tier host=1GiB", 0, "every layer is counted as full attention"),
+    ],
+)
+def test_the_limits_of_layer_groups_are_named(arguments, status, message):
+    result = gemma(*arguments.split())
+    assert result.exit_code == status
+    assert message in result.stderr

@@ -35,10 +35,10 @@ def test_the_bytes_are_those_of_the_manual():
 
     tokens = b"\1\0\0\0\2\1\0\0"
     key = hashlib.sha256(ROOT + b"\4\0\0\0mark" + tokens).digest()
-    body = b"kvcblock\1\0\1\4" + number(4, 4) + number(8, 4) + number(3, 4) + number(40, 8)
+    body = b"kvcblock\2\0\5\1\4" + number(4, 4) + number(8, 4) + number(3, 4) + number(40, 8)
     body += number(7, 8) + key + ROOT + number(zlib.crc32(PAYLOAD), 4) + b"nonemark" + tokens
     data = body + number(zlib.crc32(body), 4) + PAYLOAD
-    written = header(depth=3, fidelity="derived")
+    written = replace(header(depth=3, fidelity="derived"), group=5)
     assert written.pack() + PAYLOAD == data
     assert read(data, f"{key.hex()}-0000000000000007.kv") == (written, PAYLOAD)
 
@@ -89,3 +89,13 @@ def test_blocks_whose_keys_collide_are_absent_with_all_below_them():
     child = header(one.key, 1, hash_of=weak)
     assert linked(one, child, hash_of=weak) == [one, child]
     assert linked(one, other, child, hash_of=weak) == []
+
+
+def test_another_group_keeps_its_best_copy_of_each_linked_block():
+    first = header()
+    second, stray = header(first.key, 1), header(token=9)
+    copies = [replace(first, serial=8, fidelity="derived"), first, stray, replace(second, depth=2)]
+    found = recovery.companions(
+        [recovery.Found(h, 0) for h in copies], [recovery.Found(h, 0) for h in (first, second)]
+    )
+    assert found == {first.key: first}

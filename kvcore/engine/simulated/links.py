@@ -38,9 +38,10 @@ class Links:
         self._depths = {_DEVICE: 0} | {tier.name: i for i, tier in enumerate(self._tiers, 1)}
         self._on_disk = {tier.name for tier in self._tiers if tier.persistent}
         model, device = roofline.model, roofline.device
-        shape = model.block_shape(manager.block_size)
-        codecs = {codec for tier in self._tiers for codec in tier.codecs}
-        self._block_bytes = {codec: get_codec(codec).nbytes(shape) for codec in codecs}
+        model.check_groups(manager)
+        self._groups, shape = manager.groups, model.layout(manager.block_size).unit
+        codecs = {codec for tier in self._tiers for codec in tier.codecs} | {"none"}
+        self._unit_bytes = {codec: get_codec(codec).nbytes(shape) for codec in codecs}
 
         # Each device has a link of its own, but devices that hold copies need the same bytes.
         lanes = device.devices * model.kv_bytes_per_token / roofline.kv_bytes_per_token
@@ -62,7 +63,7 @@ class Links:
         # A codec runs at the upper end, so what crosses is what the lower end stores.
         is_down = self._depths[source] < self._depths[target]
         codec = transfer.target_codec if is_down else transfer.source_codec
-        size = len(transfer) * self._block_bytes[codec]
+        size = len(transfer) * self._groups[transfer.group].size * self._unit_bytes[codec]
         return max(link.carry(size, now) for link in self._route(source, target))
 
     def costs(self) -> Costs:
@@ -70,9 +71,17 @@ class Links:
         load, latency = {}, {}
         for tier in self._tiers:
             route = self._route(tier.name, _DEVICE)
-            size = self._block_bytes[stored_codec(self._tiers, tier)] / self._block_size
-            load[tier.name] = size / min(link.bytes_per_s for link in route)
-            latency[tier.name] = max(link.latency_s for link in route)
+            load[tier.name], latency[tier.name] = 0.0, max(link.latency_s for link in route)
+            for group in self._groups:
+                codec = "none" if group.kind == "recurrent" else stored_codec(self._tiers, tier)
+                size = group.size * self._unit_bytes[codec]
+                seconds = size / min(link.bytes_per_s for link in route)
+                # A state is loaded once, however long the prefix. Beside a full group, the blocks
+                # of a window count for nothing, since they stop growing with it.
+                if group.kind == "recurrent":
+                    latency[tier.name] += seconds
+                elif group.kind == "full" or len(self._groups) == 1:
+                    load[tier.name] += seconds / self._block_size
         return Costs(self._compute, load, latency)
 
     def _route(self, source: str, target: str) -> list[Link]:

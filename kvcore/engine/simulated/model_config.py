@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kvcore.engine.config_file import Config, config_file
+from kvcore.engine.groups import layer_groups
 from kvcore.engine.profile_file import ProfileError, hint, shown
 from kvcore.engine.simulated.model_presets import MODEL_PRESETS
 from kvcore.engine.simulated.model_shape import ModelShape
@@ -54,6 +55,11 @@ def model_from_config(entries: Mapping[str, Any], name: str = "model") -> ModelS
     if config.family in _LEARNED_POSITIONS:
         looked_up += config.size("max_position_embeddings", 0)
     value_bytes, quantized_bytes = DTYPES[config.dtype()], _quantized_bytes(config)
+    notes, is_mixed = list(_notes(config)), False
+    try:
+        is_mixed = [group.kind for group in layer_groups(entries).groups] != ["full"]
+    except ProfileError as error:
+        notes.append(f"every layer is modelled as full attention, since {error}")
     return ModelShape(
         name=name,
         layers=layers,
@@ -70,7 +76,8 @@ def model_from_config(entries: Mapping[str, Any], name: str = "model") -> ModelS
         embedding_parameters=looked_up * hidden,
         value_bytes=value_bytes,
         layer_weight_bytes=quantized_bytes or value_bytes,
-        notes=tuple(_notes(config)),
+        mixed=entries if is_mixed else None,
+        notes=tuple(notes),
     )
 
 
@@ -160,7 +167,3 @@ def _notes(config: Config) -> Iterator[str]:
         )
     if config.get("quantization_config") and not _quantized_bytes(config):
         yield "its quantization is not known, so its weights are modelled as unquantized"
-    kinds = {str(kind) for kind in config.items("layer_types")}
-    windowed = config.get("sliding_window") and config.get("use_sliding_window") is not False
-    if kinds - {"full_attention"} or (windowed and not kinds):
-        yield "its windowed or recurrent layers are modelled as full attention, which has more KV"

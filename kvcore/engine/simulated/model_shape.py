@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
+from kvcore import ArgumentError, BlockManager, Group
+from kvcore.engine.groups import LayerGroups, layer_groups
 from kvcore.storage import BlockShape
 
 
@@ -23,6 +27,7 @@ class ModelShape:
         embedding_parameters: Those that are only looked up, and are not tied to the head.
         value_bytes: Of a cached value or an activation, and of the head's and embeddings' weights.
         layer_weight_bytes: Of a weight in the layers: less than `value_bytes` if it is quantized.
+        mixed: Its `config.json`, if it has window or recurrent layers that are modelled as such.
         notes: What the shape cannot express, for the user to see.
     """
 
@@ -41,16 +46,30 @@ class ModelShape:
     embedding_parameters: int = 0
     value_bytes: int = 2
     layer_weight_bytes: float = 2
+    mixed: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
     notes: tuple[str, ...] = ()
 
     @property
     def kv_bytes_per_token(self) -> int:
+        """If every layer kept every token."""
         return self.layers * self.kv_heads * self.kv_head_size * self.value_bytes
 
-    def block_shape(self, block_size: int) -> BlockShape:
-        """For the sizes that codecs give a block. MLA's latent counts as half key, half value."""
+    def layout(self, block_size: int) -> LayerGroups:
+        """Its groups, and the unit that codecs size. MLA's latent is half key and half value."""
         dtype = "float32" if self.value_bytes == 4 else "float16"
-        return BlockShape(self.layers, block_size, self.kv_heads, -(-self.kv_head_size // 2), dtype)
+        if self.mixed is not None:
+            return layer_groups(self.mixed, block_size, dtype=dtype)
+        unit = BlockShape(self.layers, block_size, self.kv_heads, -(-self.kv_head_size // 2), dtype)
+        return LayerGroups((Group(),), unit)
+
+    def check_groups(self, manager: BlockManager) -> None:
+        """With other groups, the manager's counts would not be of this model's bytes."""
+        groups = self.layout(manager.block_size).groups
+        if [(g.kind, g.size) for g in manager.groups] != [(g.kind, g.size) for g in groups]:
+            raise ArgumentError(
+                f"the manager's groups are not those of {self.name}; give it "
+                "groups=model.layout(block_size).groups"
+            )
 
     @property
     def parameters(self) -> int:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from kvcore.engine.profile_file import ProfileError
 from kvcore.engine.simulated.device import MAX_DEVICES, Device
 from kvcore.engine.simulated.model_shape import ModelShape
 from kvcore.errors import ArgumentError
+from kvcore.group import Group
 from kvcore.results import Tables
 
 _GIB = 2**30
@@ -40,6 +43,8 @@ class Roofline:
         head_size = model.query_size + model.value_size
         self._attend_pair = 2 * model.layers * model.heads * head_size * flop
         self._read_kv = self.kv_bytes_per_token * byte
+        self._mixed = None if model.mixed is None else model.layout(16)
+        self._pass_state = 2 * self._mixed.state_bytes * byte if self._mixed else 0.0
 
         self._fixed, self._exchange_token = device.step_overhead_ms / 1e3, 0.0
         if devices > 1 and device.link_gb_per_s:
@@ -54,7 +59,7 @@ class Roofline:
         return self._multiply_token + self._exchange_token
 
     def pool_blocks(self, block_size: int = 16) -> int:
-        """The blocks that fit beside the weights."""
+        """The blocks that fit beside the weights; with several groups, the units."""
         if block_size < 1:
             raise ArgumentError(f"block_size is {block_size} but must be at least 1")
         tokens = int(self._room(self.device.devices) // self.kv_bytes_per_token)
@@ -63,6 +68,9 @@ class Roofline:
                 f"{self.model.name} on {self.device} leaves room for {tokens:,} tokens of KV, "
                 f"less than a block of {block_size:,}; use smaller blocks or more devices"
             )
+        if self._mixed is not None:
+            own = self.model.layout(block_size).unit.nbytes / self.model.kv_bytes_per_token
+            return min(int(tokens / own), _MAX_BLOCKS)
         return min(tokens // block_size, _MAX_BLOCKS)
 
     def step_seconds(self, tables: Tables) -> float:
@@ -71,9 +79,6 @@ class Roofline:
         lengths: list[int] = tables.seq_lens.tolist()
         samples: int = tables.samples.tolist().count(True)
         tokens = len(tables.positions)
-        context = sum(lengths)
-        # A token attends to itself and to every position before it.
-        pairs = context if tokens == len(lengths) else int(tables.positions.sum()) + tokens
 
         # Each token is taken to choose its experts evenly and independently.
         experts_read: float = 1 - (1 - self.model.expert_share) ** tokens
@@ -81,8 +86,24 @@ class Roofline:
             tokens * self._multiply_token + samples * self._multiply_sample,
             self._read_shared + experts_read * self._read_experts + (samples > 0) * self._read_head,
         )
-        attention = max(pairs * self._attend_pair, context * self._read_kv)
+        if self._mixed is None:
+            context = sum(lengths)
+            # A token attends to itself and to every position before it.
+            pairs = context if tokens == len(lengths) else int(tables.positions.sum()) + tokens
+            attention = max(pairs * self._attend_pair, context * self._read_kv)
+        else:
+            attention = sum(self._group_seconds(group, tables) for group in self._mixed.groups)
         return matrices + attention + tokens * self._exchange_token + self._fixed
+
+    def _group_seconds(self, group: Group, tables: Tables) -> float:
+        if group.kind == "recurrent":
+            return len(tables.seq_lens) * self._pass_state
+        seen = np.minimum(tables.positions + 1, group.window or _MAX_BLOCKS)
+        # A row reads what its first token attends to, and the rest of its own tokens.
+        firsts = seen[tables.query_start_loc[:-1]]
+        context = int(firsts.sum()) + len(seen) - len(firsts)
+        seconds = max(int(seen.sum()) * self._attend_pair, context * self._read_kv)
+        return seconds * len(group.layers) / self.model.layers
 
     def _room(self, devices: int) -> float:
         usable = devices * self.device.memory_gib * _GIB * self.device.memory_share

@@ -13,6 +13,8 @@ LLAMA = MODEL_PRESETS["llama-3.1-8b"]
         ("llama-2-7b", 6.74, 6.74, 32 * 32 * 2 * 128 * 2),
         ("llama-3.1-8b", 8.03, 8.03, 32 * 8 * 2 * 128 * 2),
         ("llama-3.1-70b", 70.55, 70.55, 80 * 8 * 2 * 128 * 2),
+        ("gemma-3-12b", 11.77, 11.77, 48 * 8 * 2 * 256 * 2),
+        ("gemma-3-27b", 27.01, 27.01, 62 * 16 * 2 * 128 * 2),
         ("falcon-7b", 6.92, 6.92, 32 * 1 * 2 * 64 * 2),
         ("mixtral-8x7b", 46.70, 12.88, 32 * 8 * 2 * 128 * 2),
         ("deepseek-v3", 671.03, 37.55, 61 * (512 + 64) * 2),
@@ -42,9 +44,7 @@ def test_a_preset_has_the_parameters_of_its_transformers_class(name):
     auto = pytest.importorskip("transformers").AutoConfig
     entries = {k: v for k, v in MODEL_PRESETS[name].items() if k != "quantization_config"}
     # The other families' classes default to these very models, which checks the entries too.
-    config = (
-        auto.for_model(**entries) if "llama-3" in name else auto.for_model(entries["model_type"])
-    )
+    config = auto.for_model(**entries) if "-3" in name else auto.for_model(entries["model_type"])
     assert load_model(name).parameters == matrix_parameters(config)
 
 
@@ -112,6 +112,7 @@ def test_quantization_shrinks_only_the_layers_weights(entries, layer_bytes, othe
     [
         ({"model_type": "new"}, True),
         ({"sliding_window": 4096}, True),
+        ({"sliding_window": 4096, "model_type": "mistral"}, False),
         ({"sliding_window": 4096, "use_sliding_window": False}, False),
         ({"layer_types": ["full_attention", "linear_attention"]}, True),
         ({"quantization_config": {"quant_method": "new"}}, True),

@@ -44,7 +44,7 @@ FAST_ARITHMETIC = replace(DEVICE, tflops=1000)
 
 def microseconds(*rows, model=MODEL, device=DEVICE):
     """Each row is its known tokens, how many are computed, and its slots in the step."""
-    manager = kvcore.BlockManager(100, 4)
+    manager = kvcore.BlockManager(1000, 4, groups=model.layout(4).groups)
     step = manager.step()
     seqs = [manager.admit([1] * length) for length, _, _ in rows]
     step.add(seqs, [computed for _, computed, _ in rows])
@@ -113,3 +113,22 @@ def test_a_block_larger_than_the_room():
 def test_a_model_that_does_not_fit_is_told_what_would(model, changes, message):
     with pytest.raises(ProfileError, match=message):
         Roofline(load_model(model), replace(load_device("h100"), **changes))
+
+
+def mixed(second_layer, **entries):
+    sizes = {"hidden_size": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return replace(MODEL, mixed={**sizes, "layer_types": ["attention", second_layer], **entries})
+
+
+def test_a_window_layer_attends_to_and_reads_only_its_window():
+    model = mixed("sliding_attention", sliding_window=3)
+    assert microseconds((10, 0, 10), model=model) == 10 * 2000 + 200 + (55 + 27) * 32 + 7
+    rows = (10, 9, 1), (20, 8, 2)
+    assert microseconds(*rows, model=model, device=FAST_ARITHMETIC) == 2200 + (20 + 7) * 16 + 7
+    assert Roofline(model, DEVICE).pool_blocks(4) == (5000 - 2200) // 64
+
+
+def test_a_recurrent_layer_reads_and_writes_its_state():
+    model = mixed("conv", model_type="lfm2", conv_L_cache=3)
+    time = microseconds((10, 9, 1), model=model, device=FAST_ARITHMETIC)
+    assert time == 2200 + 10 * 16 + 2 * 8 * 3 * 2 + 7

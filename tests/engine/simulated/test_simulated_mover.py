@@ -9,7 +9,7 @@ from kvcore.storage import get_codec
 
 MODEL = load_model("llama-3.1-8b")
 BLOCK = 16 * 131_072
-INT4 = get_codec("int4").nbytes(MODEL.block_shape(16))
+INT4 = get_codec("int4").nbytes(MODEL.layout(16).unit)
 # A block takes 1 s to or from the host, 4 s from the disk and 8 s to it.
 DEVICE = Device(
     name="slow links",
@@ -141,3 +141,19 @@ def test_costs_use_the_codec_that_blocks_arrive_in():
     assert costs.load == approx({"host": INT4 / BLOCK / 16, "disk": 4 * INT4 / BLOCK / 16})
     assert costs.latency == {"host": 0.25, "disk": 0.5}
     assert costs.compute == approx(2 * MODEL.shared_parameters / 60e12)
+
+
+def test_a_block_takes_as_long_as_its_groups_bytes():
+    model = load_model("gemma-3-12b")
+    layout = model.layout(16)
+    manager = kvcore.BlockManager(60, tiers=[HOST], groups=layout.groups)
+    mover = SimulatedMover(manager, Roofline(model, DEVICE))
+    compute(mover, 1, 2)
+    manager.demote(manager.runs(), "host")
+    while mover.wait():
+        pass
+    assert mover.links.by_name["device_to_host"].carried == 32 * model.kv_bytes_per_token
+    # Only the full layers' share grows with a prefix.
+    assert mover.links.costs().load["host"] == approx(model.kv_bytes_per_token / 6 / BLOCK)
+    with pytest.raises(kvcore.ArgumentError, match="not those of gemma-3-12b; give it groups="):
+        mover_over(HOST, model=model)
