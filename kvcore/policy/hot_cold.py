@@ -111,10 +111,11 @@ class HotCold(Placement):
             return
         cold = manager.runs(name, blocks=high)
         # A reserve that the lower tier cannot hold would push itself out, and be written for ever.
-        room = np.cumsum(cold.length) + cold.depth * lower.persistent
+        ancestors = sum(group.size for group in manager.groups if group.kind == "full")
+        room = np.cumsum(cold.units) + cold.depth.astype(np.int64) * ancestors * lower.persistent
         cold = cold[room <= below.capacity // 2]
         dirty = ~cold.in_tier(lower.name) & (cold.hits >= self.min_hits)
-        if (dirty & (np.cumsum(cold.length) - cold.length < low)).any():
+        if (dirty & (np.cumsum(cold.units) - cold.units < low)).any():
             demote(manager, cold[dirty], lower, self.codec)
 
     def _bring_back(self, manager: BlockManager, name: str, now: TierStats, lower: Tier) -> None:
@@ -123,7 +124,7 @@ class HotCold(Placement):
         runs = manager.runs(lower.name)
         runs = runs[~runs.in_tier(name) & (runs.hits >= self.promote_hits) & (_heat(runs) > bar)]
         runs = runs[np.argsort(-_heat(runs), kind="stable")]
-        manager.promote(runs[np.cumsum(runs.length) <= room], name)
+        manager.promote(runs[np.cumsum(runs.units) <= room], name)
 
     def load_limit(self, manager: BlockManager, seq: Sequence) -> int | None:
         if (costs := self.costs) is None:

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from kvcore import Events, Runs
 from kvcore.policy.eviction import Eviction
 
@@ -42,31 +44,34 @@ class S3Fifo(Eviction):
                 queues.ghosts[run] = length
 
     def score(self, runs: Runs) -> list[float]:
-        ids, hits, lengths = runs.id.tolist(), runs.hits.tolist(), runs.length.tolist()
-        rows, blocks = dict(zip(ids, range(len(ids)), strict=True)), sum(lengths)
+        ids, hits = runs.id.tolist(), runs.hits.tolist()
+        rows = dict(zip(ids, range(len(ids)), strict=True))
+        # A run has a row for each layer group. One of them stands for all, with all their units.
+        leaders = [rows[run] for run in ids]
+        sizes, total = np.bincount(leaders, runs.units).tolist(), int(runs.units.sum())
         queues = self.tiers[runs.tier.item(0)]
-        queues.update(rows, blocks)
+        queues.update(rows, int(runs.length[list(rows.values())].sum()))
         main, scores = queues.main, [math.inf] * len(ids)
-        room, wanted = SMALL_SHARE * blocks, self.batch * blocks
+        room, wanted = SMALL_SHARE * total, self.batch * total
 
         # What overflows the small queue moves to the main one if it was hit, and else goes first.
         for place, row in enumerate(runs.inserted.argsort().tolist(), 1):
-            if ids[row] in main:
+            if ids[row] in main or row != leaders[row]:
                 continue
             if room > 0:
-                room -= lengths[row]
+                room -= sizes[row]
             elif hits[row]:
                 main[ids[row]] = hits[row]
             else:
                 scores[row] = -place
-                wanted -= lengths[row]
+                wanted -= sizes[row]
 
         # Then the main queue, from its head. Until a batch is found, a hit buys a trip to the back.
         for place, (run, rewarded) in enumerate(list(main.items())):
             row = rows[run]
             if hits[row] <= rewarded:
                 scores[row] = place
-                wanted -= lengths[row]
+                wanted -= sizes[row]
             elif wanted >= 0:
                 main[run] = max(main.pop(run), hits[row] - MOST_ROUNDS) + 1
-        return scores
+        return [scores[row] for row in leaders]

@@ -162,3 +162,17 @@ def test_impossible_policies_are_refused():
         HotCold(low=0.5, high=0.1)
     with pytest.raises(kvcore.ArgumentTypeError, match="not an instance"):
         Combined(HotCold)
+
+
+def test_write_behind_weighs_runs_by_their_groups_size():
+    groups = kvcore.Group(), kvcore.Group("window", 5, window=64)
+    manager = kvcore.BlockManager(600, 4, groups=groups, tiers=[Tier("host", 120)])
+    step = manager.step()
+    for number in range(45):
+        seq = manager.admit(prompt(number))
+        step.add(seq, seq.pending)
+        step.commit()
+        manager.release(seq)
+    HotCold(0.5, 0.5).between_steps(manager)
+    # Half of the lower tier is five prompts of two blocks in each group.
+    assert sum(len(t) * groups[t.group].size for t in manager.transfers()) == 60

@@ -4,14 +4,18 @@ import kvcore
 from kvcore.policy import S3Fifo, s3fifo
 from kvcore.replay import chat_workload, replay
 
+PLAIN = (kvcore.Group(),)
+
 
 class Cache:
     """Room for twenty prompts, each of which leaves one block cached."""
 
-    def __init__(self, *prompts):
+    def __init__(self, *prompts, groups=PLAIN):
         self.policy = S3Fifo()
         self.policy.batch = 0
-        self.manager = kvcore.BlockManager(21, 2, eviction=self.policy)
+        self.manager = kvcore.BlockManager(
+            21 * sum(group.size for group in groups), 2, eviction=self.policy, groups=groups
+        )
         self.use(*prompts)
 
     def use(self, *prompts):
@@ -33,6 +37,12 @@ def test_runs_without_hits_leave_in_order_of_insertion():
 
 def test_a_run_that_was_hit_outlasts_a_scan():
     assert Cache(0, 1, 2, 1, *range(100, 200)).has(0, 1, 2) == [1]
+
+
+def test_a_runs_layer_groups_stay_and_leave_together():
+    groups = kvcore.Group(), kvcore.Group("window", window=8)
+    assert Cache(*range(25), groups=groups).has(*range(25)) == list(range(5, 25))
+    assert Cache(0, 1, 2, 1, *range(100, 200), groups=groups).has(0, 1, 2) == [1]
 
 
 def test_a_run_that_returns_soon_after_eviction_enters_the_main_queue():
