@@ -18,7 +18,7 @@ from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.prompts import Prompt, read_prompts
 from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, tier_options
 from kvcore.engine import VICTIM_POLICIES, Job
-from kvcore.engine.fit import blocks_needed, check_fit
+from kvcore.engine.fit import blocks_needed, blocks_useful, check_fit, ruler_for
 from kvcore.errors import ArgumentError, CapacityError
 from kvcore.extras import require
 from kvcore.policy import CONTEXT_POLICIES, ContextPolicy
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _MAX_SIZE = 2**31 - 1
 _DEFAULT_POOL_BYTES = 2 * 2**30
-_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_DTYPES = ("float32", "bfloat16", "float16")
 # What a terminal would act on: control characters but tab and newline, and bidi overrides.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -78,9 +78,7 @@ def _count(flag: str, default: int | None, text: str, least: int = 1) -> Callabl
 )
 @_count("--context-budget", None, "The most tokens of a sequence that have KV.")
 @click.option("--device", metavar="DEVICE", default="cpu", help="cpu, cuda or cuda:N.")
-@click.option(
-    "--dtype", type=click.Choice(list(_DTYPE_BYTES)), default="float32", help="Of weights and KV."
-)
+@click.option("--dtype", type=click.Choice(_DTYPES), default="float32", help="Of weights and KV.")
 @tier_options
 @click.option("--exact", is_flag=True, help="Use no KV that a tier's codec has quantized.")
 @click.option("--json", "as_json", is_flag=True, help="Print an object a prompt, then a summary.")
@@ -121,21 +119,22 @@ def generate_command(
     spec, tokenizer = loading.load_spec(model), loading.load_tokenizer(model)
     spec.check_context(context)
 
-    ruler = BlockManager(1, block_size)  # measures the jobs before there is a pool
-    inputs, needs = [], []
+    layout = spec.layout(block_size, dtype)
+    ruler = ruler_for(layout.groups, block_size)
+    inputs, jobs = [], []
     for prompt in prompts:
         with _blame(prompt):
             tokens = _tokenize(prompt, tokenizer)
             spec.check_length(len(tokens), decoding.max_tokens, context)
             inputs.append(tokens)
-            job = Job(tokens, decoding.max_tokens, context=context)
-            needs.append(blocks_needed(ruler, job))
+            jobs.append(Job(tokens, decoding.max_tokens, context=context))
             if blocks is not None:
-                _check_fit(ruler, job, blocks)
+                _check_fit(ruler, jobs[-1], blocks)
     if blocks is None:
-        block_bytes = block_size * spec.values_per_token * _DTYPE_BYTES[dtype]
-        useful = sum(needs) * max(decoding.n, decoding.beams)
-        blocks = max(*needs, min(useful, _DEFAULT_POOL_BYTES // block_bytes))
+        useful = sum(blocks_useful(ruler, job, decoding.draft_tokens) for job in jobs)
+        useful *= max(decoding.n, decoding.beams)
+        needed = max(blocks_needed(ruler, job) for job in jobs)
+        blocks = max(needed, min(useful, _DEFAULT_POOL_BYTES // layout.unit.nbytes))
 
     weights = loading.load_model(model, dtype, target)
     specs = [_tier(option, disk_path, weights) for option in tiers]

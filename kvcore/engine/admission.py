@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 
 import kvcore
-from kvcore.engine.fit import blocks_needed, usable_blocks
+from kvcore.engine.fit import blocks_held, blocks_needed, longest_row, usable_blocks
 from kvcore.engine.job import Job
 from kvcore.engine.movers import TransferRunner
+from kvcore.engine.packing import Packing
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.roster import Roster, move
 from kvcore.policy import Combined
@@ -22,10 +23,12 @@ class Admission:
     mover: TransferRunner | None
     roster: Roster
     preemption: Preemption
+    packing: Packing
     placement: Combined
     prefix_cache: bool
+    grouped: bool
 
-    def start_next(self, max_running: int) -> Job | None:
+    def start_next(self, max_running: int, token_budget: int) -> Job | None:
         """Starts the oldest job that is not running, if all its known tokens fit."""
         manager, roster = self.manager, self.roster
         if not roster.waiting:
@@ -40,12 +43,18 @@ class Admission:
         manager.resume(job.seq)
         if self.prefix_cache and job.reached < 0 and self._is_about_to_hit(job):
             return None
+        if self.grouped and not self._has_room_for_groups(job, token_budget):
+            return None
         length = len(job.seq) if job.pruner is None else min(len(job.seq), job.most_kept)
         if not self.preemption.grow_waiting(partial(manager.reserve, job.seq, length)):
             return None
         if self.mover is not None:
-            # The load goes into the blocks just reserved. It joins no step until that has ended.
-            manager.load(job.seq, limit=self.placement.load_limit(manager, job.seq))
+            # The load goes into the blocks just reserved, and takes those of windows and states.
+            # The job joins no step until it has ended.
+            limit = self.placement.load_limit(manager, job.seq)
+            loads = self.preemption.grow_waiting(partial(manager.load, job.seq, limit=limit))
+            if not loads and self.grouped and (roster.running or self.packing.wanted):
+                return None
             job.lossy |= job.seq.lossy
             if job.seq.loading:
                 self.mover.advance()
@@ -65,6 +74,20 @@ class Admission:
             **job.options,
         )
         self.placement.admitted(manager, job.seq, home)
+
+    def _has_room_for_groups(self, job: Job, token_budget: int) -> bool:
+        """`reserve` leaves out windows and states, which steps take as they go."""
+        manager, seq, running = self.manager, job.seq, self.roster.running
+        if not running:
+            return True  # it fits the pool, and may take all of it
+        # Every other running job has all its known tokens in a step, unless it is one of these.
+        unserved = [other.seq for other in running if other.seq.loading or other.seq.pending]
+        blocks = 0
+        for each in (seq, *unserved):
+            count = longest_row(manager, each, min(each.pending, token_budget))
+            peak = manager.footprint(len(each), max(count, 1))
+            blocks += max(0, peak - blocks_held(manager, each))
+        return self.preemption.vacate(blocks)
 
     def _must_run_alone(self, job: Job) -> bool:
         """A prune copies the blocks that others hold too. Might the pool lack room for that?"""

@@ -1,18 +1,42 @@
-"""How much of a pool a job takes."""
+"""How much of a pool a job takes. With layer groups, "blocks" are the pool's units."""
 
 from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
 
 import kvcore
 from kvcore.engine.job import Job
 
+_LONGEST = 2**31 - 2  # tokens in a sequence
+
+
+def has_groups(manager: kvcore.BlockManager) -> bool:
+    """Is it anything but one full group, whose blocks are the pool's?"""
+    return [(group.kind, group.size) for group in manager.groups] != [("full", 1)]
+
+
+def ruler_for(groups: Sequence[kvcore.Group], block_size: int) -> kvcore.BlockManager:
+    """A tiny manager, which measures jobs before the size of their pool is chosen."""
+    slab = math.lcm(*(group.size for group in groups))
+    return kvcore.BlockManager(2 * len(groups) * slab, block_size, groups=groups)
+
 
 def blocks_needed(manager: kvcore.BlockManager, job: Job) -> int:
     """The smallest pool of this kind in which the job can finish."""
-    return -(-job.most_kept // manager.block_size)
+    if job.most_kept > _LONGEST:
+        return -(-job.most_kept // manager.block_size)
+    return manager.footprint(job.most_kept)
+
+
+def blocks_useful(manager: kvcore.BlockManager, job: Job, drafts: int = 0) -> int:
+    """The pool beyond which the job, on its own, gains nothing."""
+    return _peak(manager, job.most_kept, job.most_kept, min(drafts, job.max_tokens))
 
 
 def usable_blocks(manager: kvcore.BlockManager) -> int:
-    return manager.max_tokens // manager.block_size
+    return manager.capacity if has_groups(manager) else manager.max_tokens // manager.block_size
 
 
 def check_fit(manager: kvcore.BlockManager, job: Job, blocks: int) -> None:
@@ -28,3 +52,34 @@ def check_fit(manager: kvcore.BlockManager, job: Job, blocks: int) -> None:
         f"a prompt of {len(job.prompt)} tokens and an answer of up to {job.max_tokens} need "
         f"{needed} blocks but the pool has {blocks}; add blocks or shorten the prompt or the answer"
     )
+
+
+def blocks_held(manager: kvcore.BlockManager, seq: kvcore.Sequence) -> int:
+    pairs = zip(manager.groups, seq.block_tables, strict=True)
+    return sum(group.size * len(table) for group, table in pairs)
+
+
+def longest_row(manager: kvcore.BlockManager, seq: kvcore.Sequence, count: int) -> int:
+    """The most of `count` more slots that the sequence could take if it had the pool to itself.
+
+    A window holds all of a row's tokens until the commit, and a recurrent group all its states.
+    """
+    computed, scheduled, known = seq.computed, seq.scheduled, len(seq)
+
+    def peak(count: int) -> int:
+        end = computed + scheduled + count
+        return _peak(manager, max(end, known), scheduled + count, max(0, end - known))
+
+    if peak(count) <= manager.capacity:
+        return count
+    return bisect_right(range(1, count), manager.capacity, key=peak)
+
+
+def _peak(manager: kvcore.BlockManager, length: int, count: int, unknown: int) -> int:
+    """`footprint`, and a state for each of the slots whose tokens are not known."""
+    blocks = manager.footprint(length, count)
+    if unknown:
+        slab = manager.slab_size
+        states = [group.size for group in manager.groups if group.kind == "recurrent"]
+        blocks += sum(-(-unknown * size // slab) * slab for size in states)
+    return blocks

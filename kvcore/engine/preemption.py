@@ -1,12 +1,14 @@
-"""Finds room for a job: by waiting for transfers, and then at the cost of other jobs."""
+"""Finds room for a job: by waiting for transfers, by packing the pool, or at others' cost."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import kvcore
+from kvcore.engine.fit import blocks_held
 from kvcore.engine.job import Job
 from kvcore.engine.movers import TransferRunner
+from kvcore.engine.packing import Packing
 from kvcore.engine.roster import Counters, Roster, move
 from kvcore.engine.victims import VICTIM_POLICIES, VictimPolicy
 
@@ -21,6 +23,7 @@ class Preemption:
         mover: TransferRunner | None,
         roster: Roster,
         counters: Counters,
+        packing: Packing,
         mode: str,
         victims: str | VictimPolicy,
     ) -> None:
@@ -29,7 +32,7 @@ class Preemption:
         if not callable(victims) and victims not in VICTIM_POLICIES:
             raise kvcore.ArgumentError(f"victims is {victims!r}; use one of {[*VICTIM_POLICIES]}")
         self._manager, self._mover, self._roster, self._counters = manager, mover, roster, counters
-        self._whole = mode == "whole"
+        self._packing, self._whole = packing, mode == "whole"
         self._rank = victims if callable(victims) else VICTIM_POLICIES[victims]
 
     def best_first(self) -> list[Job]:
@@ -42,11 +45,39 @@ class Preemption:
         missing = grow()
         while missing and self._wait_for_blocks():
             missing = grow()
-        return not missing or self._trim(grow, self._roster.idle(), order[: order.index(job) : -1])
+        if not missing or self._packing.ask(missing):
+            return not missing
+        return self._trim(grow, self._roster.idle(), order[: order.index(job) : -1])
 
     def grow_waiting(self, grow: Grow) -> bool:
         """Tries `grow` for the oldest waiting job, at the cost of the other idle ones."""
-        return not grow() or self._trim(grow, self._roster.idle()[:-1], [])
+        missing = grow()
+        if not missing or self._packing.ask(missing):
+            return not missing
+        return self._trim(grow, self._roster.idle()[:-1], [])
+
+    def vacate(self, blocks: int) -> bool:
+        """Has that many blocks available for the oldest waiting job, at the same cost."""
+        manager, victims = self._manager, self._roster.idle()[:-1]
+        missing = blocks - manager.available
+        if 0 < missing <= sum(blocks_held(manager, job.seq) for job in victims):
+            self._reclaim(missing, victims)
+        return blocks <= manager.available
+
+    def clear_for_oldest(self) -> None:
+        """The last resort, when nothing can run: takes all other jobs' blocks, and packs.
+
+        Trimming alone cannot help a job whose own blocks are scattered over too many slabs.
+        """
+        roster = self._roster
+        others = roster.idle() + roster.running[::-1]
+        self._reclaim(self._manager.capacity, others[:-1])
+        self._packing.pack()
+
+    def _reclaim(self, blocks: int, victims: list[Job]) -> None:
+        before = [job.seq.computed for job in victims]
+        self._manager.reclaim(blocks, [job.seq for job in victims])
+        self.note_losses(victims, before)
 
     def _wait_for_blocks(self) -> bool:
         """A transfer holds device blocks only for a moment, so waiting beats trimming."""
@@ -62,9 +93,12 @@ class Preemption:
             taken += 1  # whole preemption: one more running job loses all that it has
             manager.reclaim(manager.capacity, seqs[:taken])
         if fits:
-            self._counters.over_evicted_blocks += manager.available
+            self._counters.over_evicted_blocks += manager.available - self._stranded()
         self.note_losses(victims, before)
         return fits
+
+    def _stranded(self) -> int:
+        return self._manager.stats().stranded if self._manager.slab_size > 1 else 0
 
     def note_losses(self, jobs: list[Job], before: list[int]) -> None:
         """Stops those that have less computed than they had."""

@@ -18,6 +18,8 @@ class Counters:
     recomputed_tokens: int = 0
     over_evicted_blocks: int = 0
     """Blocks that victims lost beyond those that were missing."""
+    compactions: int = 0
+    """Times that the pool was packed, to free what layer groups had stranded."""
 
 
 @dataclass(slots=True)

@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.engine.admission import Admission
 from kvcore.engine.budgets import Budgets
-from kvcore.engine.fit import check_fit, usable_blocks
+from kvcore.engine.fit import check_fit, has_groups, longest_row, usable_blocks
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.movers import TransferRunner
+from kvcore.engine.packing import Packing, Repack
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.pruning import Compaction, Pruner
 from kvcore.engine.roster import Counters, Roster, move
@@ -35,6 +36,8 @@ class Scheduler:
     `victims` is `"newest"`, `"priority"`, `"cheapest"`, or a function that ranks a job.
     A manager with tiers or domains needs a `mover`. `placement` is then one policy or a list of
     them; by default, `HotCold()`. Jobs with a context policy need `compact`, which moves their KV.
+    With layer groups of unequal sizes, a runner that has real KV must give `repack`, which makes
+    the copies of `BlockManager.compact`.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Scheduler:
         mover: TransferRunner | None = None,
         placement: Placement | Sequence[Placement] | None = None,
         compact: Callable[[Compaction], None] | None = None,
+        repack: Repack | None = None,
     ) -> None:
         if token_budget < 1 or max_running < 1:
             raise kvcore.ArgumentError("token_budget and max_running must be at least 1")
@@ -66,8 +70,14 @@ class Scheduler:
         roster, counters = Roster(), self.counters
         self.queue, self.waiting, self.running = roster.queue, roster.waiting, roster.running
         self.paused, self.open = roster.paused, roster.open
-        self._preemption = room = Preemption(manager, mover, roster, counters, preemption, victims)
-        self._admission = Admission(manager, mover, roster, room, self.placement, prefix_cache)
+        self._grouped = has_groups(manager)
+        self._packing = packing = Packing(manager, mover, roster, counters, repack)
+        self._preemption = room = Preemption(
+            manager, mover, roster, counters, packing, preemption, victims
+        )
+        self._admission = Admission(
+            manager, mover, roster, room, packing, self.placement, prefix_cache, self._grouped
+        )
         self._budgets = compact and Budgets(manager, mover, roster, counters, room, compact)
 
     def __len__(self) -> int:
@@ -83,6 +93,11 @@ class Scheduler:
         # A bad prompt raises here, and not later in the middle of somebody else's step.
         manager.lookup(job.prompt, max_hit=0, **job.options)
         if job.context is not None:
+            if self._grouped:
+                raise kvcore.ArgumentError(
+                    "a context policy needs a manager with one full group of size 1, but this one "
+                    "has other layer groups; drop the policy"
+                )
             job.context.check(manager.block_size)
             if self._budgets is None:
                 raise kvcore.ArgumentError("a context policy moves KV; give the scheduler compact=")
@@ -98,16 +113,17 @@ class Scheduler:
 
         With a mover, the step's blocking transfers have ended by the time that it returns.
         """
-        if self.mover is None:
+        if self.mover is None and not self._grouped:
             return self._fill_batch()
-        self.mover.advance()
-        batch, has_waited = self._fill_batch(), True
-        while batch is None and has_waited and self and not self.open:
-            # Even with nothing left to wait for, a load may have ended since its job's turn.
-            has_waited = self.mover.wait()
-            batch = self._fill_batch()
-        self.placement.between_steps(self.manager)
-        self.mover.advance()
+        if self.mover is not None:
+            self.mover.advance()
+        batch = self._fill_patiently()
+        if batch is None and self._grouped and (self.running or self.waiting) and not self.open:
+            self._preemption.clear_for_oldest()
+            batch = self._fill_patiently()
+        if self.mover is not None:
+            self.placement.between_steps(self.manager)
+            self.mover.advance()
         return batch
 
     def commit(self, batch: Batch, sampled: Sequence[Sequence[int]]) -> list[Job]:
@@ -134,12 +150,15 @@ class Scheduler:
 
     def abort(self) -> None:
         """Drops every open batch, as when the model has failed. Their jobs are planned again."""
+        before = [job.seq.computed for job in self.running]
         while self.open:
             batch = self.open.pop()
             batch.step.abort()
             self._spare_steps.append(batch.step)
             for job in batch.jobs:
                 job.awaited = 0
+        if self._grouped:  # a row may have overwritten its job's only recurrent state
+            self._preemption.note_losses(list(self.running), before)
 
     def fork(self, job: Job) -> Job:
         """A second answer that shares the blocks of a paused job, and is paused too."""
@@ -177,6 +196,10 @@ class Scheduler:
     def resize(self, num_blocks: int) -> NDArray[np.int32]:
         """`BlockManager.resize` without victims. It refuses a pool that a job could outgrow."""
         manager = self.manager
+        if self._grouped:
+            raise kvcore.StateError(
+                "a pool with layer groups cannot be resized; make a new manager"
+            )
         room = manager.max_tokens + (num_blocks - manager.num_blocks) * manager.block_size
         for job in itertools.chain(self.queue, self.waiting, self.running, self.paused):
             if (need := job.most_kept) > room:
@@ -202,13 +225,26 @@ class Scheduler:
                 return True
         return False
 
+    def _fill_patiently(self) -> Batch | None:
+        """Tries again for as long as packing the pool, or a transfer, may let a job run."""
+        batch, may_wait = self._fill_batch(), self.mover is not None
+        while batch is None and self and not self.open and (may_wait or self._packing.wanted):
+            # Even with nothing left to wait for, a load may have ended since its job's turn.
+            may_wait = self.mover is not None and (self._packing.wanted or self.mover.wait())
+            batch = self._fill_batch()
+        return batch
+
     def _fill_batch(self) -> Batch | None:
+        if self._packing.wanted:
+            if self.open:
+                return None
+            self._packing.pack()
         if self._budgets is not None:
             self._budgets.enforce()
         batch = Batch(self._spare_steps.pop() if self._spare_steps else self.manager.step())
         self.open.append(batch)
         has_room = self._add_rows(batch, self.running)
-        while has_room and (job := self._admission.start_next(self.max_running)) is not None:
+        while has_room and (job := self._admission.start_next(self.max_running, self.token_budget)):
             has_room = self._add_rows(batch, [job])
         if not batch.jobs:
             self._spare_steps.append(self.open.pop().step)
@@ -233,12 +269,18 @@ class Scheduler:
                 count += len(batch.drafts[job])
             if job.pruner is not None:
                 count = min(count, job.pruner.policy.budget - job.seq.computed)
+            if self._grouped and count:
+                count = longest_row(self.manager, job.seq, min(count, budget))
+                if job in batch.drafts:
+                    batch.drafts[job] = batch.drafts[job][: max(0, count - 1)]
             if count:
                 rows[job] = count = min(count, budget)
                 budget -= count
 
         step = batch.step
-        if step.add([job.seq for job in rows], list(rows.values())):
+        if missing := step.add([job.seq for job in rows], list(rows.values())):
+            if self._packing.ask(missing):
+                return False
             rows, budget = self._add_under_pressure(step, rows), 0
         for job, count in rows.items():
             pending = job.seq.pending + job.unfed

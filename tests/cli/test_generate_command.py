@@ -246,3 +246,39 @@ def test_sinks_go_beyond_the_models_positions_and_a_note_says_that_it_is_approxi
 )
 def test_a_context_policy_that_cannot_work_is_refused(folder, flags, message):
     assert message in refusal(run(folder, "a b c " * 15, flags))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
+        ("mistral", {}),
+        ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 2, "mamba_d_state": 4}),
+    ],
+)
+def test_the_layer_groups_come_from_the_model(folder, tmp_path, kind, options):
+    shutil.copytree(folder, tmp_path / "m")
+    config = transformers.AutoConfig.for_model(
+        kind,
+        **dict.fromkeys(["hidden_size", "intermediate_size"], 16),
+        **dict.fromkeys(["num_attention_heads", "num_key_value_heads"], 2),
+        **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
+        vocab_size=len(WORDS),
+        head_dim=8,
+        num_hidden_layers=3,
+        sliding_window=None if kind == "bamba" else 6,
+        initializer_range=0.4,
+        **options,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(tmp_path / "m")
+    prompt = "a b c " * 7
+    first, second, summary = rows(tmp_path / "m", f"{prompt}\n{prompt}", "--block-size 4")
+    ids = torch.tensor([[WORDS.index(word) for word in prompt.split()]])
+    expected = model.generate(ids, max_new_tokens=6)[0, 21:].tolist()
+    assert first["output_tokens"] == second["output_tokens"] == expected
+    assert (second["hit_tokens"], summary["preemptions"]) == (20, 0)
+    assert "add blocks" in refusal(run(tmp_path / "m", prompt, "--block-size 4 --blocks 1"))
+    flags = "--context-policy sinks --context-budget 32"
+    assert "needs full attention in every layer" in refusal(run(tmp_path / "m", prompt, flags))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from kvcore.engine.torch.models import ModelError
+from kvcore.group import Group
 from kvcore.results import Tables
 
 IMPLEMENTATION = "kvcore_paged"
@@ -21,7 +23,7 @@ _SHORT_CONTEXT = 64
 
 
 @dataclass(slots=True)
-class _Group:
+class _Rows:
     """Rows that are attended in one call."""
 
     queries: Tensor
@@ -31,18 +33,31 @@ class _Group:
     mask: Tensor
     """[rows, 1, count, length], added to the scores."""
     observed: dict[int, int]
-    """The step's rows whose attention is wanted, and where each is in this group."""
+    """The step's rows whose attention is wanted, and where each is among these."""
     weights: Tensor
     """[observed, count, length]: their attention so far, summed over layers and heads."""
 
 
-class PagedAttention:
-    """One step's reads and writes of the pool. The indices are made once, for all layers."""
+def to_device(indices: Any, device: Any) -> Tensor:
+    return torch.from_numpy(np.array(indices, np.int64)).to(device)
 
-    def __init__(self, pool: Tensor, tables: Tables, observed: Collection[int] = ()) -> None:
+
+class PagedAttention:
+    """One step's reads and writes of a group's KV. The indices are made once, for all its layers.
+
+    `pool` is `[layers, 2, blocks, block_size, kv_heads, head_dim]`. Other layers' blocks may lie
+    between those of one layer.
+    """
+
+    def __init__(
+        self, pool: Tensor, group: Group, tables: Tables, observed: Collection[int] = ()
+    ) -> None:
         starts, lengths = np.asarray(tables.query_start_loc), np.asarray(tables.seq_lens)
-        self._pool, self._lengths = pool, lengths
-        self._written = self.to_device(np.asarray(tables.slot_mapping)[: starts[-1]])
+        self._pool, self._lengths, self.window = pool, lengths, group.window
+        self._places = {layer: place for place, layer in enumerate(group.layers)}
+        self._stride = pool.stride(2) // pool.shape[4:].numel()  # from block to block, in slots
+        block, offset = np.divmod(np.asarray(tables.slot_mapping)[: starts[-1]], pool.shape[3])
+        self._written = self._tensor(block.astype(np.int64) * self._stride + offset)
 
         # Rows go together if they have as many slots and contexts within a factor of two, so a
         # decode batch takes a few calls however large it is, and padding at most doubles the work.
@@ -51,8 +66,8 @@ class PagedAttention:
             if count:
                 alike[count, max(int(lengths[row]), _SHORT_CONTEXT).bit_length()].append(row)
         blocks = np.asarray(tables.block_table)
-        self._groups = [
-            self._group(
+        self._calls = [
+            self._rows(
                 count,
                 starts[rows],
                 lengths[rows],
@@ -62,64 +77,93 @@ class PagedAttention:
             for (count, _), rows in alike.items()
         ]
 
-    def to_device(self, indices: Any) -> Tensor:
-        return torch.from_numpy(np.array(indices, np.int64)).to(self._pool.device)
+    def _tensor(self, indices: Any) -> Tensor:
+        return to_device(indices, self._pool.device)
 
     def weights(self) -> Iterator[tuple[int, Tensor]]:
         """After the pass: each observed row, and its attention as [slots, context]."""
-        for group in self._groups:
-            for row, weights in zip(group.observed, group.weights, strict=True):
+        for rows in self._calls:
+            for row, weights in zip(rows.observed, rows.weights, strict=True):
                 yield row, weights[:, : int(self._lengths[row])]
 
-    def _group(
+    def _rows(
         self, count: int, starts: Any, lengths: Any, blocks: Any, observed: dict[int, int]
-    ) -> _Group:
+    ) -> _Rows:
         block_size = self._pool.shape[3]
         columns = np.arange(lengths.max())
         # A short row is padded with its own last slot. A mask cannot hide an unwritten slot,
         # which may hold NaN: a weight of 0 times NaN is NaN.
         tokens = np.minimum(columns, lengths[:, None] - 1)
         block = np.take_along_axis(blocks, tokens // block_size, axis=1).astype(np.int64)
-        last_seen = self.to_device(lengths[:, None] - count + np.arange(count))
-        hidden = self.to_device(columns) > last_seen[:, None, :, None]
-        return _Group(
-            queries=self.to_device(starts[:, None] + np.arange(count)),
-            context=self.to_device((block * block_size + tokens % block_size).ravel()),
+        last_seen = self._tensor(lengths[:, None] - count + np.arange(count))
+        seen, last_seen = self._tensor(columns), last_seen[:, None, :, None]
+        hidden = seen > last_seen
+        if self.window is not None:
+            hidden |= seen <= last_seen - self.window
+        return _Rows(
+            queries=self._tensor(starts[:, None] + np.arange(count)),
+            context=self._tensor((block * self._stride + tokens % block_size).ravel()),
             mask=self._pool.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf),
             observed=observed,
             weights=self._pool.new_zeros((len(observed), count, len(columns)), dtype=torch.float32),
         )
 
+    def _slots(self, layer: int) -> Tensor:
+        """A layer's KV as `[2, slots, kv_heads, head_dim]`, with what lies between its blocks."""
+        _, _, blocks, block_size, heads, width = self._pool.shape
+        return self._pool[self._places[layer]].as_strided(
+            (2, (blocks - 1) * self._stride + block_size, heads, width),
+            (self._pool.stride(1), heads * width, width, 1),
+        )
+
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        softcap: float | None = None,
     ) -> Tensor:
         """Stores a layer's new KV and attends. All tensors are [slots, heads, head_dim]."""
-        keys, values = self._pool[layer].flatten(1, 2)
+        keys, values = self._slots(layer)
         keys.index_copy_(0, self._written, key)
         values.index_copy_(0, self._written, value)
         output = query.new_empty(query.shape)
-        for group in self._groups:
-            shape = (len(group.queries), -1, *keys.shape[1:])
-            queries = query[group.queries].transpose(1, 2)
-            context = keys.index_select(0, group.context).view(shape).transpose(1, 2)
-            for total, place in zip(group.weights, group.observed.values(), strict=True):
-                total += _weights(queries[place], context[place], group.mask[place], scale)
-            output[group.queries] = torch.nn.functional.scaled_dot_product_attention(
-                queries,
-                context,
-                values.index_select(0, group.context).view(shape).transpose(1, 2),
-                attn_mask=group.mask,
-                scale=scale,
-                enable_gqa=query.shape[1] != key.shape[1],
-            ).transpose(1, 2)
+        for rows in self._calls:
+            shape = (len(rows.queries), -1, *keys.shape[1:])
+            queries = query[rows.queries].transpose(1, 2)
+            context = keys.index_select(0, rows.context).view(shape).transpose(1, 2)
+            contents = values.index_select(0, rows.context).view(shape).transpose(1, 2)
+            for total, place in zip(rows.weights, rows.observed.values(), strict=True):
+                weights = _weights(queries[place], context[place], rows.mask[place], scale, softcap)
+                total += weights.sum((0, 1))
+            if softcap is None:
+                attended = torch.nn.functional.scaled_dot_product_attention(
+                    queries,
+                    context,
+                    contents,
+                    attn_mask=rows.mask,
+                    scale=scale,
+                    enable_gqa=query.shape[1] != key.shape[1],
+                )
+            else:
+                weights = _weights(queries, context, rows.mask[:, None], scale, softcap)
+                attended = (weights.to(contents.dtype) @ contents[:, :, None]).flatten(1, 2)
+            output[rows.queries] = attended.transpose(1, 2)
         return output
 
 
-def _weights(queries: Tensor, keys: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """A row's attention, summed over heads. The fused kernel does not give it away."""
-    grouped = torch.unflatten(queries.float(), 0, (len(keys), -1))
+def _weights(
+    queries: Tensor, keys: Tensor, mask: Tensor, scale: float | None, softcap: float | None
+) -> Tensor:
+    """[..., kv_heads, heads of each, count, length]. The fused kernel neither gives nor caps it."""
+    grouped = torch.unflatten(queries.float(), -3, (keys.shape[-3], -1))
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
-    return (grouped @ keys.float().mT[:, None] * scale + mask).softmax(-1).sum((0, 1))
+    scores = grouped @ keys.float().mT.unsqueeze(-3) * scale
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    return (scores + mask).softmax(-1)
 
 
 def _attend(
@@ -129,13 +173,24 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    paged_attention: PagedAttention,
+    paged_attention: Mapping[int, PagedAttention],
     scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """What each layer calls, with [1, heads, slots, head_dim] tensors and RoPE applied."""
+    layer = module.layer_idx
+    attention = paged_attention[layer]
+    if sliding_window and sliding_window >= module.config.max_position_embeddings:
+        sliding_window = None
+    if sliding_window != attention.window:
+        raise ModelError(
+            f"layer {layer} has the window {sliding_window} but the config gives it "
+            f"{attention.window}; correct the config's sliding_window and layer_types"
+        )
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return paged_attention(module.layer_idx, query, key, value, scaling)[None], None
+    return attention(layer, query, key, value, scaling, softcap)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

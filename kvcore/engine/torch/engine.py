@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,9 @@ class Engine:
     """Generates on a runner, whose pool no other engine may use. The cache lasts between calls.
 
     With `overlap`, the forward pass runs on another thread while the next step is planned.
-    `buffers` is the `out` of `Step.tables`, and `tiers` are those of `Storage`, the fastest first.
-    `eviction` is the manager's, and the other options are those of `Scheduler`. With tiers, call
-    `close` or use a `with` block.
+    `buffers` is the `out` of `Step.tables`, or a list with one for each layer group. `tiers` are
+    those of `Storage`, the fastest first. `eviction` is the manager's, and the other options are
+    those of `Scheduler`. With tiers, call `close` or use a `with` block.
     """
 
     def __init__(
@@ -41,30 +42,42 @@ class Engine:
         tiers: Sequence[TierSpec] = (),
         eviction: str | Eviction = "lru",
         overlap: bool = False,
-        buffers: Mapping[str, Any] | None = None,
+        buffers: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        self.runner, self._buffers = runner, buffers
+        self.runner, groups = runner, runner.groups
+        given = [buffers] if isinstance(buffers, Mapping) else buffers
+        self._buffers = [None] * len(groups) if given is None else list(given)
+        if len(self._buffers) != len(groups):
+            raise kvcore.ArgumentError(
+                f"the model has {len(groups)} layer groups but there are buffers for "
+                f"{len(self._buffers)}; give a list with one mapping for each"
+            )
+        new_manager = partial(
+            kvcore.BlockManager,
+            runner.num_blocks,
+            runner.block_size,
+            groups=groups,
+            eviction=eviction,
+        )
         self.mover: Mover | None = None
         with ExitStack() as on_failure:
             if not tiers:
-                self.manager = kvcore.BlockManager(
-                    runner.num_blocks, runner.block_size, eviction=eviction
-                )
+                self.manager = new_manager()
             elif isinstance(runner, WorkerRunner):
                 raise kvcore.ArgumentError(
                     "a WorkerRunner's pool is in another process, out of the tiers' reach; use a "
                     "Runner"
                 )
             else:
-                storage = Storage(runner.pool, tiers)
+                storage = Storage(runner.pool, tiers, groups)
                 on_failure.callback(storage.close)
-                self.manager = kvcore.BlockManager(
-                    runner.num_blocks, runner.block_size, tiers=storage.tiers, eviction=eviction
-                )
+                self.manager = new_manager(tiers=storage.tiers)
                 self.mover = Mover(storage, self.manager)
             compact = getattr(runner, "compact", None)
-            self.scheduler = Scheduler(self.manager, mover=self.mover, compact=compact, **options)
+            self.scheduler = Scheduler(
+                self.manager, mover=self.mover, compact=compact, repack=runner.repack, **options
+            )
             on_failure.pop_all()
         self._closed = False
         self._thread = ThreadPoolExecutor(1, "kvcore-forward") if overlap else None
@@ -162,13 +175,13 @@ class Engine:
         """Returns the logits of the jobs that sample."""
         # Read only now: in a batch that was planned ahead, the last commit has filled in the
         # tokens. A job that ended there leaves a voided row, which runs to no effect.
-        tables = batch.step.tables(self._buffers)
-        ends = np.asarray(tables.query_start_loc)[1:].tolist()
+        tables = [batch.step.tables(out, group=g) for g, out in enumerate(self._buffers)]
+        ends = np.asarray(tables[0].query_start_loc)[1:].tolist()
         wanted: dict[Job, range] = {}
         for job, samples, end in zip(batch.jobs, batch.samples, ends, strict=False):
             if samples and not job.done:
                 drafts = batch.drafts.get(job, [])
-                np.asarray(tables.input_ids)[end - len(drafts) : end] = drafts
+                np.asarray(tables[0].input_ids)[end - len(drafts) : end] = drafts
                 wanted[job] = range(end - len(drafts) - 1, end)
         slots = [slot for row in wanted.values() for slot in row]
 

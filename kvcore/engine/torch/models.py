@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
+from kvcore.engine.groups import LayerGroups, layer_groups
+from kvcore.engine.profile_file import ProfileError
 from kvcore.errors import ArgumentError
 from kvcore.policy.context import ContextPolicy
 
-# An architecture is listed once a test shows that its logits match through the pool.
-MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+# An architecture is listed once a test shows that its logits match through the pool. A prune
+# also rotates keys, which the first five do alike: whole, and at one set of frequencies.
+_PRUNED_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = (
+    *_PRUNED_TYPES,
+    *("gemma2", "gemma3", "gemma3_text"),
+    *("bamba", "falcon_h1", "granitemoehybrid", "lfm2"),
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+)
 
 
 class ModelError(ArgumentError):
@@ -18,35 +28,47 @@ class ModelError(ArgumentError):
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
-    layers: int
-    kv_heads: int
-    head_dim: int
     vocab_size: int
     max_positions: int
     rotary: bool
     """Does it use RoPE, so that a key can be moved to another position?"""
+    kinds: tuple[str, ...]
+    """Those of its layer groups."""
+    config: dict[str, Any] = field(repr=False, compare=False)
 
     @classmethod
     def from_config(cls, config: Any) -> ModelSpec:
         """Reads a transformers config. Raises `ModelError` if the runner cannot run that model."""
-        if reason := _obstacle(config):
-            name = config.name_or_path or "this model"
+        name, text = config.name_or_path or "this model", config.get_text_config()
+        if reason := _obstacle(config.model_type, text):
             raise ModelError(f"cannot run {name}: {reason}")
-        heads = config.num_attention_heads
+        entries = text.to_dict()
+        try:
+            groups = layer_groups(entries, dtype="float32").groups
+        except ProfileError as error:
+            raise ModelError(f"cannot run {name}: {error}") from error
         return cls(
-            layers=config.num_hidden_layers,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-            vocab_size=config.vocab_size,
-            max_positions=config.max_position_embeddings,
-            rotary=bool(getattr(config, "rope_parameters", None)),
+            vocab_size=text.vocab_size,
+            max_positions=text.max_position_embeddings,
+            rotary=bool(getattr(text, "rope_parameters", None)),
+            kinds=tuple(group.kind for group in groups),
+            config=entries,
         )
 
-    @property
-    def values_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim
+    def layout(self, block_size: int, dtype: Any, checkpoint: int | None = None) -> LayerGroups:
+        return layer_groups(self.config, block_size, dtype=dtype, checkpoint=checkpoint)
 
     def check_context(self, context: ContextPolicy | None) -> None:
+        if context is not None and self.kinds != ("full",):
+            raise ModelError(
+                f"a context policy needs full attention in every layer, but this model has "
+                f"{self.kinds[-1]} layers; drop the policy"
+            )
+        if context is not None and self.config["model_type"] not in _PRUNED_TYPES:
+            raise ModelError(
+                f"a context policy works on the types {', '.join(_PRUNED_TYPES)}, and this model's "
+                f"is {self.config['model_type']}; drop the policy"
+            )
         if context is not None and context.renumber and not self.rotary:
             raise ModelError(
                 "the context policy moves tokens to new positions, but this model adds its "
@@ -71,15 +93,24 @@ class ModelSpec:
             )
 
 
-def _obstacle(config: Any) -> str | None:
-    if config.model_type not in MODEL_TYPES:
-        return f"its type is {config.model_type}; use one of {', '.join(MODEL_TYPES)}"
+def _obstacle(model_type: str, config: Any) -> str | None:
+    if model_type == "jamba":
+        return (
+            "transformers starts Jamba's scan of several tokens from zeros, so it cannot go on "
+            "from a cached state; use a Mamba-2 hybrid such as bamba"
+        )
+    if model_type not in MODEL_TYPES:
+        return f"its type is {model_type}; use one of {', '.join(MODEL_TYPES)}"
     if not getattr(config, "is_causal", True):
         return "its attention is not causal; use a causal language model"
-    window = getattr(config, "sliding_window", None)
-    if window and window < config.max_position_embeddings:
-        return f"it has a sliding window of {window} tokens; use a model with full attention"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+    if tuple(getattr(config, "time_step_limit", None) or (0, math.inf)) != (0, math.inf):
+        return (
+            "transformers applies its time_step_limit to several tokens but not to one, so its "
+            "logits would depend on the schedule; use a model without that limit"
+        )
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    if any(each.get("rope_type") == "longrope" for each in (rope, *by_layer_type)):
         return (
             "LongRoPE rotates keys by the length of the longest sequence in a batch, so they "
             "cannot be shared; use a model with fixed RoPE frequencies"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -13,9 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from kvcore.engine.pruning import Compaction
-from kvcore.engine.torch.attention import IMPLEMENTATION, PagedAttention
+from kvcore.engine.torch.arena import Arena
+from kvcore.engine.torch.attention import IMPLEMENTATION, PagedAttention, to_device
 from kvcore.engine.torch.compaction import compact
 from kvcore.engine.torch.models import ModelError, ModelSpec
+from kvcore.engine.torch.recurrence import Recurrence
 from kvcore.errors import ArgumentError
 from kvcore.results import Tables
 
@@ -23,13 +25,19 @@ from kvcore.results import Tables
 class Runner:
     """Runs steps from their tables alone. It shares the model's weights, and does not change it.
 
+    `checkpoint` is the interval, in tokens, at which a recurrent state is cached.
+
     Attributes:
-        pool: All the KV, as `[layers, 2, blocks, block_size, kv_heads, head_dim]`, keys before
-            values, with the model's device and dtype. Unwritten slots may hold anything.
+        groups: The model's layer groups, for the manager.
+        pool: All the KV and states, as `[layers, 2, blocks, block_size, kv_heads, head_dim]`, keys
+            before values, with the model's device and dtype. Unwritten slots may hold anything.
+            With layer groups, its blocks are the units of `layer_groups`.
         end_tokens: Those of the model's generation config.
     """
 
-    def __init__(self, model: Any, num_blocks: int, block_size: int = 16) -> None:
+    def __init__(
+        self, model: Any, num_blocks: int, block_size: int = 16, *, checkpoint: int | None = None
+    ) -> None:
         if num_blocks < 1 or block_size < 1:
             raise ArgumentError("num_blocks and block_size must be at least 1")
         self.spec = spec = ModelSpec.from_config(model.config)
@@ -45,15 +53,20 @@ class Runner:
         self._model = copy.deepcopy(model, shared).eval()
         self._model.config._attn_implementation = IMPLEMENTATION
 
-        shape = (spec.layers, 2, num_blocks, block_size, spec.kv_heads, spec.head_dim)
-        try:
-            self.pool = torch.empty(shape, dtype=model.dtype, device=model.device)
-        except RuntimeError as error:
-            size = num_blocks * block_size * spec.values_per_token * model.dtype.itemsize
-            raise ArgumentError(
-                f"a pool of {num_blocks} blocks takes {size / 2**30:,.1f} GiB, which "
-                f"{model.device} does not have; use fewer blocks"
-            ) from error
+        layout = spec.layout(block_size, model.dtype, checkpoint)
+        self._arena = arena = Arena(layout, num_blocks, model.dtype, model.device)
+        self.groups, self.pool = layout.groups, arena.tensor
+        self._parts = [
+            Recurrence(self._model, group.layers, arena.states(number))
+            if group.kind == "recurrent"
+            else arena.kv(number)
+            for number, group in enumerate(self.groups)
+        ]
+
+    @torch.inference_mode()
+    def repack(self, copies: Sequence[NDArray[np.int32]]) -> None:
+        """Makes the copies of `BlockManager.compact`."""
+        self._arena.copy(copies)
 
     @torch.inference_mode()
     def compact(self, work: Compaction) -> None:
@@ -64,39 +77,52 @@ class Runner:
     @torch.inference_mode()
     def forward(
         self,
-        tables: Tables,
+        tables: Tables | Sequence[Tables],
         wanted: ArrayLike | None = None,
         observers: Mapping[int, Callable[[NDArray[Any]], None]] | None = None,
     ) -> Tensor:
         """Runs a step, and returns float32 logits, `[len(wanted), vocab_size]`.
 
+        With several layer groups, `tables` lists those of each.
         `wanted` indexes the step's slots; by default, the last of each row that samples. The
         tables may be padded. An unknown token (-1) gives its row meaningless logits.
         `observers` are those of `Batch.observers`.
         """
-        starts = np.asarray(tables.query_start_loc)
+        by_group = [tables] if isinstance(tables, Tables) else tables
+        if len(by_group) != len(self.groups):
+            raise ArgumentError(
+                f"the model has {len(self.groups)} layer groups but there are tables for "
+                f"{len(by_group)}; pass step.tables(group=g) of each, in a list"
+            )
+        first, device = by_group[0], self.pool.device
+        starts = np.asarray(first.query_start_loc)
         if wanted is None:
-            wanted = starts[np.flatnonzero(np.asarray(tables.samples)) + 1] - 1
-        slots = int(starts[-1])
-        observers = observers or {}
-        attention = PagedAttention(self.pool, tables, observers)
-
-        copies = np.asarray(tables.copies)
-        sources, targets = attention.to_device(copies[copies[:, 0] >= 0].T)
-        if len(sources):
-            self.pool[:, :, targets] = self.pool[:, :, sources]
+            wanted = starts[np.flatnonzero(np.asarray(first.samples)) + 1] - 1
+        slots, observers = int(starts[-1]), observers or {}
+        if observers and self.spec.kinds != ("full",):
+            raise ArgumentError("observers need a model with full attention in every layer")
+        self._arena.copy([each.copies for each in by_group])
         if slots == 0:
-            return torch.empty(0, self.spec.vocab_size, device=self.pool.device)
+            return torch.empty(0, self.spec.vocab_size, device=device)
 
-        tokens = attention.to_device(np.asarray(tables.input_ids)[None, :slots].clip(0))
-        hidden = self._model.base_model(
+        by_layer: dict[int, PagedAttention] = {}
+        for group, part, each in zip(self.groups, self._parts, by_group, strict=True):
+            if isinstance(part, Recurrence):
+                part.prepare(each)
+            else:
+                by_layer |= dict.fromkeys(
+                    group.layers, PagedAttention(part, group, each, observers)
+                )
+        tokens = to_device(np.asarray(first.input_ids)[None, :slots].clip(0), device)
+        logits: Tensor = self._model(
             # Given ids and no mask, GPT-2 takes a pad token for padding and warns.
             inputs_embeds=self._model.get_input_embeddings()(tokens),
-            position_ids=attention.to_device(np.asarray(tables.positions)[None, :slots]),
+            position_ids=to_device(np.asarray(first.positions)[None, :slots], device),
             use_cache=False,
-            paged_attention=attention,
-        ).last_hidden_state[0]
-        for row, weights in attention.weights():
-            observers[row](weights.cpu().numpy())
-        logits: Tensor = self._model.get_output_embeddings()(hidden[attention.to_device(wanted)])
+            logits_to_keep=to_device(wanted, device),
+            paged_attention=by_layer,
+        ).logits[0]
+        if observers:
+            for row, weights in by_layer[0].weights():
+                observers[row](weights.cpu().numpy())
         return logits.float()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import multiprocessing
 import pickle
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from kvcore.engine.torch.runner import Runner
@@ -26,18 +27,30 @@ class WorkerRunner:
     `if __name__ == "__main__"` guard. Call `close`, or use a `with` block.
     """
 
-    def __init__(self, load: Callable[[], Any], num_blocks: int, block_size: int = 16) -> None:
+    def __init__(
+        self,
+        load: Callable[[], Any],
+        num_blocks: int,
+        block_size: int = 16,
+        *,
+        checkpoint: int | None = None,
+    ) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
         self._process.start()
         theirs.close()
-        self.spec, self.end_tokens = self._ask(load, num_blocks, block_size)
+        self.spec, self.groups, self.end_tokens = self._ask(
+            load, num_blocks, block_size, checkpoint
+        )
 
-    def forward(self, tables: Tables, wanted: ArrayLike | None = None) -> Tensor:
+    def forward(self, tables: Tables | Sequence[Tables], wanted: ArrayLike | None = None) -> Tensor:
         """As `Runner.forward`, with the logits on the CPU."""
-        return torch.from_numpy(self._ask(tables, wanted))
+        return torch.from_numpy(self._ask("forward", tables, wanted))
+
+    def repack(self, copies: Sequence[NDArray[np.int32]]) -> None:
+        self._ask("repack", copies)
 
     def close(self) -> None:
         self._pipe.close()
@@ -70,11 +83,13 @@ class WorkerRunner:
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     try:
-        load, num_blocks, block_size = pipe.recv()
-        runner = Runner(load(), num_blocks, block_size)
-        pipe.send((runner.spec, runner.end_tokens))
+        load, num_blocks, block_size, checkpoint = pipe.recv()
+        runner = Runner(load(), num_blocks, block_size, checkpoint=checkpoint)
+        pipe.send((runner.spec, runner.groups, runner.end_tokens))
         while True:
-            pipe.send(runner.forward(*pipe.recv()).cpu().numpy())
+            method, *arguments = pipe.recv()
+            logits = getattr(runner, method)(*arguments)
+            pipe.send(None if logits is None else logits.cpu().numpy())
     except Exception as error:
         with suppress(OSError):  # the parent has gone
             pipe.send(error)

@@ -218,6 +218,7 @@ def test_overlap_a_worker_and_fixed_positions_are_refused():
         Engine(runner, overlap=True).submit([1], decoding)
     worker = object.__new__(WorkerRunner)  # starting its process would take seconds
     worker.num_blocks, worker.block_size, worker.spec = 8, 4, runner.spec
+    worker.groups = runner.groups
     with pytest.raises(kvcore.ArgumentError, match="use a Runner"):
         Engine(worker).submit([1], decoding)
     with pytest.raises(ModelError, match="cannot be moved"):

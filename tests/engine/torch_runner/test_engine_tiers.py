@@ -93,8 +93,10 @@ def test_closing_cancels_what_runs_and_saves_what_it_had_computed(tmp_path):
 
 
 def test_a_worker_takes_no_tiers():
+    worker = object.__new__(WorkerRunner)
+    worker.num_blocks, worker.block_size, worker.groups = 8, 4, (kvcore.Group(),)
     with pytest.raises(kvcore.ArgumentError, match="use a Runner"):
-        Engine(object.__new__(WorkerRunner), tiers=[MemoryTier(blocks=4)])
+        Engine(worker, tiers=[MemoryTier(blocks=4)])
 
 
 def test_the_identity_follows_the_weights_the_dtype_and_the_config_but_not_the_name():

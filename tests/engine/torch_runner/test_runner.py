@@ -19,7 +19,7 @@ def rope(kind, **parameters):
 
 
 def check(model):
-    engine = Watched(poisoned(model, 64, 4), token_budget=50)
+    engine = Watched(poisoned(model, 192, 4), token_budget=50)
     answers = [request.answers for request in engine.generate(PROMPTS, EIGHT)]
     assert answers == [plain(model, prompt, 8) for prompt in PROMPTS]
     engine.check_logits(model, 2e-4)
@@ -30,6 +30,9 @@ def check(model):
     [
         *((kind, {}) for kind in MODEL_TYPES),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False}),
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1}),
         ("llama", {"num_key_value_heads": 1}),
         ("llama", rope("dynamic")),
         ("llama", rope("yarn", original_max_position_embeddings=64)),
@@ -65,9 +68,11 @@ def test_the_pool_takes_the_dtype_of_the_model():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: tiny("mistral", sliding_window=8), "sliding window of 8"),
-        (lambda: tiny("qwen2", use_sliding_window=True, sliding_window=8), "sliding window of 8"),
-        (lambda: tiny("gemma2"), "its type is gemma2; use one of gpt2, llama"),
+        (lambda: tiny("gemma"), "its type is gemma; use one of gpt2, llama"),
+        (lambda: tiny("jamba"), "cannot go on from a cached state"),
+        (lambda: tiny(sliding_window=8), "says which layers have it"),
+        (lambda: tiny("gemma3_text", use_bidirectional_attention=True), "not causal"),
+        (lambda: tiny("bamba", time_step_limit=(0.0, 0.1)), "depend on the schedule"),
         (lambda: tiny(**rope("longrope", short_factor=[1] * 4, long_factor=[2] * 4)), "LongRoPE"),
         (lambda: tiny(is_causal=False), "not causal"),
         (lambda: tiny().base_model, "no language head"),

@@ -24,17 +24,62 @@ LLAMA = {
 GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 256}
 VOCAB = 12
 
+WINDOWS = ["sliding_attention", "sliding_attention", "full_attention"]
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 6,
+}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2}
+SHARED = {**EXPERTS, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+GEMMA = {"num_hidden_layers": 3, "layer_types": WINDOWS, "sliding_window": 6}
+GROUPED = {
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA,
+    "bamba": {**MAMBA, "num_hidden_layers": 3, "attn_layer_indices": [1]},
+    "falcon_h1": {**MAMBA, "mamba_d_ssm": 32, "lm_head_multiplier": 0.5},
+    "granitemoehybrid": {
+        **MAMBA,
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 2,
+        "shared_intermediate_size": 8,
+        "logits_scaling": 2.0,
+    },
+    "jamba": {**EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "qwen3_next": {**DELTA, **SHARED},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": {**DELTA, **SHARED},
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 28}
 
-def tiny(kind="llama", **options):
-    """Its weights are large, so that a wrong slot or position moves the logits far."""
-    config = transformers.AutoConfig.for_model(
+
+def tiny_config(kind, **options):
+    if kind == "gemma3":
+        text, vision = tiny_config("gemma3_text", **options), {**VISION, "num_hidden_layers": 1}
+        return transformers.Gemma3Config(
+            text_config=text, vision_config=vision, mm_tokens_per_image=4, initializer_range=0.4
+        )
+    return transformers.AutoConfig.for_model(
         kind,
-        **{**(GPT2 if kind == "gpt2" else LLAMA), **options},
+        **{**(GPT2 if kind == "gpt2" else LLAMA), **GROUPED.get(kind, {}), **options},
         vocab_size=VOCAB,
         initializer_range=0.4,
         bos_token_id=None,
         eos_token_id=None,
+        pad_token_id=None,
     )
+
+
+def tiny(kind="llama", **options):
+    """Its weights are large, so that a wrong slot or position moves the logits far."""
+    config = tiny_config(kind, **options)
+    if kind == "gemma2":  # only the eager attention caps its scores
+        config._attn_implementation = "eager"
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
@@ -49,8 +94,8 @@ def pretrained(name):
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
-def poisoned(model, num_blocks, block_size):
-    runner = Runner(model, num_blocks, block_size)
+def poisoned(model, num_blocks, block_size, **options):
+    runner = Runner(model, num_blocks, block_size, **options)
     runner.pool.fill_(torch.nan)
     return runner
 
