@@ -98,9 +98,8 @@ class Caches:
                 f"{group.size:,} for {len(group.layers)} {group.kind} layers"
                 for group in self._layout.groups
             )
-            lines.append(
-                f"blocks count in units of {_in_units(self._layout.unit.nbytes)}: {groups}"
-            )
+            unit = _in_units(self._layout.unit.nbytes)
+            lines.append(f"blocks count in units of {unit}; a group's block takes {groups}")
         for name, tier in self.settings().get("tiers", {}).items():
             codec = "unquantized" if tier["codec"] == "none" else f"in {tier['codec']}"
             lines.append(

@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from operator import itemgetter
 
-import numpy as np
-
 import kvcore
 from kvcore.storage.route import DEVICE
 from kvcore.storage.storage import Storage
@@ -122,15 +120,12 @@ class Mover:
 
     def _hottest(self, tiers: list[str], room: int) -> list[int]:
         """The most recently used runs of these tiers, until they have `room` units or more."""
-        # Most of a window's blocks are never written. To choose too many only costs some writes.
-        windows = [g for g, group in enumerate(self.manager.groups) if group.kind == "window"]
         runs: list[tuple[int, ...]] = []
         for tier in tiers:
             found = self.manager.runs(tier, held=True)
             ages = found.age.astype(int)
             ages[len(self.manager.runs(tier)) :] = -1  # the held, however long ago they were taken
-            sizes = np.where(np.isin(found.group, windows), 0, found.units)
-            columns = (ages, found.handle, found.group, sizes)
+            columns = (ages, found.handle, found.group, found.units)
             runs += reversed(list(zip(*(column.tolist() for column in columns), strict=True)))
         chosen: dict[int, None] = {}
         counted: set[tuple[int, int]] = set()

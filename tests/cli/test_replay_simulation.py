@@ -123,7 +123,7 @@ def test_window_layers_let_a_prompt_fit_that_full_layers_would_not():
     result = json.loads(gemma(*arguments, "--json").stdout)
     assert (result["too_big"], result["hit_tokens"], result["block_bytes"]) == (0, 7984, 2**20)
     assert [(g["kind"], g["size"]) for g in result["groups"]] == [("full", 1), ("window", 5)]
-    assert "units of 1.00 MiB: 1 for 8 full layers, 5 for 40 window" in gemma(*arguments).stdout
+    assert "MiB; a group's block takes 1 for 8 full layers, 5 for 40" in gemma(*arguments).stdout
 
 
 @pytest.mark.parametrize(
