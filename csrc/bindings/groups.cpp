@@ -71,6 +71,9 @@ you write any target. No step may be open, and no transfer may use the device.)"
   cls.def_property_readonly(
       "groups", [](const Manager& manager) { return manager.groups; }, "The layer groups.");
   cls.def_property_readonly(
+      "usable", [](Manager& manager) { return manager.stats().usable; },
+      "The most that a `footprint` may be: `capacity`, less what pins may take.");
+  cls.def_property_readonly(
       "slab_size", [](Manager& manager) { return manager.stats().slab_size; },
       "The least common multiple of the groups' sizes. A slab serves one group at a time.");
 }

@@ -151,6 +151,10 @@ void Core::roll_back(const Rollback& rollback) noexcept {
   for (Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {
     row->voided |= row->end > rollback.limit;
   }
+  if (rollback.computed == 0 && seq.computed > 0 && !lanes_.are_plain()) {
+    seq.reserved = 0;  // its blocks go to the cache, for resume()
+    value(seq.tables);
+  }
   seq.computed = rollback.computed;
   seq.scheduled = rollback.frontier - rollback.computed;
   cut(seq, blocks_for(rollback.frontier));

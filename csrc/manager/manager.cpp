@@ -95,6 +95,7 @@ Stats Core::stats() const noexcept {
   stats.cached = cached_in(kDevice);
   stats.free = available() - stats.cached;
   stats.num_blocks = num_blocks_;
+  stats.usable = usable(capacity_);
   stats.slab_size = tiers_[kDevice].slab_size;
   for (std::uint32_t group = 0; lanes_.groups() > 1 && group < lanes_.groups(); ++group) {
     stats.stranded +=

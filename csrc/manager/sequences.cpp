@@ -185,7 +185,6 @@ void Core::truncate(Sequence& seq, std::uint32_t length) {
   seq.reserved = 0;
   cancel_load(seq);
   if (seq.away && length <= seq.away->fragment_end) drop_fragment(seq);
-  if (rollback.computed == 0) value(seq.tables);
   roll_back(rollback);
   seq.tokens.truncate(length);
   if (seq.marks.truncate(length)) {
@@ -232,7 +231,6 @@ void Core::release(SequenceId id) {
   Sequence& seq = at(id);
   const Rollback rollback = prepare_rollback(seq, 0, 0);
   note_release(seq);
-  value(seq.tables);
   cancel_load(seq);
   drop_fragment(seq);
   seq.tokens = {};  // first, so that its last run inherits the storage and need not copy

@@ -55,7 +55,10 @@ class GroupDriver(TierDriver):
 
     def truncate(self):
         for seq in self.some_of(self.seqs, 1):
-            seq.real.truncate(len(seq.real) - self.pick(0, len(seq.real) - 1) // self.pick(1, 3))
+            real, resumed = seq.real, self.manager.stats().resumed_tokens
+            real.truncate(len(real) - self.pick(0, len(real) - 1) // self.pick(1, 3))
+            if self.manager.stats().resumed_tokens > resumed:
+                seq.weights = self.weights_of(seq.options)
 
     def add_row(self, current, seq, count):
         real = seq.real
@@ -67,16 +70,12 @@ class GroupDriver(TierDriver):
             super().add_row(current, seq, count + len(drafts))
         except kvcore.CapacityError:
             assert count + len(drafts) > 1
-            assert drafts or self.manager.footprint(len(real), count) > self.room()
+            assert drafts or self.manager.footprint(len(real), count) > self.manager.usable
             assert self.observe() == before
             self.seen["row too large"] += 1
         for row, tokens in current.rows[rows:]:
             row.drafts = drafts
             tokens += drafts
-
-    def room(self):
-        pinned = self.limits["pin_budget"]
-        return self.blocks - (pinned and pinned + (self.manager.slab_size - 1) * len(self.groups))
 
     def sample(self, seq, tokens):
         accepted = seq.drafts[: self.pick(0, len(seq.drafts))]

@@ -156,6 +156,21 @@ def test_an_aborted_row_may_have_written_over_its_state_so_a_checkpoint_takes_it
     assert (seq.computed, manager.resume(seq), seq.computed) == (0, 16, 16)
 
 
+def test_falling_to_zero_ends_a_reservation_whose_blocks_others_may_share():
+    manager = kvcore.BlockManager(16, 2, groups=[FULL, STATE])
+    seq, step = manager.admit(range(5), store=False), manager.step()
+    manager.reserve(seq, 8)
+    step.add(seq, 4)
+    step.commit()
+    fork = manager.fork(seq)
+    step.add(fork, 1)
+    step.commit()
+    step.add(seq, 1)
+    step.abort()
+    assert (seq.computed, sizes(seq), fork.computed) == (0, [0, 0], 5)
+    manager.check()
+
+
 def test_truncating_behind_a_window_keeps_what_the_cache_still_has():
     manager = kvcore.BlockManager(32, 4, groups=[FULL, WINDOW])
     seq = compute(manager, manager.admit(range(42)))

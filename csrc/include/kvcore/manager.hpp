@@ -120,6 +120,7 @@ struct Stats {
   std::uint64_t stranded = 0;  // not held, but in a slab with held blocks, so only for their group
   std::uint64_t num_blocks = 0;
   std::uint64_t slab_size = 0;
+  std::uint64_t usable = 0;      // what sequences can count on, whatever is pinned
   std::uint64_t max_tokens = 0;  // in a sequence
   // Objects now.
   std::uint64_t sequences = 0;
