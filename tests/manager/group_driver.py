@@ -182,7 +182,7 @@ class GroupDriver(TierDriver):
                 others = [other.real for other in self.seqs]
                 self.manager.reclaim(self.blocks, [real for real in others if real is not seq.real])
                 self.drain()
-                self.manager.compact()
+                self.compact()
                 assert step.add(seq.real, 1) == 0
                 step.abort()
 
