@@ -43,8 +43,10 @@ class Packing:
     def pack(self) -> None:
         """No batch may be open."""
         manager, mover = self.manager, self.mover
-        while mover is not None and manager.stats().tiers["device"].transfers and mover.wait():
-            pass
+        # A blocking transfer reads blocks that it no longer holds.
+        while mover is not None and (manager.blocking or manager.stats().tiers["device"].transfers):
+            if not mover.wait():
+                break
         self.wanted = False
         copies = manager.compact()
         self._left = manager.stats().stranded

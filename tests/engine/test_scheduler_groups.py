@@ -189,6 +189,28 @@ def test_stranded_memory_is_packed_and_no_kv_is_lost(depth):
     assert toy.scheduler.counters.compactions > 0 and toy.scheduler.counters.preemptions > 0
 
 
+def test_packing_waits_for_the_write_down_of_a_victim():
+    groups = [Group(), Group("window", 3, window=4, sinks=1), Group()]
+    manager = tight(groups, 3, 23, tiers=[kvcore.Tier("host", 300)])
+    toy = GroupToy(manager, mover=ToyMover(manager, delay=1))
+    toy.scheduler.submit(Job([1] * 7, 12))
+    toy.tick()
+    manager.reclaim(manager.capacity, [toy.scheduler.running[0].seq])
+    assert manager.blocking
+    toy.scheduler._packing.pack()
+    assert not manager.blocking and toy.scheduler.counters.compactions == 1
+
+
+def test_with_a_history_a_long_answer_keeps_few_tokens():
+    manager = kvcore.BlockManager(4, 4, groups=[Group("window", window=5, sinks=1)], history=8)
+    scheduler, job, longest = Scheduler(manager), Job([1] * 30, 2000), 0
+    scheduler.submit(job)
+    while batch := scheduler.plan():
+        longest = max(longest, len(job.seq))
+        scheduler.commit(batch, [[2]])
+    assert len(job.output) == 2000 and longest < 200 and not job.rebuilt
+
+
 def test_a_runner_without_kv_needs_no_hook():
     scheduler = Scheduler(tight(HYBRID, 2, 39, slabs=8))
     jobs = crowd(scheduler)
