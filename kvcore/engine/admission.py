@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import kvcore
-from kvcore.engine.fit import blocks_held, blocks_needed, longest_row, usable_blocks
+from kvcore.engine.fit import blocks_held, blocks_needed, longest_row
 from kvcore.engine.job import Job
 from kvcore.engine.movers import TransferRunner
 from kvcore.engine.packing import Packing
@@ -92,7 +92,7 @@ class Admission:
     def _must_run_alone(self, job: Job) -> bool:
         """A prune copies the blocks that others hold too. Might the pool lack room for that?"""
         manager = self.manager
-        return job.pruner is not None and 2 * blocks_needed(manager, job) > usable_blocks(manager)
+        return job.pruner is not None and 2 * blocks_needed(manager, job) > manager.usable
 
     def _is_about_to_hit(self, job: Job) -> bool:
         """Is its next block being computed for another prompt? Then it is better to wait a step."""

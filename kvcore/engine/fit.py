@@ -35,10 +35,6 @@ def blocks_useful(manager: kvcore.BlockManager, job: Job, drafts: int = 0) -> in
     return _peak(manager, job.most_kept, job.most_kept, min(drafts, job.max_tokens))
 
 
-def usable_blocks(manager: kvcore.BlockManager) -> int:
-    return manager.capacity if has_groups(manager) else manager.max_tokens // manager.block_size
-
-
 def check_fit(manager: kvcore.BlockManager, job: Job, blocks: int) -> None:
     """Raises `CapacityError` if the job could outgrow a pool of this kind with so many blocks."""
     if (needed := blocks_needed(manager, job)) <= blocks:
@@ -70,9 +66,9 @@ def longest_row(manager: kvcore.BlockManager, seq: kvcore.Sequence, count: int) 
         end = computed + scheduled + count
         return _peak(manager, max(end, known), scheduled + count, max(0, end - known))
 
-    if peak(count) <= manager.capacity:
+    if peak(count) <= manager.usable:
         return count
-    return bisect_right(range(1, count), manager.capacity, key=peak)
+    return bisect_right(range(1, count), manager.usable, key=peak)
 
 
 def _peak(manager: kvcore.BlockManager, length: int, count: int, unknown: int) -> int:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.engine.admission import Admission
 from kvcore.engine.budgets import Budgets
-from kvcore.engine.fit import check_fit, has_groups, longest_row, usable_blocks
+from kvcore.engine.fit import check_fit, has_groups, longest_row
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.movers import TransferRunner
 from kvcore.engine.packing import Packing, Repack
@@ -101,7 +101,7 @@ class Scheduler:
             job.context.check(manager.block_size)
             if self._budgets is None:
                 raise kvcore.ArgumentError("a context policy moves KV; give the scheduler compact=")
-        check_fit(manager, job, usable_blocks(manager))
+        check_fit(manager, job, manager.usable)
         if job.context is not None and job.most_kept < job.longest:
             job.pruner = Pruner(job.context)
             job.unfed = max(0, len(job.prompt) - job.most_kept)

@@ -247,6 +247,14 @@ def test_a_prompt_far_longer_than_a_pool_of_windows_is_computed_in_chunks_that_f
     assert 150 / 24 < toy.scheduler.counters.steps - 4 <= 150 / 8
 
 
+def test_a_chunk_leaves_the_room_that_pins_may_take():
+    manager = kvcore.BlockManager(8, 4, groups=[Group("window", window=8)], pin_budget=3)
+    toy = GroupToy(manager)
+    toy.scheduler.submit(job := Job([1, 2, 3] * 20, 5))
+    toy.drain()
+    assert job.output == answer(job.prompt, 5)
+
+
 def test_no_job_starts_before_there_is_room_for_its_state():
     toy = GroupToy(kvcore.BlockManager(3, 16, groups=[Group("recurrent")]))
     for token in range(6):
