@@ -254,7 +254,7 @@ class Scheduler:
 
     def _add_rows(self, batch: Batch, jobs: list[Job]) -> bool:
         """Returns whether all of them were served, with some of the token budget left."""
-        budget = self.token_budget - sum(batch.counts)
+        budget, grouped = self.token_budget - sum(batch.counts), self._grouped
         rows: dict[Job, int] = {}
         for job in jobs if self.mover is None else [job for job in jobs if not job.seq.loading]:
             if budget == 0:
@@ -269,7 +269,7 @@ class Scheduler:
                 count += len(batch.drafts[job])
             if job.pruner is not None:
                 count = min(count, job.pruner.policy.budget - job.seq.computed)
-            if self._grouped and count:
+            if grouped and count:
                 count = longest_row(self.manager, job.seq, min(count, budget))
                 if job in batch.drafts:
                     batch.drafts[job] = batch.drafts[job][: max(0, count - 1)]
@@ -287,8 +287,9 @@ class Scheduler:
             if not job.hit_tokens_by_tier:
                 job.note_hits()
             if job.reached > 0:
-                end = job.seq.pruned + job.seq.computed + job.seq.scheduled
-                self.counters.recomputed_tokens += max(0, min(end, job.reached) - (end - count))
+                start = job.seq.pruned + job.seq.computed + job.seq.scheduled - count
+                if start < job.reached:
+                    self.counters.recomputed_tokens += min(count, job.reached - start)
             job.awaited += pending == 0
             batch.samples.append(pending == 0)
         batch.jobs += rows
