@@ -21,6 +21,7 @@ from kvcore.errors import (
 )
 from kvcore.group import Group
 from kvcore.results import (
+    CacheEvent,
     Events,
     FlashInferTables,
     GroupStats,
@@ -41,6 +42,7 @@ __all__ = [
     "ArgumentTypeError",
     "BlockAllocator",
     "BlockManager",
+    "CacheEvent",
     "CapacityError",
     "Error",
     "Events",

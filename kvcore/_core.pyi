@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from kvcore._hot import Sequence, Step
 from kvcore.group import Group
-from kvcore.results import Match, Pruned, Runs, Stats
+from kvcore.results import CacheEvent, Match, Pruned, Runs, Stats
 from kvcore.retention import Retention
 from kvcore.tier import Tier
 
@@ -40,6 +40,7 @@ class BlockManager:
         pin_budget: _Integer = 0,
         quota: float | None = None,
         quotas: Mapping[Any, float] | None = None,
+        events: _Integer = 0,
         clock: Callable[[], float] | None = None,
         hash_bits: int = 32,
     ) -> None: ...
@@ -124,7 +125,20 @@ class BlockManager:
         codec: str = "none",
         fidelity: str = "exact",
         group: _Integer = 0,
+        *,
+        evict: bool = False,
     ) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
+    def marks(
+        self,
+        length: _Integer,
+        *,
+        salt: _Label | None = None,
+        adapter: _Label | None = None,
+        media: _Media = (),
+    ) -> dict[int, bytes]: ...
+    def clear(self, tier: str) -> None: ...
+    def events(self) -> list[CacheEvent]: ...
+    def snapshot(self) -> list[CacheEvent]: ...
     @property
     def groups(self) -> tuple[Group, ...]: ...
     @property

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from kvcore.errors import ArgumentError
 
@@ -117,6 +119,25 @@ class Events:
         return len(self.id)
 
 
+@dataclass(slots=True, eq=False)
+class CacheEvent:
+    """A change in which prefixes a cache has. A move is a "stored" and then a "removed"."""
+
+    kind: Literal["stored", "removed", "cleared", "overflow"]
+    tier: str = "device"
+    hashes: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    """Of consecutive blocks. Each stands for the scope and the whole prefix, and is never 0."""
+    parent: int = 0
+    """The hash of the block before them, or 0. This and the following are only for "stored"."""
+    start: int = 0
+    """How many blocks come before them."""
+    tokens: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+    salt: str | bytes | int | None = None
+    adapter: str | bytes | int | None = None
+    media: tuple[tuple[int, int, str | bytes | int], ...] = ()
+    """Those that begin in its first block. None begins in another."""
+
+
 @dataclass(slots=True)
 class TierStats:
     """A tier's counters, in blocks. `capacity` and `free` are in its default codec."""
@@ -176,6 +197,7 @@ class Stats:
     """By how much trimming has lowered the victims' `computed`."""
     copied_blocks: int
     resets: int
+    event_overflows: int
     policy_errors: int
     """Times that a Python eviction policy raised or returned nonsense."""
     tiers: dict[str, TierStats]

@@ -19,7 +19,8 @@ class Tier:
     size: int
     """In any unit: blocks by default, or bytes if `codecs` is in bytes."""
     codecs: Mapping[str, int] = field(default_factory=lambda: {"none": 1})
-    """The size of a block of size 1 in each codec. The first is the default. All but "none" are lossy."""
+    """The size, in each codec, of a block of size 1. The first is the default. All but "none" are
+    lossy."""
     _: KW_ONLY
     domains: int = 1
     spill: bool = True

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 CPP = ["include", "containers", "alloc", "index", "manager", "kernels", "bindings"]
-PYTHON = ["policy", "storage", "engine", "replay", "cli"]
+PYTHON = ["policy", "storage", "cluster", "engine", "replay", "cli"]
 
 
 def includes(path):

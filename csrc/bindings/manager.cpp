@@ -50,7 +50,7 @@ std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
                                    py::handle tiers, py::handle domains, py::handle max_replicas,
                                    py::handle replica_budget, py::handle eviction,
                                    py::handle pin_budget, py::handle quota, py::handle quotas,
-                                   py::handle clock, py::handle hash_bits) {
+                                   py::handle events, py::handle clock, py::handle hash_bits) {
   if (!py::isinstance<py::iterable>(tiers)) fail_type("tiers", "a list of kvcore.Tier", tiers);
   const py::tuple given(py::reinterpret_borrow<py::object>(tiers));
   const py::tuple layers = list_groups(groups);
@@ -64,7 +64,8 @@ std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
                          .domains = read_count(domains, "domains"),
                          .max_replicas = read_limit(max_replicas, "max_replicas"),
                          .replica_budget = read_limit(replica_budget, "replica_budget"),
-                         .pin_budget = read_count(pin_budget, "pin_budget")};
+                         .pin_budget = read_count(pin_budget, "pin_budget"),
+                         .events = read_count(events, "events")};
   const std::shared_ptr<PythonScorer> scorer = read_eviction(eviction, quota, quotas, options);
   options.scorer = scorer;
   const auto own_clock = std::make_shared<py::object>(py::reinterpret_borrow<py::object>(clock));
@@ -205,7 +206,7 @@ py::object stats(Manager& manager) {
       now.capacity, now.free, now.cached, now.held, now.stranded, now.sequences, now.runs,
       now.transfers, now.replica_blocks, now.pinned_blocks, now.admitted, now.prompt_tokens,
       now.hit_tokens, now.resumed_tokens, now.evicted_blocks, now.trimmed_blocks,
-      now.trimmed_tokens, now.copied_blocks, now.resets,
+      now.trimmed_tokens, now.copied_blocks, now.resets, now.event_overflows,
       manager.scorer ? manager.scorer->errors : 0, by_tier(manager, tiers), groups);
 }
 
@@ -233,8 +234,8 @@ missing blocks, has changed nothing.)");
       py::arg("history") = py::none(), py::arg("tiers") = py::tuple(), py::arg("domains") = 1,
       py::arg("max_replicas") = 1, py::arg("replica_budget") = 0, py::arg("eviction") = "lru",
       py::arg("pin_budget") = 0, py::arg("quota") = py::none(), py::arg("quotas") = py::none(),
-      py::arg("clock") = py::none(), py::arg("hash_bits") = 32,
-      R"(__init__(self, num_blocks, block_size=16, *, null_block=False, groups=None, history=None, tiers=(), domains=1, max_replicas=1, replica_budget=0, eviction="lru", pin_budget=0, quota=None, quotas=None, clock=None, hash_bits=32)
+      py::arg("events") = 0, py::arg("clock") = py::none(), py::arg("hash_bits") = 32,
+      R"(__init__(self, num_blocks, block_size=16, *, null_block=False, groups=None, history=None, tiers=(), domains=1, max_replicas=1, replica_budget=0, eviction="lru", pin_budget=0, quota=None, quotas=None, events=0, clock=None, hash_bits=32)
 --
 
 A pool of blocks 0 to `num_blocks - 1`, of `block_size` tokens each.
@@ -249,8 +250,11 @@ full group, a sequence keeps the ids of only its first `history` tokens and of t
 `eviction` is "lru", "lfu", "slru", "adaptive" or a `kvcore.policy.Eviction`. Pins may hold
 `pin_budget` blocks, which no sequence can count on. A tenant (a salt) that has more than its share
 of a tier, `quotas[salt]` or else `quota`, loses its blocks first. `clock()` gives the seconds for
-durations. `hash_bits` below 32 forces hash collisions in tests; they cost time, never a wrong hit.)");
+durations. `hash_bits` below 32 forces hash collisions in tests; they cost time, never a wrong hit.
 
+With `events`, it records what is stored and removed, and up to that many blocks may queue up.)");
+
+  bind_events(cls);
   bind_groups(cls);
   bind_tiers(cls);
   bind_keeping(module, cls);

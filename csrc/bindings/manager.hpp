@@ -61,6 +61,10 @@ py::dict by_tier(const BlockManager& manager, const Values& values) {
   return named;
 }
 
+// events.cpp
+py::dict to_marks(std::span<const Prefix::Mark> marks);
+void bind_events(py::class_<Manager>& cls);
+
 // groups.cpp
 py::tuple list_groups(py::handle groups);
 std::vector<GroupOptions> read_groups(const py::tuple& groups);

@@ -77,13 +77,14 @@ py::object prefetch(py::handle /*self*/, Manager& manager, py::handle tokens, py
 }
 
 py::tuple restore(Manager& manager, py::handle tier_name, py::handle tokens, py::handle marks,
-                  py::handle start, py::handle codec, py::handle fidelity, py::handle group) {
+                  py::handle start, py::handle codec, py::handle fidelity, py::handle group,
+                  py::handle evict) {
   const std::uint32_t tier = read_tier(manager, tier_name);
   const auto level = static_cast<Fidelity>(read_choice(
       fidelity, "fidelity", kFidelities.size(), [](std::size_t i) { return kFidelities.at(i); }));
-  const Location at =
-      manager.restore(tier, read_codec(manager, tier, codec), level, read_prefix(tokens, marks),
-                      read_count(start, "start"), read_count(group, "group"));
+  const Location at = manager.restore(tier, read_codec(manager, tier, codec), level,
+                                      read_prefix(tokens, marks), read_count(start, "start"),
+                                      read_count(group, "group"), read_flag(evict, "evict"));
   return py::make_tuple(to_array(at.blocks), to_array(at.offsets));
 }
 
@@ -200,16 +201,24 @@ Returns the blocks. Replicas that nobody holds are the first to be evicted.)");
 
   def_fast<kPrefetch, prefetch>(cls);
 
-  cls.def("restore", &restore, py::arg("tier"), py::arg("tokens"), py::arg("marks"),
-          py::arg("start"), py::arg("codec") = "none", py::arg("fidelity") = "exact",
-          py::arg("group") = 0,
-          R"(restore(self, tier, tokens, marks, start, codec="none", fidelity="exact", group=0)
+  cls.def(
+      "restore", &restore, py::arg("tier"), py::arg("tokens"), py::arg("marks"), py::arg("start"),
+      py::arg("codec") = "none", py::arg("fidelity") = "exact", py::arg("group") = 0, py::kw_only(),
+      py::arg("evict") = false,
+      R"(restore(self, tier, tokens, marks, start, codec="none", fidelity="exact", group=0, *, evict=False)
 --
 
-After a restart: `tier` has this prefix's blocks from `start` on, as a `Transfer` described them.
+`tier` has this prefix's blocks from `start` on, from before a restart or from another process.
 
-Returns their new block ids and offsets; -1 for one that the tier has already or has no free room
-for. Later calls count as more recently used.)");
+Returns their new block ids and offsets; -1 for one that the tier has already or has no room for. It
+makes room only with `evict`. Later calls count as more recently used.)");
+
+  cls.def(
+      "clear", [](Manager& manager, py::handle tier) { manager.clear(read_tier(manager, tier)); },
+      py::arg("tier"), R"(clear(self, tier)
+--
+
+Forgets what a lower tier has, except the blocks that a transfer is using.)");
 
   cls.def_property_readonly(
       "tiers", [](const Manager& manager) { return manager.tiers; }, "The tiers below the device.");

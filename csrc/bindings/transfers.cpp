@@ -91,13 +91,6 @@ py::array_t<std::int32_t> spans(const Ticket& self) {
   return array;
 }
 
-py::dict marks(const Ticket& self) {
-  py::dict texts;
-  for (const auto& [position, text] : self.prefix.marks)
-    texts[py::int_(position)] = py::bytes(text);
-  return texts;
-}
-
 std::string describe(const Ticket& self) {
   return compose("<Transfer: ", self.kind_name(), " ", self.source.blocks.size(), " blocks from ",
                  tier_name(self.manager, self.source.tier),
@@ -142,7 +135,7 @@ before that counts as failed, so keep it for as long as its bytes are moving.)")
       "tokens", [](const Ticket& self) { return to_array(self.prefix.tokens); },
       "For a persistent target: the sequence's tokens, from its first to the transfer's last.");
   cls.def_property_readonly(
-      "marks", &marks,
+      "marks", [](const Ticket& self) { return to_marks(self.prefix.marks); },
       "For a persistent target: the encoded scope, by the block it takes effect on.");
   cls.def(
       "finish",

@@ -58,6 +58,8 @@ void Tree::check_notes(RunId id, const Run& run) const {
   }
   audit(run.priority == priority, "run ", id, " has a priority that nobody claimed");
   if (run.notes) notebook_.check(id);
+  audit(!notebook_.announcer().is_on() || run.notes->announced == presence(id),
+        "the events are wrong about run ", id);
 }
 
 void Tree::check(const Tally& holds, const Tally& anchors, const Tally& pins,

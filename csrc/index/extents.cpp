@@ -26,6 +26,8 @@ void Tree::attach(Extent&& extent) noexcept {
 void Tree::attach(std::span<Extent> extents) {
   extents_.reserve(static_cast<std::uint32_t>(extents.size()));
   for (Extent& extent : extents) attach(std::move(extent));
+  std::for_each(extents.rbegin(), extents.rend(),
+                [this](const Extent& each) { announce(each.run); });
 }
 
 // Frees the extents that another has made needless. That one stays, and so does the run.
@@ -102,6 +104,7 @@ void Tree::land(const Stretch& target, std::uint32_t arrived) noexcept {
     const bool is_kept = runs_[run].begin < arrived && runs_[run].epoch == epoch_;
     extents_[id].traits.state = runs_[run].begin < arrived ? State::kReady : State::kFailed;
     extents_[id].traits.origin = kDevice;
+    announce(run);
     unanchor(id);
     if (!is_kept) return;
     sweep(run);
@@ -110,9 +113,11 @@ void Tree::land(const Stretch& target, std::uint32_t arrived) noexcept {
 }
 
 void Tree::spoil(const Stretch& anchored, std::uint32_t from) noexcept {
-  for_each_run(
-      {.run = anchored.range.run, .begin = from, .end = anchored.range.end},
-      [&](RunId run) { extents_[extent_on(run, anchored.path())].traits.state = State::kFailed; });
+  for_each_run({.run = anchored.range.run, .begin = from, .end = anchored.range.end},
+               [&](RunId run) {
+                 extents_[extent_on(run, anchored.path())].traits.state = State::kFailed;
+                 announce(run);
+               });
 }
 
 void Tree::await(Hold hold, Path path, Awaited awaited) noexcept {
@@ -156,6 +161,7 @@ void Tree::detach(ExtentId id) noexcept {
   if (notebook_.is_open()) notebook_.count(run, traits.tier, -units(traits, run.length()));
   extents_.destroy(id);
   if (replica_blocks_ > 0) promote_replica(run_id);
+  announce(run_id);
 
   // The parent's turn may have come already.
   const RunId parent = run.parent;
@@ -194,6 +200,7 @@ void Tree::cut_tail(ExtentId id, std::uint32_t count) noexcept {
   Extent& extent = extents_[id];
   Run& run = runs_[extent.run];
   if (notebook_.is_open()) {
+    notebook_.announcer().shorten(extent.run, run.end - count);
     notebook_.evict(run, run.end - count, extent.traits.tier);
     notebook_.count(run, extent.traits.tier, -units(extent.traits, count));
   }
@@ -260,10 +267,15 @@ void Tree::evict(std::span<BlockId> out) noexcept {
 }
 
 void Tree::reset() noexcept {
-  extents_.for_each([this](ExtentId id, const Extent& extent) {
-    if (extent.is_idle()) discard(id);
-  });
   ++epoch_;
+  if (notebook_.announcer().is_on()) notebook_.announcer().clear();
+  clear(kAny);
+}
+
+void Tree::clear(std::uint32_t tier) noexcept {
+  extents_.for_each([&](ExtentId id, const Extent& extent) {
+    if (extent.is_idle() && (tier == kAny || extent.traits.tier == tier)) discard(id);
+  });
 }
 
 void Tree::forget(RunId fragment) noexcept {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "containers/fail.hpp"
 #include "containers/vectorised.hpp"
@@ -131,6 +132,36 @@ Owner owner_of(std::string_view mark) noexcept {
     return field;
   };
   return {.salt = take('s'), .adapter = take('a')};
+}
+
+void decode(std::string_view mark, Scope& scope) {
+  const auto take = [&mark](std::size_t size) {
+    const std::string_view bytes = mark.substr(0, size);
+    mark.remove_prefix(bytes.size());
+    return bytes;
+  };
+  const auto number = [&](std::size_t size) {
+    std::uint32_t value = 0;
+    for (unsigned shift = 0; const char byte : take(size)) {
+      value |= std::uint32_t{static_cast<unsigned char>(byte)} << std::exchange(shift, shift + 8);
+    }
+    return value;
+  };
+  while (!mark.empty()) {
+    const char kind = take(1)[0];
+    Media field;
+    if (kind == 'm') {
+      field.start = number(4);
+      field.end = number(4);
+    }
+    field.digest.type = static_cast<Label::Type>(std::min(number(1), 3U));
+    field.digest.value = take(number(4));
+    if (kind == 'm') {
+      scope.media.push_back(std::move(field));
+    } else {
+      (kind == 's' ? scope.salt : scope.adapter) = std::move(field.digest);
+    }
+  }
 }
 
 void copy_tokens(Tokens tokens, Token* target) {

@@ -70,6 +70,9 @@ struct Owner {
 };
 [[nodiscard]] Owner owner_of(std::string_view mark) noexcept;
 
+// Adds the fields of a mark to `scope`, as far as they are well formed.
+void decode(std::string_view mark, Scope& scope);
+
 // Throws if a token is negative. `target` may be null.
 void copy_tokens(Tokens tokens, Token* target);
 

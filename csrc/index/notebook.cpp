@@ -16,11 +16,12 @@ Notebook::Notebook(Pool<Run>& runs, Pool<Extent>& extents, const TreeOptions& op
     : runs_(runs),
       block_size_(options.block_size),
       quotas_(extents, options.capacities, options.quota, options.quotas),
+      announcer_(runs, options.block_size, options.events),
       adaptive_(options.eviction == Eviction::kAdaptive && !options.scored
                     ? std::make_unique<Adaptive>(runs, options.block_size, options.capacities)
                     : nullptr),
       has_journal_(options.scored),
-      has_ids_(has_journal_ || adaptive_),
+      has_ids_(has_journal_ || adaptive_ || announcer_.is_on()),
       is_open_(has_ids_ || quotas_.are_set()) {}
 
 Sum Notebook::sum_in(const Run& run, std::uint32_t from, std::uint32_t to) const noexcept {
@@ -39,7 +40,13 @@ void Notebook::add(Run& run, std::uint32_t clock) {
     notes.id = id_of(first);
     notes.sum = first + sum_in(run, run.begin + 1, run.end);
   }
+  if (announcer_.is_on() && run.parent == kRoot) {
+    const auto [salt, adapter] = owner_of(run.mark_text());
+    const std::string_view both = run.mark_text().substr(0, salt.size() + adapter.size());
+    if (!both.empty()) notes.owner = std::make_shared<const std::string>(both);
+  }
   if (run.parent != kRoot) {
+    notes.owner = runs_[run.parent].notes->owner;
     notes.tenant = runs_[run.parent].notes->tenant;
     if (notes.tenant != nullptr) ++notes.tenant->runs;
   } else if (quotas_.are_set() && !run.mark_text().starts_with(kFragmentMark)) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "index/adaptive.hpp"
+#include "index/announcer.hpp"
 #include "index/lanes.hpp"
 #include "index/quotas.hpp"
 #include "index/run.hpp"
@@ -24,19 +25,22 @@ struct TreeOptions {
   bool scored = false;  // a Scorer chooses, in place of `eviction`
   double quota = 1;
   std::vector<Quota> quotas;
+  std::uint64_t events = 0;  // blocks that may queue up; 0 records none
   std::vector<GroupOptions> groups = {{}};
   // If set, it is told of blocks that become idle or stop being so. It must not throw.
   std::function<void(const Traits&, Blocks, bool is_idle)> on_idle;
 };
 
-// Keeps each run's Notes in step with the tree, for the policies and quotas that need them, and the
-// journal that a Scorer reads. While it is closed, the tree does not call it.
+// Keeps each run's Notes in step with the tree, for the policies, quotas and events that need them,
+// and the journal that a Scorer reads. While it is closed, the tree does not call it.
 class Notebook {
  public:
   Notebook(Pool<Run>& runs, Pool<Extent>& extents, const TreeOptions& options);
 
   [[nodiscard]] bool is_open() const noexcept { return is_open_; }
   [[nodiscard]] Quotas& quotas() noexcept { return quotas_; }
+  [[nodiscard]] Announcer& announcer() noexcept { return announcer_; }
+  [[nodiscard]] const Announcer& announcer() const noexcept { return announcer_; }
   [[nodiscard]] Adaptive* adaptive() const noexcept { return adaptive_.get(); }
   [[nodiscard]] std::size_t events() const noexcept { return journal_.size(); }
   [[nodiscard]] std::vector<RunEvent> drain() noexcept { return std::exchange(journal_, {}); }
@@ -69,6 +73,7 @@ class Notebook {
   Pool<Run>& runs_;
   std::uint32_t block_size_;
   Quotas quotas_;
+  Announcer announcer_;
   std::unique_ptr<Adaptive> adaptive_;
   bool has_journal_;
   bool has_ids_;

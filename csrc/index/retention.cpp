@@ -178,6 +178,7 @@ std::uint64_t Tree::forget_below(const std::function<bool(RunId)>& is_top) {
       blocks += lanes_.units(group, runs_[id].length());
     });
   }
+  std::for_each(doomed.rbegin(), doomed.rend(), [this](RunId id) { announce(id); });
   for (const ExtentId id : idle) discard(id);
   return blocks;
 }

@@ -41,11 +41,13 @@ struct Wait {
   friend bool operator==(const Wait&, const Wait&) = default;
 };
 
-// What only policies, quotas and retention need to know of a run.
+// What only policies, quotas, events and retention need to know of a run.
 // Invariant: claims fall in priority as they rise in time; it has a timer if the first can expire.
 struct Notes {
-  std::uint64_t id = 0;  // of the prefix through its first block
-  Sum sum;               // of the prefix through its last
+  std::uint64_t id = 0;                      // of the prefix through its first block
+  Sum sum;                                   // of the prefix through its last
+  std::uint64_t announced = 0;               // bit t: events have said that tier t has it
+  std::shared_ptr<const std::string> owner;  // for events: the encoded salt and adapter, if any
   Tenant* tenant = nullptr;
   std::uint32_t inserted = 0;  // the tree's clock then
   std::uint32_t turn = 0;      // of the request that computed it

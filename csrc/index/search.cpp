@@ -206,6 +206,16 @@ bool Tree::is_useless(ExtentId id) const noexcept {
           (!extent.traits.replica && has_equal(id, extent.traits.tier)));
 }
 
+std::uint64_t Tree::presence(RunId id) const noexcept {
+  std::uint64_t tiers = 0;
+  for_each_extent(id, [&](ExtentId each) {
+    const Traits& traits = extents_[each].traits;
+    if (traits.group != lanes_[0].group || traits.state == State::kFailed) return;
+    tiers |= std::uint64_t{1} << traits.tier;
+  });
+  return runs_[id].epoch == epoch_ && !is_fragment(id) ? tiers : 0;
+}
+
 RunHandle Tree::handle(RunId run) const noexcept {
   return (RunHandle{runs_.handle<Handle<Run>>(run).generation} << 32U) | run;
 }

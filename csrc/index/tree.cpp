@@ -214,6 +214,7 @@ void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Trait
       extents_.reserve(1);
       hold.run = next != kNone ? next : add_run(hold.run, key, stop);
       attach({.blocks = std::move(ids), .run = hold.run, .holds = 1, .traits = traits});
+      announce(hold.run);
       if (next == kNone && is_reported(traits)) {
         notebook_.record(RunEvent::Type::kInserted, runs_[hold.run], kDevice);
       }
@@ -241,8 +242,20 @@ bool Tree::lengthen(RunId id, Key key, Blocks blocks, const Traits& traits) {
   if (notebook_.is_open()) {
     notebook_.count(run, kDevice, units(traits, count));
     notebook_.lengthen(run, run.end - count);
+    notebook_.announcer().lengthen(id, run.end - count);
   }
   return true;
+}
+
+Hold Tree::follow(Key key, std::uint32_t blocks) {
+  Hold path;
+  while (path.end < blocks) {
+    const RunId child = find_child(path.run, key);
+    if (child == kNone) break;
+    path.end = agreement(runs_[child], key, blocks);
+    path.run = split(child, path.end);
+  }
+  return path;
 }
 
 RunId Tree::descend(RunId parent, Key key, std::uint32_t end) {

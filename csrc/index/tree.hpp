@@ -97,6 +97,7 @@ class Tree {
   [[nodiscard]] const Extent& extent(ExtentId id) const noexcept { return extents_[id]; }
   [[nodiscard]] std::uint32_t pinned_blocks() const noexcept { return pinned_blocks_; }
   [[nodiscard]] Notebook& notebook() noexcept { return notebook_; }
+  [[nodiscard]] const Notebook& notebook() const noexcept { return notebook_; }
   void tick() noexcept { ++clock_; }
 
   // Calls `visit` with each run of `range`, from its tail upwards. It may destroy that run.
@@ -176,6 +177,9 @@ class Tree {
   // The same at both ends of a range, which it returns.
   Hold split(RunId run, std::uint32_t begin, std::uint32_t end);
 
+  // As much of the key's first `blocks` blocks as the tree has runs for, with extents or without.
+  Hold follow(Key key, std::uint32_t blocks);
+
   // Gives the tree the path's blocks from hold.end up to `end`, and extends `hold`, which may be
   // empty, over them. If it throws, `hold` covers those that it took.
   void publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits = {});
@@ -207,7 +211,7 @@ class Tree {
   void anchor(const Stretch& stretch) noexcept;
   void unanchor(const Stretch& stretch) noexcept;
 
-  // Adds them all to their runs, or throws and adds none.
+  // Adds them all to their runs, which come from the tail upwards, or throws and adds none.
   void attach(std::span<Extent> extents);
   // The end of a transfer, in place of unanchor(): its blocks before `arrived` are ready.
   void land(const Stretch& target, std::uint32_t arrived) noexcept;
@@ -234,7 +238,9 @@ class Tree {
 
   // Frees all cached blocks. Held ones are never found again, and are freed with their last hold.
   void reset() noexcept;
-  // The same for one fragment.
+  // Frees the idle extents of one tier, or of kAny.
+  void clear(std::uint32_t tier) noexcept;
+  // As reset(), for one fragment.
   void forget(RunId fragment) noexcept;
 
   // --- retention.cpp ---
@@ -294,6 +300,11 @@ class Tree {
   void hold(ExtentId id, bool is_hit) noexcept;
   void unanchor(ExtentId id) noexcept;
   void attach(Extent&& extent) noexcept;
+  // The tiers that events should have it in, a bit for each.
+  [[nodiscard]] std::uint64_t presence(RunId id) const noexcept;
+  void announce(RunId id) noexcept {
+    if (notebook_.announcer().is_on()) notebook_.announcer().update(id, presence(id));
+  }
   void sweep(RunId run) noexcept;
   void promote_replica(RunId run) noexcept;
   void cut_tail(ExtentId id, std::uint32_t count) noexcept;

@@ -79,6 +79,9 @@ class Core {
   void finish(TransferId id, std::uint32_t arrived);
   void release(TransferId id) noexcept;
 
+  // Throws if there are no events.
+  [[nodiscard]] Announcer& announcer();
+
   // keeping.cpp
   struct Round {
     std::vector<RunEvent> events;
@@ -111,7 +114,8 @@ class Core {
   std::uint64_t move(std::span<const RunHandle> runs, Migration::Order order);
   std::uint64_t prefetch(Tokens tokens, const AdmitOptions& options, std::uint32_t tier);
   Location restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity, const Prefix& prefix,
-                   std::uint32_t start, std::uint32_t group);
+                   std::uint32_t start, std::uint32_t group, bool evict);
+  void clear(std::uint32_t tier);
   [[nodiscard]] std::vector<TierStats> tier_stats() const;
 
   // check.cpp
@@ -270,6 +274,7 @@ class Core {
     return lanes_.are_plain() ? tree_.order().cached(tier) : tiers_[tier].units(&Arena::idle);
   }
   void check_group(std::uint32_t group) const;
+  void make_way(Key key, std::uint32_t start, std::uint32_t end, const Traits& traits);
   void survey(const Tree::Found& found, Match& match) const;
 
   // check.cpp

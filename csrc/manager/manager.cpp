@@ -28,6 +28,7 @@ TreeOptions tree_options(const ManagerOptions& options, std::vector<Tier>& tiers
                    .scored = options.scorer != nullptr,
                    .quota = options.quota,
                    .quotas = options.quotas,
+                   .events = options.events,
                    .groups = options.groups};
   if (!Lanes(options.groups, options.block_size).are_plain()) {
     tree.on_idle = [&tiers](const Traits& traits, Blocks blocks, bool is_idle) {
@@ -74,8 +75,18 @@ Core::Core(ManagerOptions options)
     fail(ErrorKind::kArgument,
          "history is for models without a full group, which keeps every token");
   }
+  if (options_.events > 0 && !lanes_[0].is_full()) {
+    fail(ErrorKind::kArgument, "events describe whole prefixes, which only a full group keeps");
+  }
   std::vector<BlockId> null_slab(options_.null_block ? arena_.per_slab(0) : 0);
   if (options_.null_block) arena_.allocate(null_slab);
+}
+
+Announcer& Core::announcer() {
+  if (options_.events == 0) {
+    fail(ErrorKind::kState, "this manager records no events; make it with events=BLOCKS");
+  }
+  return tree_.notebook().announcer();
 }
 
 std::vector<GroupStats> Core::group_stats() const {
@@ -94,6 +105,7 @@ Stats Core::stats() const noexcept {
   stats.capacity = capacity_;
   stats.cached = cached_in(kDevice);
   stats.free = available() - stats.cached;
+  stats.event_overflows = tree_.notebook().announcer().overflows();
   stats.num_blocks = num_blocks_;
   stats.usable = usable(capacity_);
   stats.slab_size = tiers_[kDevice].slab_size;
@@ -377,9 +389,24 @@ std::uint64_t BlockManager::prefetch(Tokens tokens, const AdmitOptions& options,
 }
 
 Location BlockManager::restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity,
-                               const Prefix& prefix, std::uint32_t start, std::uint32_t group) {
-  return Locked(*this)->restore(tier, codec, fidelity, prefix, start, group);
+                               const Prefix& prefix, std::uint32_t start, std::uint32_t group,
+                               bool evict) {
+  return Locked(*this)->restore(tier, codec, fidelity, prefix, start, group, evict);
 }
+
+std::vector<Prefix::Mark> BlockManager::marks(const Scope& scope, std::uint32_t length) const {
+  const Marks marks(scope, length, options().block_size);
+  const std::uint32_t end = length / options().block_size;
+  std::vector<Prefix::Mark> found;
+  for (std::uint32_t at = 0; at < end; at = marks.next_after(at, end)) {
+    if (!marks.at(at).empty()) found.push_back({at, std::string(marks.at(at))});
+  }
+  return found;
+}
+
+void BlockManager::clear(std::uint32_t tier) { Locked(*this)->clear(tier); }
+std::vector<CacheEvent> BlockManager::events() { return Locked(*this)->announcer().drain(); }
+std::vector<CacheEvent> BlockManager::snapshot() { return Locked(*this)->announcer().snapshot(); }
 
 Pinned BlockManager::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
   if (ttl != kForever) state_->is_timed = true;

@@ -161,8 +161,34 @@ std::uint64_t Core::prefetch(Tokens tokens, const AdmitOptions& options, std::ui
   return planned;
 }
 
+// Frees room in a tier for those of a key's blocks [start, end) that it lacks, and spares the
+// others.
+void Core::make_way(Key key, std::uint32_t start, std::uint32_t end, const Traits& traits) {
+  const Want there{.first_tier = traits.tier,
+                   .last_tier = traits.tier,
+                   .state = State::kArriving,
+                   .group = traits.group};
+  Anchors anchors(tree_);
+  std::uint32_t lacking = end - start;
+  tree_.for_each_run(tree_.follow(key, end), [&](RunId id) {
+    const ExtentId extent = tree_.choose(id, there);
+    if (extent == kNone) return;
+    anchors.add(extent);
+    lacking -= std::max(tree_.run(id).end, start) - std::max(tree_.run(id).begin, start);
+  });
+  std::vector<BlockId> blocks(lacking);
+  blocks.resize(migration_.take(blocks, traits, kAny));
+  tiers_[traits.tier].arena.free(blocks, tiers_[traits.tier].class_of(traits));
+}
+
+void Core::clear(std::uint32_t tier) {
+  check_place(tier);
+  if (tier == kDevice) fail(ErrorKind::kArgument, "only a lower tier can be cleared; see reset()");
+  tree_.clear(tier);
+}
+
 Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity fidelity,
-                       const Prefix& prefix, std::uint32_t start, std::uint32_t group) {
+                       const Prefix& prefix, std::uint32_t start, std::uint32_t group, bool evict) {
   check_group(group);
   if (codec == kAny) codec = 0;
   check_place(tier_number, codec);
@@ -188,6 +214,7 @@ Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity 
   Location at{tier_number, codec, std::vector<BlockId>(end - start, -1),
               std::vector<std::uint64_t>(end - start, UINT64_MAX)};
 
+  if (evict) make_way({prefix.tokens.data(), marks}, start, end, traits);
   RunId run = kRoot;
   std::span<BlockId> taken;
   try {

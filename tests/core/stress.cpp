@@ -152,7 +152,11 @@ class Caller {
         .retention = Retention{.ranges = {{0, below(8), claim}}},
         .kind = "a name too long to be stored in place"};
     const std::uint32_t size = manager_.options().num_blocks - below(4);
-    switch (below(8)) {
+    switch (below(9)) {
+      case 8:
+        return [this] {
+          if (manager_.options().events > 0) static_cast<void>(manager_.snapshot());
+        };
       case 0:
         return [=, this] { static_cast<void>(manager_.pin(tokens, {}, 5)); };
       case 1:
@@ -225,6 +229,7 @@ void a_call_that_runs_out_of_memory_changes_nothing() {
     if (seed % 5 > 0) {
       plain.eviction = static_cast<Eviction>((seed % 5) - 1);
       plain.pin_budget = 3;
+      plain.events = seed < 600 ? seed % 2 * 1000 : 0;
       plain.quota = seed % 7 < 3 ? 0.4 : 1;
     }
     const ManagerOptions options = seed % 3 == 0 ? plain : with_tiers(plain, seed % 3);

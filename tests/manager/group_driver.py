@@ -190,5 +190,5 @@ class GroupDriver(TierDriver):
 GROUP_ACTIONS = {
     getattr(GroupDriver, action.__name__): weight
     for action, weight in TIER_ACTIONS.items()
-    if action.__name__ not in ("prune", "resize", "replicate")
+    if action.__name__ not in ("prune", "resize", "replicate", "discover")
 } | {GroupDriver.add: 12, GroupDriver.commit: 12, GroupDriver.compact: 2, GroupDriver.fork: 2}

@@ -92,6 +92,7 @@ def test_long_seeded_walks_through_tiers_keep_every_byte_and_reach_the_hard_case
         *("scored", "nonsense", "pin expired", "over the pin budget"),
         *("dropped a scope", "dropped a prefix", "grew", "shrank with copies"),
         *("pruned with copies", "no room to prune"),
+        *("discovered", "event overflow", "event in a hole"),
         "blocking",
         "derived",
         "failed",

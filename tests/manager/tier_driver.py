@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from mirror import Mirror
 from picker import Picker
 
 import kvcore
@@ -109,6 +110,8 @@ class TierDriver(Picker):
         self.limits |= {"pin_budget": pick(0, 1) * self.blocks // 4}
         self.limits |= self.one_of([{}, {}, {"quota": 0.5}, {"quotas": {"a": 0.2, None: 0.7}}])
         self.eviction = self.one_of(["lru", "lfu", "slru", "adaptive", Erratic(self)])
+        if any(group.kind == "full" for group in self.groups):
+            self.limits["events"] = self.one_of([0, 12, 10**6])
         self.weights = Counter()  # by salt; dropping a scope is like giving it new ones
         self.prompts, self.records, self.now = [], {}, 0.0
         self.start()
@@ -134,6 +137,7 @@ class TierDriver(Picker):
         self.memory = {}  # (tier, offset) -> a block; one of n units is at n offsets
         self.seqs, self.open, self.flying = [], [], {}
         self.pins, self.policy_errors = [], 0
+        self.mirror = Mirror(self.manager) if self.limits.get("events") else None
 
     def new_prompt(self):
         tokens = self.one_of([*self.prompts[-6:], []])
@@ -288,6 +292,29 @@ class TierDriver(Picker):
                 self.write(name, codec, offset, block, group)
                 self.records[codec, offset] = record
                 self.seen["restored"] += 1
+
+    def discover(self):
+        """Another process has put a prefix into a tier that they share."""
+        for tier in self.some_of([t for t in self.tiers if not t.persistent], 1):
+            self.drain()  # a real store would not be written to in the places that it gets
+            tokens, options = self.new_prompt()
+            tokens = tokens[: len(tokens) // self.size * self.size]
+            marks, codec = self.manager.marks(len(tokens), salt=options["salt"]), [*tier.codecs][0]
+            start = self.pick(0, len(tokens) // self.size)
+            _, offsets = self.manager.restore(tier.name, tokens, marks, start, codec, evict=True)
+            self.drain()
+            seq = Seq(None, options, self.weights_of(options))
+            for at, offset in enumerate(offsets, start):
+                indices = range(at * self.size, (at + 1) * self.size)
+                block = [Slot(seq.kv(tokens, i), int(codec != "none")) for i in indices]
+                if offset >= 0:
+                    self.write(tier.name, codec, offset, block)
+                    self.seen["discovered"] += 1
+
+    def clear(self):
+        for tier in self.some_of(self.tiers, 1):
+            self.manager.clear(tier.name)
+            assert self.manager.stats().tiers[tier.name].cached == 0
 
     # --- Actions of a policy ---
 
@@ -544,12 +571,22 @@ class TierDriver(Picker):
         assert stats.pinned_blocks <= self.limits["pin_budget"]
         assert stats.policy_errors == self.policy_errors
         assert all(map(self.is_cached, self.pins))
+        if self.mirror is not None:
+            self.verify_events()
         for seq in self.seqs:
             real, tokens = seq.real, seq.real.tokens.tolist()
             assert real.pending == max(0, len(real) - real.computed - real.scheduled - real.loading)
             assert real.positions.tolist() == list(map(seq.position, range(len(real))))
             assert not (real.lossy and seq.options["exact"])
             self.verify_kv(seq, tokens)
+
+    def verify_events(self):
+        self.mirror.follow(self.seen)
+        for tokens in self.prompts[-3:]:
+            for salt in (None, "a", "secret"):
+                found = sum(self.manager.lookup([*tokens, 0], salt=salt).by_tier.values())
+                told = self.mirror.overlap(tokens, salt)
+                assert told == found if len(self.groups) == 1 else told >= found
 
     def settled(self, real):
         """Its tokens whose KV must be in place. A step may still have to copy its last block."""
@@ -584,6 +621,9 @@ class TierDriver(Picker):
         stats = self.manager.stats()
         assert all(tier.free == tier.capacity for tier in stats.tiers.values())
         assert (stats.runs, self.records) == (0, {})
+        if self.mirror is not None:
+            self.mirror.follow(self.seen)
+            assert not self.mirror.tiers
 
 
 TIER_ACTIONS = {
@@ -605,6 +645,8 @@ TIER_ACTIONS = {
             TierDriver.prefetch,
             TierDriver.drain,
             TierDriver.restart,
+            TierDriver.discover,
+            TierDriver.clear,
             TierDriver.resume,
             TierDriver.fork,
             TierDriver.append,

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "kvcore/events.hpp"
 #include "kvcore/eviction.hpp"
 #include "kvcore/groups.hpp"
 #include "kvcore/scope.hpp"
@@ -46,6 +47,7 @@ struct ManagerOptions {
   std::uint32_t pin_budget = 0;    // blocks; no sequence may need them
   double quota = 1;                // of every tenant that is not in `quotas`
   std::vector<Quota> quotas;
+  std::uint32_t events = 0;  // blocks that may wait in the queue of events; 0 records none
   // Seconds; by default a steady clock. It is read, outside the lock, by every call from the first
   // duration or time to live on.
   std::function<double()> clock;
@@ -138,6 +140,7 @@ struct Stats {
   std::uint64_t trimmed_tokens = 0;  // by which the victims' `computed` fell
   std::uint64_t copied_blocks = 0;
   std::uint64_t resets = 0;
+  std::uint64_t event_overflows = 0;
 };
 
 class BlockManager {
@@ -272,11 +275,23 @@ class BlockManager {
   // Within `max_replicas` and `replica_budget`.
   std::uint64_t replicate(std::span<const RunHandle> runs, std::uint32_t domain);
 
-  // After a restart: a tier has the prefix's blocks from `start` on. Returns their new places, or
-  // -1 for one that the tier has already or has no free room for. Later calls count as more recent.
+  // A tier has the prefix's blocks from `start` on: after a restart, or from another process.
+  // Returns their new places, or -1 for one that the tier has already or has no room for. It makes
+  // room only if it may `evict`. Later calls count as more recent.
   [[nodiscard]] Location restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity,
-                                 const Prefix& prefix, std::uint32_t start,
-                                 std::uint32_t group = 0);
+                                 const Prefix& prefix, std::uint32_t start, std::uint32_t group = 0,
+                                 bool evict = false);
+  // The marks of a prompt's whole blocks.
+  [[nodiscard]] std::vector<Prefix::Mark> marks(const Scope& scope, std::uint32_t length) const;
+  // A lower tier has lost its contents. Blocks that a transfer is using stay.
+  void clear(std::uint32_t tier);
+
+  // --- Events ---
+
+  // Takes those since the last call. A full queue is dropped, so recording never waits.
+  [[nodiscard]] std::vector<CacheEvent> events();
+  // kCleared, and kStored for all that is cached. It replaces the events not yet taken.
+  [[nodiscard]] std::vector<CacheEvent> snapshot();
 
   // --- Keeping and dropping ---
 

@@ -1,0 +1,84 @@
+// The manager's methods for those who share its cache: its events, and the encoding of scopes.
+#include <array>
+
+#include "bindings/convert.hpp"
+#include "bindings/manager.hpp"
+
+namespace kvcore::bindings {
+namespace {
+
+constexpr std::array kEventKinds{"stored", "removed", "cleared", "overflow"};
+
+py::object to_label(const Label& label) {
+  switch (label.type) {
+    case Label::Type::kBytes:
+      return py::bytes(label.value);
+    case Label::Type::kText:
+      return py::bytes(label.value).attr("decode")("utf-8", "surrogatepass");
+    case Label::Type::kInteger:
+      return py::int_(py::str(label.value));
+    default:
+      return py::none();
+  }
+}
+
+py::list to_events(const Manager& manager, const std::vector<CacheEvent>& events) {
+  const py::object make = manager.results.attr("CacheEvent");
+  py::list listed;
+  for (const CacheEvent& event : events) {
+    py::list media;
+    for (const auto& [start, end, digest] : event.scope.media) {
+      media.append(py::make_tuple(start, end, to_label(digest)));
+    }
+    listed.append(
+        make(kEventKinds.at(static_cast<std::size_t>(event.kind)), tier_name(manager, event.tier),
+             py::array_t<std::uint64_t>(std::ssize(event.hashes), event.hashes.data()),
+             event.parent, event.start, to_array(event.tokens), to_label(event.scope.salt),
+             to_label(event.scope.adapter), py::tuple(media)));
+  }
+  return listed;
+}
+
+}  // namespace
+
+py::dict to_marks(std::span<const Prefix::Mark> marks) {
+  py::dict texts;
+  for (const auto& [position, text] : marks) texts[py::int_(position)] = py::bytes(text);
+  return texts;
+}
+
+void bind_events(py::class_<Manager>& cls) {
+  cls.def(
+      "events", [](Manager& manager) { return to_events(manager, manager.events()); },
+      R"(events(self)
+--
+
+Takes the `CacheEvent`s since the last call, in order. It needs `BlockManager(..., events=BLOCKS)`.
+
+Once more than that many blocks have queued up, it gives one "overflow" until you take a `snapshot`.)");
+
+  cls.def(
+      "snapshot", [](Manager& manager) { return to_events(manager, manager.snapshot()); },
+      R"(snapshot(self)
+--
+
+A "cleared" event, and a "stored" for all that is cached. It replaces the events not yet taken.)");
+
+  cls.def(
+      "marks",
+      [](Manager& manager, py::handle length, py::handle salt, py::handle adapter,
+         py::handle media) {
+        return to_marks(
+            manager.marks(read_scope(salt, adapter, media), read_count(length, "length")));
+      },
+      py::arg("length"), py::kw_only(), py::arg("salt") = py::none(),
+      py::arg("adapter") = py::none(), py::arg("media") = py::tuple(),
+      R"(marks(self, length, *, salt=None, adapter=None, media=())
+--
+
+The scope of a prompt of `length` tokens, encoded as `Transfer.marks` has it and `restore` takes it.
+
+It covers the prompt's whole blocks.)");
+}
+
+}  // namespace kvcore::bindings

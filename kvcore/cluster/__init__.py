@@ -1,0 +1,1 @@
+"""Beyond one engine: the event stream, routing, hand-off and metrics."""
