@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 import kvcore
 from kvcore.engine.fit import blocks_held, blocks_needed, longest_row
 from kvcore.engine.job import Job
-from kvcore.engine.movers import TransferRunner
+from kvcore.engine.movers import SharingRunner, TransferRunner
 from kvcore.engine.packing import Packing
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.roster import Roster, move
 from kvcore.policy import Combined
+
+_MOST_PROBES = 64
 
 
 @dataclass(slots=True)
@@ -27,15 +30,20 @@ class Admission:
     placement: Combined
     prefix_cache: bool
     grouped: bool
+    sharing: SharingRunner | None
 
     def start_next(self, max_running: int, token_budget: int) -> Job | None:
         """Starts the oldest job that is not running, if all its known tokens fit."""
         manager, roster = self.manager, self.roster
+        if self.sharing is not None:
+            self._probe_ahead(self.sharing, max_running)
         if not roster.waiting:
             if not roster.queue or len(roster.running) + len(roster.paused) >= max_running:
                 return None
             others = roster.running[:1] or roster.paused[:1]
             if others and any(map(self._must_run_alone, [roster.queue[0], *others])):
+                return None
+            if (probe := roster.queue[0].probe) is not None and not probe.done:
                 return None
             self._admit(roster.queue[0])
             roster.waiting.append(roster.queue.popleft())
@@ -49,6 +57,8 @@ class Admission:
         if not self.preemption.grow_waiting(partial(manager.reserve, job.seq, length)):
             return None
         if self.mover is not None:
+            if job.probe is not None:
+                job.probe.apply()
             # The load goes into the blocks just reserved, and takes those of windows and states.
             # The job joins no step until it has ended.
             limit = self.placement.load_limit(manager, job.seq)
@@ -58,9 +68,16 @@ class Admission:
             job.lossy |= job.seq.lossy
             if job.seq.loading:
                 self.mover.advance()
-        job.reached = max(job.reached, 0)
+        job.reached, job.probe = max(job.reached, 0), None
         move(job, roster.waiting, roster.running)
         return job
+
+    def _probe_ahead(self, sharing: SharingRunner, max_running: int) -> None:
+        """Only for the jobs that may start soon, since an answer grows old."""
+        places = max(0, max_running - len(self.roster.running))
+        for job in islice(self.roster.queue, min(places + 1, _MOST_PROBES)):
+            if job.probe is None:
+                job.probe = sharing.probe(job.prompt, salt=job.salt, adapter=job.adapter)
 
     def _admit(self, job: Job) -> None:
         manager, home = self.manager, None

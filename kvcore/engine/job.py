@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import kvcore
+from kvcore.engine.movers import PendingProbe
 from kvcore.engine.pruning import Pruner
 from kvcore.policy.context import ContextPolicy
 
@@ -54,6 +55,8 @@ class Job:
     """Was it trimmed after a prune? Its survivors were then recomputed from each other alone."""
     pruner: Pruner | None = field(default=None, init=False, repr=False)
     """Set if it could outgrow its context budget."""
+    probe: PendingProbe | None = field(default=None, init=False, repr=False)
+    """What the shared tiers were asked about its prompt, until it starts."""
     unfed: int = field(default=0, init=False)
     """Prompt tokens that are not in its sequence yet, for lack of room in that budget."""
     done: bool = field(default=False, init=False)

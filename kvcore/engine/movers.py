@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
 
 import kvcore
 
@@ -13,6 +17,25 @@ class TransferRunner(Protocol):
 
     def wait(self) -> bool:
         """Waits until one more transfer has ended. Returns False if there is none."""
+
+
+class PendingProbe(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+    def apply(self) -> None:
+        """Tells the manager what the shared tiers have."""
+
+
+@runtime_checkable
+class SharingRunner(Protocol):
+    """What a mover adds for tiers that other engines write to. Its `wait` ends with a probe too."""
+
+    shares: bool
+
+    def probe(self, tokens: Sequence[int] | NDArray[np.int32], **scope: Any) -> PendingProbe: ...
+
+    def publish(self, seq: kvcore.Sequence) -> None: ...
 
 
 class InstantMover:

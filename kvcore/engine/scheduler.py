@@ -20,7 +20,7 @@ from kvcore.engine.admission import Admission
 from kvcore.engine.budgets import Budgets
 from kvcore.engine.fit import check_fit, has_groups, longest_row
 from kvcore.engine.job import Batch, Job
-from kvcore.engine.movers import TransferRunner
+from kvcore.engine.movers import SharingRunner, TransferRunner
 from kvcore.engine.packing import Packing, Repack
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.pruning import Compaction, Pruner
@@ -75,8 +75,19 @@ class Scheduler:
         self._preemption = room = Preemption(
             manager, mover, roster, counters, packing, preemption, victims
         )
+        self._sharing = sharing = (
+            mover if prefix_cache and isinstance(mover, SharingRunner) and mover.shares else None
+        )
         self._admission = Admission(
-            manager, mover, roster, room, packing, self.placement, prefix_cache, self._grouped
+            manager,
+            mover,
+            roster,
+            room,
+            packing,
+            self.placement,
+            prefix_cache,
+            self._grouped,
+            sharing,
         )
         self._budgets = compact and Budgets(manager, mover, roster, counters, room, compact)
 
@@ -135,6 +146,8 @@ class Scheduler:
             raise kvcore.StateError("only the oldest open batch can be committed")
         batch.step.commit(sampled)
         self._spare_steps.append(self.open.popleft().step)
+        if self._sharing is not None:
+            self._publish(self._sharing, batch)
         finished = []
         for job, samples, tokens in zip(batch.jobs, batch.samples, sampled, strict=True):
             job.awaited -= samples
@@ -208,6 +221,13 @@ class Scheduler:
                     f"{max(room, 0)}; finish it first or keep more blocks"
                 )
         return manager.resize(num_blocks)
+
+    def _publish(self, sharing: SharingRunner, batch: Batch) -> None:
+        """Rows that fill a block, and those of a prompt, whose hit a shared tier may have lost."""
+        size = self.manager.block_size
+        for job, count in zip(batch.jobs, batch.counts, strict=True):
+            if not job.done and (not job.output or job.seq.computed % size < count):
+                sharing.publish(job.seq)
 
     def _check_paused(self, job: Job) -> None:
         if job not in self.paused or job.awaited:

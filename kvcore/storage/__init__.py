@@ -1,20 +1,26 @@
 """Where KV bytes live, and how they move. Start with `Storage` and `Mover`."""
 
+from kvcore.storage.backend import Backend
 from kvcore.storage.codecs import CODECS, get_codec
 from kvcore.storage.disk import DiskTier
 from kvcore.storage.layout import BlockShape, Pool
 from kvcore.storage.memory import MemoryTier
 from kvcore.storage.mover import Mover
+from kvcore.storage.probe import Probe
+from kvcore.storage.shared import SharedTier
 from kvcore.storage.storage import Storage
 from kvcore.storage.tier import TierSpec
 
 __all__ = [
     "CODECS",
+    "Backend",
     "BlockShape",
     "DiskTier",
     "MemoryTier",
     "Mover",
     "Pool",
+    "Probe",
+    "SharedTier",
     "Storage",
     "TierSpec",
     "get_codec",

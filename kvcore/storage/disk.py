@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import os
 import time
 import zlib
@@ -20,6 +19,7 @@ from kvcore.storage import keys, record, recovery
 from kvcore.storage.codecs import Codec
 from kvcore.storage.device import Device
 from kvcore.storage.folder import Folder
+from kvcore.storage.identity import describe
 from kvcore.storage.layout import BlockShape
 from kvcore.storage.record import Header, RecordError
 from kvcore.storage.tier import Store, TierSpec
@@ -225,7 +225,7 @@ class DiskStore(Store):
                 for copies in others:
                     headers = [copies[header.key] for header in led if header.key in copies]
                     # A window or a state is of most use at the end of the branch.
-                    for stretch in reversed(_stretches(headers)):
+                    for stretch in reversed(record.stretches(headers)):
                         placed.append((branch, self._place(manager, branch, stretch)))
                 placed.append((branch, led))
         for branch, headers in reversed(placed):
@@ -253,7 +253,7 @@ class DiskStore(Store):
         self, manager: kvcore.BlockManager, branch: recovery.Branch, headers: list[Header]
     ) -> list[Header]:
         """Returns those of these consecutive blocks that come before the first without room."""
-        for alike in _stretches(headers):
+        for alike in record.stretches(headers):
             blocks, offsets = self._tell(manager, branch, alike[0].depth, alike[-1])
             for header, block, offset in zip(alike, blocks, offsets.tolist(), strict=True):
                 if block < 0:
@@ -267,14 +267,6 @@ class DiskStore(Store):
         data, marks = branch.prefix(last.depth + 1)
         tier, tokens = self.tier.name, np.frombuffer(data, "<i4")
         return manager.restore(tier, tokens, marks, start, last.codec, last.fidelity, last.group)
-
-
-def _stretches(headers: list[Header]) -> list[list[Header]]:
-    """Divides one group's blocks at each gap, and where the codec or the fidelity changes."""
-    alike = itertools.groupby(
-        enumerate(headers), lambda item: (item[1].depth - item[0], item[1].codec, item[1].fidelity)
-    )
-    return [[header for _, header in items] for _, items in alike]
 
 
 def _survey(folder: Folder) -> dict[str, recovery.Found | None]:
@@ -303,24 +295,7 @@ def _describe(
 ) -> bytes:
     """All that selects a store. With the codecs in it, an engine never meets records that it
     cannot hold, nor lossy KV that it has not asked for."""
-    if not isinstance(spec.identity, str) or not spec.identity:
-        raise kvcore.ArgumentError(
-            f"the identity is {spec.identity!r}; give a string that names the model's weights"
-        )
-    fields = {
-        "format": record.VERSION,
-        "identity": spec.identity,
-        "shard": str(spec.shard),
-        "dtype": str(shape.dtype),
-        "codecs": dict(payloads),
-        "layers": shape.layers,
-        "block_size": shape.block_size,
-        "kv_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        # A state is the same whichever interval it was saved at.
-        "groups": [[g.kind, g.size, g.window, g.sinks, g.layers] for g in groups],
-    }
-    return json.dumps(fields, sort_keys=True, default=int).encode() + b"\n"
+    return describe(spec.identity, spec.shard, shape, payloads, groups)
 
 
 def _whole_pages(size: int) -> int:

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 import kvcore
+from kvcore.storage.probe import Probe, Search
 from kvcore.storage.route import DEVICE
+from kvcore.storage.shared import Found
 from kvcore.storage.storage import Storage
 
 
@@ -21,7 +30,9 @@ class Mover:
 
     Attributes:
         failures: Transfers that failed, wholly or in part.
-        last_error: Why the latest of them did.
+        failed_probes: Questions that a shared tier did not answer.
+        last_error: Why the latest of either did.
+        shares: Is there a shared tier? If not, `probe` and `publish` do nothing.
     """
 
     def __init__(self, storage: Storage, manager: kvcore.BlockManager, threads: int = 2) -> None:
@@ -29,12 +40,14 @@ class Mover:
             raise kvcore.ArgumentError(f"threads is {threads!r} but must be an integer from 1 up")
         storage.attach(manager)
         self.storage, self.manager, self._threads = storage, manager, threads
-        self.failures = 0
+        self.failures = self.failed_probes = 0
+        self.shares = bool(storage.shared)
         self.last_error: BaseException | None = None
         self._lanes: dict[tuple[str, ...], ThreadPoolExecutor] = {}
         self._closed, self._process = False, os.getpid()
         self._persistent = {tier.name for tier in manager.tiers if tier.persistent}
         self._named_at = manager.stats().resets
+        self._searches: set[Search] = set()  # until the engine's thread has seen them end
         self._changed = threading.Condition()  # guards the next two
         self._running: set[object] = set()
         self._ended: deque[tuple[kvcore.Transfer, int, BaseException | None]] = deque()
@@ -52,12 +65,14 @@ class Mover:
                 )
 
     def wait(self) -> bool:
-        """Waits until one more transfer has ended. Returns False if none is in flight."""
+        """Waits until one more transfer or probe has ended. Returns False if none is in flight."""
         self._start_new()
         with self._changed:
-            self._changed.wait_for(lambda: self._ended or not self._running)
-            if not self._ended:
-                return False
+            while not self._ended and all(search.is_pending() for search in self._searches):
+                if not self._running and not self._searches:
+                    return False
+                deadline = min((search.deadline for search in self._searches), default=None)
+                self._changed.wait(None if deadline is None else deadline - time.monotonic())
         self._finish_ended()
         self._start_new()
         return True
@@ -67,11 +82,42 @@ class Mover:
         while self.wait():
             pass
 
+    def probe(self, tokens: Sequence[int] | NDArray[np.int32], **scope: Any) -> Probe:
+        """Asks the shared tiers, in the background, what they have of a prompt with this `salt`,
+        `adapter` and `media`. Once the probe is `done`, `apply` it and `load`."""
+        self._check_open()
+        marks = self.manager.marks(len(tokens), **scope)
+        self.manager.lookup(tokens, max_hit=0, **scope)  # checks the tokens
+        searches = []
+        if self.shares and len(tokens) >= self.manager.block_size and not self._was_reset():
+            prompt = np.array(tokens, np.int32)
+            for name, store in self.storage.shared.items():
+                search = Search(store, Found(prompt, marks), time.monotonic() + store.spec.timeout)
+                searches.append(search)
+                self._searches.add(search)
+                self._submit((name, "probe"), partial(self._search, search))
+        return Probe(self.manager, searches)
+
+    def publish(self, seq: kvcore.Sequence) -> None:
+        """Starts to write a sequence's committed whole blocks to the shared tiers."""
+        self._check_open()
+        # The slowest first, so that each is written from this engine's own memory.
+        for name, store in reversed(self.storage.shared.items()):
+            if store.spec.write_through and store.outage is None and not self._was_reset():
+                runs = self.manager.runs(seq)
+                # `in_tier` is true of a worse copy too, and of one group's alone.
+                is_due = ~runs.in_tier(name) | (len(self.manager.groups) > 1)
+                is_due[-1:] = True
+                self.manager.demote(runs.handle[is_due], name)
+        self._start_new()
+
     def save(self) -> None:
-        """Writes what is cached to the persistent tiers; the hottest, if not all of it fits."""
+        """Writes what is cached to the disk tiers; the hottest, if not all of it fits."""
         self.drain()
         above = [DEVICE]
         for tier in self.manager.tiers:
+            if tier.name in self.storage.shared:
+                continue
             if tier.persistent:
                 room = self.manager.stats().tiers[tier.name].capacity
                 # One by one and the hottest last, so that if room runs out it takes that of colder.
@@ -135,9 +181,12 @@ class Mover:
                 chosen[handle], room = None, room - units
         return list(chosen)
 
-    def _start_new(self) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise kvcore.StateError("the mover is closed; make a new Storage and a new manager")
+
+    def _start_new(self) -> None:
+        self._check_open()
         if (blocks := self.manager.num_blocks) > self.storage.device.num_blocks:
             raise kvcore.StateError(
                 f"the manager has grown to {blocks} blocks but the KV has "
@@ -151,38 +200,62 @@ class Mover:
                 )
                 with self._changed:
                     self._ended.append((transfer, 0, refusal))
+            elif self._is_declined(transfer):
+                with self._changed:
+                    self._ended.append((transfer, 0, None))
             else:
                 self._start(transfer)
 
-    def _start(self, transfer: kvcore.Transfer) -> None:
-        ticket, order = threading.Lock(), self.storage.device.after_engine()
-        with self._changed:
-            try:
-                self._lane(transfer).submit(self._run, ticket, transfer, order)
-                refused = False
-            except RuntimeError:  # the interpreter is exiting, or can start no more threads
-                refused = True
-            self._running.add(ticket)
-        if refused:
-            self._run(ticket, transfer, order)
+    def _is_declined(self, transfer: kvcore.Transfer) -> bool:
+        """Of the transfers whose source has been given away, no step is to wait for one to a shared
+        tier, and one from a shared tier may find its slots already reused by a probe."""
+        shared = self.storage.shared
+        if not transfer.urgent or transfer.target is None:
+            return False
+        target = shared.get(transfer.target)
+        return transfer.source in shared or (target is not None and not target.spec.spill)
 
-    def _lane(self, transfer: kvcore.Transfer) -> ThreadPoolExecutor:
+    def _start(self, transfer: kvcore.Transfer) -> None:
         """Transfers queue only behind their like, so none waits for a slower tier than its own,
         no load for a write, and none that a step needs for one in the background."""
         urgency = "urgent" if transfer.urgent else "background"
-        key = (transfer.source, transfer.target or "erase", urgency)
-        if key not in self._lanes:
-            self._lanes[key] = ThreadPoolExecutor(self._threads, "-".join(("kvcore", *key)))
-        return self._lanes[key]
+        lane = (transfer.source, transfer.target or "erase", urgency)
+        order = self.storage.device.after_engine()
+        with self._changed:
+            self._running.add(ticket := object())
+        self._submit(lane, partial(self._run, ticket, transfer, order))
+
+    def _submit(self, lane: tuple[str, ...], work: Callable[[], None]) -> None:
+        taken = threading.Lock()
+
+        def once() -> None:
+            if taken.acquire(blocking=False):  # a lane may have queued what it then refused
+                work()
+
+        if lane not in self._lanes:
+            self._lanes[lane] = ThreadPoolExecutor(self._threads, "-".join(("kvcore", *lane)))
+        try:
+            self._lanes[lane].submit(once)
+        except RuntimeError:  # the interpreter is exiting, or can start no more threads
+            once()
+
+    def _search(self, search: Search) -> None:
+        failure = None
+        try:
+            if not search.is_pending():
+                raise TimeoutError(f"a probe of {search.store.tier.name} waited too long to start")
+            search.store.search(search.found)
+        except BaseException as error:
+            failure = error
+        with self._changed:
+            if failure is not None:
+                self.failed_probes, self.last_error = self.failed_probes + 1, failure
+            search.ended = True
+            self._changed.notify()
 
     def _run(
-        self,
-        ticket: threading.Lock,
-        transfer: kvcore.Transfer,
-        order: AbstractContextManager[object],
+        self, ticket: object, transfer: kvcore.Transfer, order: AbstractContextManager[object]
     ) -> None:
-        if not ticket.acquire(blocking=False):  # a lane may have queued what it then refused
-            return
         arrived, failure = 0, None
         try:
             with order:
@@ -196,6 +269,8 @@ class Mover:
             self._changed.notify()
 
     def _finish_ended(self) -> None:
+        if self._searches:
+            self._searches = {search for search in self._searches if search.is_pending()}
         while self._ended:
             transfer, arrived, failure = self._ended.popleft()
             if failure is not None:

@@ -1,7 +1,8 @@
-"""The bytes of one block's file. `docs/storage.md` has the format as a table."""
+"""The bytes of one block's record. `docs/storage.md` has the format as a table."""
 
 from __future__ import annotations
 
+import itertools
 import struct
 import zlib
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ _CHECKSUM = struct.Struct("<I")
 
 
 class RecordError(Error):
-    """A block's file is not what was written, or cannot be written."""
+    """A block's record is not what was written, or cannot be written."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,14 @@ class Header:
         )
         body = fixed + codec + self.mark + self.tokens
         return body + _CHECKSUM.pack(zlib.crc32(body))
+
+
+def stretches(headers: list[Header]) -> list[list[Header]]:
+    """Divides one group's blocks at each gap, and where the codec or the fidelity changes."""
+    alike = itertools.groupby(
+        enumerate(headers), lambda item: (item[1].depth - item[0], item[1].codec, item[1].fidelity)
+    )
+    return [[header for _, header in items] for _, items in alike]
 
 
 def header_size(codec: str, block_size: int) -> int:

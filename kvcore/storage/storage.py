@@ -11,6 +11,7 @@ from kvcore.storage.codecs import CODECS, get_codec
 from kvcore.storage.device import Device, HostDevice
 from kvcore.storage.layout import Pool, is_tensor
 from kvcore.storage.route import DEVICE, Route
+from kvcore.storage.shared import SharedStore
 from kvcore.storage.tier import PLAIN, Arena, Store, TierSpec, held_codecs
 
 
@@ -22,6 +23,7 @@ class Storage:
 
     Attributes:
         tiers: For the `tiers` of `BlockManager`. Their unit is the byte.
+        shared: The open tiers that other engines use too, by name.
         discarded: Blocks of an earlier run that were deleted at the start, counted by cause.
     """
 
@@ -43,6 +45,7 @@ class Storage:
             self.close()
             raise
         self.tiers = [opened.tier for opened in self._open.values()]
+        self.shared = {s.tier.name: s for s in self._stores() if isinstance(s, SharedStore)}
 
     def attach(self, manager: kvcore.BlockManager) -> None:
         """Binds it to its manager, which learns what the persistent tiers hold."""

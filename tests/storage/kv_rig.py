@@ -55,6 +55,11 @@ class Rig:
 
     def admit(self, tokens, exact=False, **scope):
         """Loads what the tiers have, and checks every number of the hit."""
+        if self.mover.shares:
+            probe = self.mover.probe(tokens, **scope)
+            while not probe.done:
+                assert self.mover.wait()
+            probe.apply()
         seq = self.manager.admit(tokens, exact=exact, **scope)
         while self.manager.load(seq):
             assert self.mover.wait()
@@ -85,6 +90,8 @@ class Rig:
         seq = self.admit(tokens, exact, **scope)
         hit = seq.computed
         self.compute(seq, **scope)
+        if self.mover.shares:
+            self.mover.publish(seq)
         self.manager.release(seq)
         return hit
 

@@ -1,0 +1,50 @@
+"""A question to the shared tiers about one prompt."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import kvcore
+from kvcore.storage.shared import Found, SharedStore
+
+
+@dataclass(slots=True, eq=False)
+class Search:
+    """One tier's part of a probe. `found` is the worker's until `ended` is set."""
+
+    store: SharedStore
+    found: Found
+    deadline: float
+    ended: bool = False
+
+    def is_pending(self) -> bool:
+        return not self.ended and time.monotonic() < self.deadline
+
+
+class Probe:
+    """Made by `Mover.probe`. It holds no block, so one that is not needed can be dropped."""
+
+    def __init__(self, manager: kvcore.BlockManager, searches: list[Search]) -> None:
+        self._manager, self._searches = manager, searches
+        self._resets = manager.stats().resets
+
+    @property
+    def done(self) -> bool:
+        """Has every tier answered, or had its time?"""
+        return not any(search.is_pending() for search in self._searches)
+
+    @property
+    def tokens(self) -> Mapping[str, int]:
+        """The leading tokens that each tier has, of those that have answered."""
+        size = self._manager.block_size
+        return {s.store.tier.name: s.found.blocks * size for s in self._searches if s.ended}
+
+    def apply(self) -> None:
+        """Tells the manager the answers so far. Call it just before `lookup` or `load`, since the
+        manager may forget them again."""
+        if self._manager.stats().resets == self._resets:  # or they are of the old weights
+            for search in self._searches:
+                if search.ended:
+                    search.store.reveal(search.found, self._manager)
