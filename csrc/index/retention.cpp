@@ -44,8 +44,7 @@ void Tree::claim(RunId id, const Claim& wanted) {
   reprioritise(id);
 }
 
-void Tree::note_release(Hold range, Path path, const Claim& wanted, const Usage& usage,
-                        std::uint32_t end) noexcept {
+void Tree::claim(Hold range, const Claim& wanted) noexcept {
   const bool is_plain_use = wanted.priority == kDefaultPriority && wanted.duration == kForever;
   for_each_run(range, [&](RunId id) {
     Run& run = runs_[id];
@@ -54,12 +53,17 @@ void Tree::note_release(Hold range, Path path, const Claim& wanted, const Usage&
       if (!is_plain_use) claim(id, wanted);
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is only a preference
     }
-    if (!run.notes) return;
     if (is_plain_use && run.priority < kDefaultPriority) reprioritise(id);
+  });
+}
+
+void Tree::note_release(Hold hold, Path path, const Usage& usage) noexcept {
+  Adaptive* adaptive = notebook_.adaptive();
+  for_each_run(hold, [&](RunId id) {
+    const Run& run = runs_[id];
     run.notes->kind = static_cast<std::uint8_t>(usage.kind);
-    Adaptive* adaptive = notebook_.adaptive();
     if (adaptive != nullptr && extents_[extent_on(id, path)].holds == 1) {
-      adaptive->release(run, usage, end);
+      adaptive->release(run, usage, hold.end);
     }
   });
 }

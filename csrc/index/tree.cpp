@@ -188,11 +188,12 @@ void Tree::compact(Hold hold) noexcept {
   for_each_run(hold, [this](RunId id) { runs_[id].tokens.shrink_if_orphaned(); });
 }
 
-void Tree::publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits) {
+void Tree::publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits,
+                   RunId before) {
   if (hold.run != kRoot || hold.end == 0) return extend(hold, key, path, end, traits);
   // It holds nothing that would keep its path, which may have gone.
   try {
-    while (runs_[hold.run].end < hold.end) {
+    for (hold.run = before; runs_[hold.run].end < hold.end;) {
       hold.run = descend(hold.run, {key.tokens, key.marks}, hold.end);
     }
     extend(hold, key, path, end, traits);

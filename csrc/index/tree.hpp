@@ -76,6 +76,7 @@ class Tree {
     std::uint32_t begin = 0;  // like `end`, it may lie inside a run
     std::uint32_t end = 0;
     std::uint32_t known = 0;  // how far the path goes, with groups that cannot serve it that far
+    std::uint32_t slack = 0;  // in_lane() also serves a prefix that is this much shorter
     Want want;
   };
 
@@ -152,7 +153,7 @@ class Tree {
   // extents wanted; what one lane needs of it; and the ids of that.
   [[nodiscard]] Found match(Key key, std::uint32_t blocks, const Want& want = {}) const noexcept;
   [[nodiscard]] static Found in_lane(Found found, const Lane& lane) noexcept {
-    found.begin = lane.first(found.end);
+    found.begin = lane.first(found.end - found.slack);
     found.end = lane.last(found.end);
     found.want.group = lane.group;
     return found;
@@ -181,8 +182,10 @@ class Tree {
   Hold follow(Key key, std::uint32_t blocks);
 
   // Gives the tree the path's blocks from hold.end up to `end`, and extends `hold`, which may be
-  // empty, over them. If it throws, `hold` covers those that it took.
-  void publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits = {});
+  // empty, over them. If it throws, `hold` covers those that it took. For an empty one, the way
+  // starts at `before`.
+  void publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits = {},
+               RunId before = kRoot);
 
   // These may leave a run with neither extent nor child, which the caller must fill or prune().
   // The child of `parent` on the key's path, up to `end` at most.
@@ -248,9 +251,9 @@ class Tree {
   // A prompt of `blocks` blocks is admitted, of which some tier has `found`.
   [[nodiscard]] Usage observe(Key key, std::uint32_t blocks, const Found& found,
                               std::uint32_t kind);
-  // A sequence whose hold ends at `end` is about to let go of `range`, which it claims as `wanted`.
-  void note_release(Hold range, Path path, const Claim& wanted, const Usage& usage,
-                    std::uint32_t end) noexcept;
+  // A sequence is about to be released: what it claims of a range, and what it lets go of.
+  void claim(Hold range, const Claim& wanted) noexcept;
+  void note_release(Hold hold, Path path, const Usage& usage) noexcept;
   void advance(double now) noexcept;
 
   // The units of `found` that no pin has yet.

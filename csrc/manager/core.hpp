@@ -256,7 +256,7 @@ class Core {
   // prune.cpp
   [[nodiscard]] std::vector<BlockId> reuse_blocks(const Sequence& seq,
                                                   std::span<const std::int32_t> keep,
-                                                  std::uint32_t first) const;
+                                                  std::uint32_t first, bool renumber) const;
 
   // resize.cpp
   void check_size(std::uint32_t num_blocks) const;

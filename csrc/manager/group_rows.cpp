@@ -1,58 +1,78 @@
 #include "manager/group_rows.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace kvcore {
-namespace {
-
-Blocks blocks_of(const Row& row, const Lanes& lanes, std::uint32_t lane, std::uint32_t block_size) {
-  const std::uint32_t first = lanes[lane].first(row.start / block_size);
-  const std::uint32_t last = lanes[lane].last(row.blocks);
-  return first == last ? Blocks() : row.table(lane).range(first, last);
-}
-
-}  // namespace
 
 GroupRows::GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group,
                      std::uint32_t block_size)
-    : shape_{.rows = step.shape.rows, .tokens = step.shape.tokens} {
-  const auto own = std::ranges::find(lanes, group, &Lane::group);  // of two, the window
-  const auto lane = static_cast<std::uint32_t>(own - lanes.begin());
-  const std::uint32_t sinks = lanes.find(group, Lane::Kind::kSinks);
-  rows_.reserve(step.rows.size());
-  for (const Row& row : step.rows) {
-    GroupRow seen{.start = row.start, .end = row.end, .samples = row.samples};
-    Blocks blocks;
-    if (!own->is_state()) {
-      blocks = blocks_of(row, lanes, lane, block_size);
-      const std::uint32_t gone = (own->first(row.start / block_size) - own->begin) * block_size;
-      seen.start -= gone;
-      seen.end -= gone;
-      if (own->is_full()) seen.version = row.stamp(lane);
+    : step_(step),
+      lanes_(lanes),
+      block_size_(block_size),
+      // Of a group's two lanes, the window comes first.
+      lane_(static_cast<std::uint32_t>(std::ranges::find(lanes, group, &Lane::group) -
+                                       lanes.begin())),
+      sinks_(lanes.find(group, Lane::Kind::kSinks)) {}
+
+// The blocks that have left its window.
+std::uint32_t GroupRows::gone(const Row& row) const noexcept {
+  const Lane& lane = lanes_[lane_];
+  return lane.is_window() ? lane.first(row.start / block_size_) - lane.begin : 0;
+}
+
+StepShape GroupRows::shape() const noexcept {
+  const Lane& lane = lanes_[lane_];
+  StepShape shape = step_.shape;
+  shape.copies = static_cast<std::uint32_t>(std::ranges::count(
+      step_.copies, lane.group, [](const Copy& copy) { return copy.source.group; }));
+  if (lane.is_full()) return shape;
+  shape.width = lane.is_state() ? std::min(shape.rows, 1U) : 0;
+  shape.blocks = 0;
+  for (const Row& row : step_.rows) {
+    std::uint32_t blocks = row.blocks - gone(row);
+    if (lane.is_state()) blocks = row.start > 0 && row.start < row.end ? 1 : 0;
+    shape.width = std::max(shape.width, blocks);
+    shape.blocks += blocks;
+  }
+  return shape;
+}
+
+std::span<const GroupRow> GroupRows::list() {
+  const Lane& lane = lanes_[lane_];
+  rows_.resize(step_.rows.size());
+  if (sinks_ < lanes_.size()) joined_.reserve(shape().blocks);
+  for (GroupRow* seen = rows_.data(); const Row& row : step_.rows) {
+    const std::uint32_t skipped = gone(row);
+    *seen = {.start = row.start - (skipped * block_size_),
+             .end = row.end - (skipped * block_size_),
+             .samples = row.samples};
+    if (!lane.is_state()) {
+      seen->blocks = row.blocks - skipped;
+      if (seen->blocks > 0) seen->first = ids_of(row, skipped);
+      seen->version = row.stamp(lane_);
+      seen->gone = skipped;
     } else if (!row.states().empty()) {
-      const Row::States& states = row.states()[lane - lanes.with_tokens()];
-      blocks = states.input.blocks.view();
-      seen.outputs = states.outputs;
+      const Row::States& states = row.states()[lane_ - lanes_.with_tokens()];
+      seen->first = states.input.blocks.data();
+      seen->blocks = states.input.blocks.size();
+      seen->outputs = states.outputs;
     }
-    seen.first = blocks.data();
-    seen.blocks = static_cast<std::uint32_t>(blocks.size());
-    if (sinks < lanes.size()) {
-      const Blocks head = blocks_of(row, lanes, sinks, block_size);
-      joined_.insert(joined_.end(), head.begin(), head.end());
-      joined_.insert(joined_.end(), blocks.begin(), blocks.end());
-      seen.blocks += static_cast<std::uint32_t>(head.size());
-    }
-    shape_.width = std::max({shape_.width, seen.blocks, own->is_state() ? 1U : 0U});
-    shape_.blocks += seen.blocks;
-    rows_.push_back(seen);
+    ++seen;
   }
-  if (sinks < lanes.size()) {
-    for (const BlockId* next = joined_.data(); GroupRow& row : rows_) {
-      row.first = std::exchange(next, next + row.blocks);
-    }
-  }
-  shape_.copies = static_cast<std::uint32_t>(
-      std::ranges::count(step.copies, group, [](const Copy& copy) { return copy.source.group; }));
+  return rows_;
+}
+
+// Needs room in joined_.
+const BlockId* GroupRows::ids_of(const Row& row, std::uint32_t skipped) {
+  const Lane& lane = lanes_[lane_];
+  const Blocks own = row.table(lane_).range(lane.begin + skipped, lane.last(row.blocks));
+  if (sinks_ == lanes_.size()) return own.data();
+  const Blocks head = row.table(sinks_).range(0, lanes_[sinks_].last(row.blocks));
+  const std::size_t start = joined_.size();
+  joined_.insert(joined_.end(), head.begin(), head.end());
+  joined_.insert(joined_.end(), own.begin(), own.end());
+  return joined_.data() + start;
 }
 
 }  // namespace kvcore

@@ -65,26 +65,23 @@ std::uint32_t Core::kind_named(const std::string& name) {
 
 // Before a sequence's release. It may throw only before it has changed anything.
 void Core::note_release(const Sequence& seq) {
-  // A full lane has every run that the others have.
-  const std::uint32_t lanes = lanes_[0].is_full() ? 1 : lanes_.size();
-  for (std::uint32_t lane = 0; seq.claims && lane < lanes; ++lane) {
-    for (const ClaimFrom& each : *seq.claims) split(seq.tables[lane], each.begin);
+  // Without a full lane it holds only part of its path, but its claims are on all of it.
+  const Table& lead = seq.tables[0];
+  Hold rest = lanes_[0].is_full() ? lead.hold : Hold();
+  if (!lanes_[0].is_full() && seq.epoch == tree_.epoch()) {
+    rest = tree_.follow(seq.key(), std::min(seq.computed / options_.block_size, seq.publish_limit));
   }
-  for (std::uint32_t lane = 0; lane < lanes; ++lane) {
-    const Table& table = seq.tables[lane];
-    const std::uint32_t end = table.hold.end;
-    if (!seq.claims) {
-      tree_.note_release(table.hold, table.path(), {}, seq.usage, end);
-      continue;
-    }
-    Hold rest = table.hold;
+  if (seq.claims) {
+    for (const ClaimFrom& each : *seq.claims) tree_.split(rest.run, std::min(each.begin, rest.end));
     for (auto each = seq.claims->rbegin(); each != seq.claims->rend(); ++each) {
-      const std::uint32_t begin = std::max(each->begin, rest.begin);
-      if (begin >= rest.end) continue;
-      tree_.note_release({rest.run, begin, rest.end}, table.path(), each->claim, seq.usage, end);
-      rest = tree_.part(rest, rest.begin, begin);
+      if (each->begin >= rest.end) continue;
+      tree_.claim({rest.run, each->begin, rest.end}, each->claim);
+      rest = tree_.part(rest, 0, each->begin);
     }
+  } else {
+    tree_.claim(rest, {});
   }
+  if (tree_.notebook().is_open()) tree_.note_release(lead.hold, lead.path(), seq.usage);
 }
 
 void Core::advance(double now) noexcept {
@@ -97,9 +94,16 @@ void Core::advance(double now) noexcept {
 Pinned Core::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
   check_duration(ttl, "ttl");
   const Marks marks = check_prompt(tokens, options);
-  const Tree::Found found = tree_.match(
-      {tokens.data(), marks}, static_cast<std::uint32_t>(tokens.size() / options_.block_size),
-      want_of(options));
+  Tree::Found found = tree_.match({tokens.data(), marks},
+                                  static_cast<std::uint32_t>(tokens.size() / options_.block_size),
+                                  want_of(options));
+  // These very tokens hit a block less, for which a window or a state needs one more.
+  if (std::size_t{found.end} * options_.block_size == tokens.size()) {
+    found.slack =
+        find_hit({tokens.data(), marks}, tokens.size(), kMaxCount, found.want).end + 1 == found.end
+            ? 1
+            : 0;
+  }
   std::uint64_t total = tree_.pinned_blocks();
   for (const Lane& lane : lanes_) total += tree_.unpinned(Tree::in_lane(found, lane));
   if (total > options_.pin_budget) {

@@ -29,9 +29,10 @@ void check_keep(const Sequence& seq, std::span<const std::int32_t> keep) {
 }  // namespace
 
 // The table from position `first` on. A private block whose survivors need not move serves as it
-// is, and one that is the sequence's alone can be written to. The rest are left undecided.
+// is, and one that is the sequence's alone can be written to. (Renumbering writes to
+// them all.) The rest are left undecided.
 std::vector<BlockId> Core::reuse_blocks(const Sequence& seq, std::span<const std::int32_t> keep,
-                                        std::uint32_t first) const {
+                                        std::uint32_t first, bool renumber) const {
   const std::size_t size = options_.block_size;
   const Table& table = seq.tables[0];
   std::vector<BlockId> blocks(blocks_for(static_cast<std::uint32_t>(keep.size())) - first,
@@ -46,8 +47,9 @@ std::vector<BlockId> Core::reuse_blocks(const Sequence& seq, std::span<const std
       const std::size_t old = from / size;
       if (blocks[i] != kUndecided || from % size != 0 || old < table.hold.end || is_taken[old])
         continue;
-      if (must_be_whole ? std::cmp_equal(slots.back(), from + slots.size() - 1)
-                        : arena_.references(table.blocks[old]) == 1) {
+      const bool is_own = arena_.references(table.blocks[old]) == 1;
+      const bool is_whole = std::cmp_equal(slots.back(), from + slots.size() - 1);
+      if (must_be_whole ? is_whole && (is_own || !renumber) : is_own) {
         blocks[i] = table.blocks[old];
         is_taken[old] = true;
       }
@@ -77,11 +79,13 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
   if (renumber) std::iota(result.positions.begin(), result.positions.end(), 0);
 
   std::uint32_t unchanged = 0;
-  while (unchanged < kept && std::cmp_equal(keep[unchanged], unchanged)) ++unchanged;
+  while (unchanged < kept && std::cmp_equal(keep[unchanged], unchanged) &&
+         result.positions[unchanged] == seq.position_of(unchanged))
+    ++unchanged;
   const std::uint32_t first = unchanged / size;
   Table& table = seq.tables[0];
   prepare_cut(seq, first);
-  std::vector<BlockId> blocks = reuse_blocks(seq, keep, first);
+  std::vector<BlockId> blocks = reuse_blocks(seq, keep, first, renumber);
   std::vector<BlockId> reused = blocks;
   const auto needed = static_cast<std::uint32_t>(std::erase(reused, kUndecided));
 

@@ -73,8 +73,15 @@ class Tables {
 };
 
 // Prefix lengths, in blocks, that later prompts are likely to share: where this one left the paths
-// of the tree, and its end with and without its last token.
-using Landmarks = std::array<std::uint32_t, 3>;
+// of the tree; the end of its latest turn, without and with its last token; and the end of the
+// range that it gave the highest priority.
+using Landmarks = std::array<std::uint32_t, 4>;
+
+// A place on a sequence's path that it does not hold, so it may have gone.
+struct Trail {
+  RunHandle run = 0;
+  std::uint32_t end = 0;
+};
 
 struct Step;
 struct Row;
@@ -165,6 +172,7 @@ struct Sequence {
   std::uint32_t max_hit = 0;        // tokens
   std::uint32_t loading = 0;        // tokens
   Landmarks landmarks{};
+  Trail trail;  // how far it has published, which spares a checkpoint the way from the root
   Want want;
   Loss loss;
   std::unique_ptr<Away> away;        // null until it is needed
@@ -238,6 +246,7 @@ struct Row {
            : blocks == 0          ? nullptr
                                   : table(0).blocks.data();
   }
+  [[nodiscard]] static std::uint32_t skipped() noexcept { return 0; }  // as in GroupRow
   // 0 unless the row's ids are its sequence's.
   [[nodiscard]] std::uint64_t stamp(std::uint32_t lane = 0) const noexcept {
     return borrowed(lane) == blocks && seq != nullptr ? seq->stamp : 0;
@@ -270,9 +279,10 @@ struct Copy {
 // What the step last wrote to a dense block table, so that it need only write the difference.
 struct WrittenTable {
   struct Line {
-    std::uint64_t stamp = 0;   // the sequence's; 0 matches none
-    std::uint32_t filled = 0;  // entries [0, filled) are its ids
-    std::size_t padded = 0;    // entries [filled, padded) are padding
+    std::uint64_t stamp = 0;    // the sequence's; 0 matches none
+    std::uint32_t skipped = 0;  // its first blocks, which are not listed
+    std::uint32_t filled = 0;   // entries [0, filled) are its ids
+    std::size_t padded = 0;     // entries [filled, padded) are padding
   };
   std::uint64_t id = 0;
   BlockId pad = 0;

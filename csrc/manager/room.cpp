@@ -96,12 +96,18 @@ void Room::trim(const Table& table) {
 // A position at a time, in all lanes together.
 void Room::trim_lanes(const Sequence& victim) {
   std::array<RunId, kMaxLanes> runs{};
-  std::uint32_t end = 0;
   for (std::uint32_t lane = 0; lane < victim.tables.size(); ++lane) {
     runs[lane] = victim.tables[lane].hold.run;
-    if (victim.tables[lane].blocks.size() > 0) end = std::max(end, victim.tables[lane].end());
   }
-  for (; end > 0 && missing_ > 0; --end) {
+  const auto held_up_to = [&victim](std::uint32_t most) {
+    std::uint32_t end = 0;
+    victim.tables.for_each([&](const Table& table) {
+      if (table.base < std::min(most, table.end()))
+        end = std::max(end, std::min(most, table.end()));
+    });
+    return end;
+  };
+  for (std::uint32_t end = held_up_to(kNone); end > 0 && missing_ > 0; end = held_up_to(end - 1)) {
     for (std::uint32_t lane = 0; lane < victim.tables.size() && missing_ > 0; ++lane) {
       const Table& table = victim.tables[lane];
       if (end <= table.base || end > table.end()) continue;

@@ -15,6 +15,19 @@ void check_not_empty(Tokens prompt) {
   if (prompt.empty()) fail(ErrorKind::kArgument, "tokens is empty; a prompt has at least 1 token");
 }
 
+void mark_turn(Sequence& seq, std::uint32_t block_size) noexcept {
+  seq.landmarks[1] = (seq.tokens.size() - 1) / block_size;
+  seq.landmarks[2] = seq.tokens.size() / block_size;
+}
+
+std::uint32_t dearest_end(const std::optional<Retention>& retention, std::uint32_t prompt) {
+  if (!retention || retention->ranges.empty()) return 0;
+  const Retention::Range& range = *std::ranges::max_element(
+      retention->ranges, {},
+      [](const auto& each) { return std::pair(each.claim.priority, each.start); });
+  return range.claim.priority > kDefaultPriority ? std::min(range.end, prompt) : 0;
+}
+
 }  // namespace
 
 Tree::Found Core::find_hit(Key key, std::size_t length, std::uint32_t max_hit,
@@ -82,7 +95,8 @@ SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
   if (!lanes_.are_plain()) {
     const std::uint32_t size = options_.block_size;
     seq.publish_limit = std::min(seq.publish_limit, options_.history / size);
-    seq.landmarks = {hit.known, (seq.tokens.size() - 1) / size, seq.tokens.size() / size};
+    seq.landmarks = {hit.known, 0, 0, dearest_end(options.retention, seq.tokens.size()) / size};
+    mark_turn(seq, size);
   }
   ++totals_.admitted;
   totals_.prompt_tokens += tokens.size();
@@ -165,6 +179,8 @@ void Core::append(Sequence& seq, Tokens tokens, std::span<const Media> media) {
     roll_back(prepare_rollback(seq, first_sampling->start, seq.computed));
   }
   seq.tokens.append(tokens);
+  if (tokens.size() >= options_.block_size && tokens.size() > 1)
+    mark_turn(seq, options_.block_size);
   if (!media.empty()) seq.marks = std::move(marks);
 }
 
@@ -187,6 +203,7 @@ void Core::truncate(Sequence& seq, std::uint32_t length) {
   if (seq.away && length <= seq.away->fragment_end) drop_fragment(seq);
   roll_back(rollback);
   seq.tokens.truncate(length);
+  seq.trail.end = std::min(seq.trail.end, length / options_.block_size);
   if (seq.marks.truncate(length)) {
     // The scope still claims the whole range, whatever tokens now come in its place.
     seq.publish_limit = std::min(seq.publish_limit, length / options_.block_size);

@@ -34,7 +34,8 @@ void Core::plan_states(Row& row, Demand& demand) {
     for (std::uint32_t end = every_from; end <= row.end; ++end) {
       states.outputs.push_back({end - row.start});
     }
-    states.in_place = !seq.in_step() && row.end <= seq.tokens.size() &&
+    // Without its old tokens, a sequence could not compute a lost state again.
+    states.in_place = !seq.in_step() && !seq.gaps && row.end <= seq.tokens.size() &&
                       table.hold.end < table.end() &&
                       arena_.references(table.blocks[0], table.group) == 1;
     demand[table.group] += states.outputs.size() - (states.in_place ? 1 : 0);

@@ -80,9 +80,14 @@ bool Core::publish(Sequence& seq, std::uint32_t lane, std::uint32_t end) noexcep
       const std::uint32_t at = table.hold.end;
       const Blocks alike = table.range(at, std::min(end, seq.loss.change_after(at)));
       const Traits traits = tree_.is_plain() ? Traits() : traits_at(seq, lane, at);
+      const RunId known = at > 0 && table.hold.run == kRoot ? tree_.find(seq.trail.run) : kNone;
+      const RunId before =
+          known == kNone ? kRoot
+                         : tree_.split(known, std::min({seq.trail.end, at, tree_.run(known).end}));
       tree_.publish(table.hold, seq.key(), table.path(),
-                    at + tiers_[kDevice].same_domain(traits, alike), traits);
+                    at + tiers_[kDevice].same_domain(traits, alike), traits, before);
     }
+    if (lanes_[lane].is_state()) seq.trail = {tree_.handle(table.hold.run), end};
     if (lanes_.windows() != 0 && from < end) value_landmarks(seq, lane, from);
   } catch (const std::bad_alloc&) {
     seq.publish_limit = std::min(seq.publish_limit, table.hold.end);  // a cache may miss
@@ -93,6 +98,10 @@ bool Core::publish(Sequence& seq, std::uint32_t lane, std::uint32_t end) noexcep
 // All that follows from a committed row, besides its tokens.
 [[gnu::noinline]] void Core::advance(Row& row) noexcept {
   Sequence& seq = *row.seq;
+  if (seq.computed < blocks_for(row.start + 1) * std::uint64_t{options_.block_size}) {
+    if (!row.states().empty()) commit_states(row);
+    return;  // no block has filled
+  }
   for (std::uint32_t lane = 0; seq.epoch == tree_.epoch() && lane < lanes_.with_tokens(); ++lane) {
     const std::uint32_t end =
         lanes_[lane].last(std::min(seq.computed / options_.block_size, seq.publish_limit));

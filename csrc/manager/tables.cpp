@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <type_traits>
 
 #include "containers/fail.hpp"
 #include "manager/core.hpp"
@@ -209,7 +210,10 @@ template <class R>
   const TableBuffer& buffer = to[Field::kBlockTable];
   const std::uint32_t blocks = row != nullptr ? row->blocks : 0;
   const std::uint64_t stamp = row != nullptr ? row->stamp() : 0;
-  const std::uint32_t same = stamp != 0 && stamp == line.stamp ? std::min(line.filled, blocks) : 0;
+  const std::uint32_t skipped = row != nullptr ? row->skipped() : 0;
+  const std::uint32_t same = stamp != 0 && stamp == line.stamp && skipped == line.skipped
+                                 ? std::min(line.filled, blocks)
+                                 : 0;
   const std::size_t padded =
       line.filled > blocks ? blocks : std::max<std::size_t>(line.padded, blocks);
   write_matrix_row(buffer, index, [&](auto out) {
@@ -218,7 +222,10 @@ template <class R>
     out.seek(padded);
     out.pad(to.pad_block);
   });
-  line = {.stamp = stamp, .filled = blocks, .padded = std::max(padded, buffer.columns)};
+  line = {.stamp = stamp,
+          .skipped = skipped,
+          .filled = blocks,
+          .padded = std::max(padded, buffer.columns)};
 }
 
 template <class R>
@@ -231,6 +238,7 @@ void write_block_table(std::span<const R> rows, WrittenTable& written, const Tab
     for (WrittenTable::Line* line = written.lines.data(); i < rows.size(); ++i, ++line) {
       const std::uint64_t stamp = rows[i].stamp();
       if (stamp == 0 || stamp != line->stamp || rows[i].blocks != line->filled ||
+          (std::is_same_v<R, GroupRow> && rows[i].skipped() != line->skipped) ||
           columns > line->padded) {
         write_line(to, i, &rows[i], *line);
       }
@@ -283,6 +291,7 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
     for (const Row& row : step.rows)
       validate(Field::kPositions, positions, step.shape, row.position_of(row.end));
   }
+  const std::span<const GroupRow> listed = seen ? seen->list() : std::span<const GroupRow>();
   WrittenTable& written = step.written[buffers.group];
   if (const TableBuffer& table = buffers[Field::kBlockTable];
       table.data != nullptr && buffers.block_table_id != 0) {
@@ -303,8 +312,8 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
   };
   if (!seen) return write(std::span<const Row>(step.rows), true);
   const bool is_recurrent = lanes_.kind_of(buffers.group) == GroupKind::kRecurrent;
-  if (is_recurrent) write_outputs(seen->rows(), buffers);
-  write(seen->rows(), !is_recurrent);
+  if (is_recurrent) write_outputs(listed, buffers);
+  write(listed, !is_recurrent);
 }
 
 }  // namespace kvcore

@@ -79,6 +79,7 @@ void Core::forget_tokens(Sequence& seq) {
 
   seq.tokens = std::move(tokens);
   seq.gaps = gaps;
+  seq.stamp = ++stamp_;
   seq.computed -= count;
   for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
     Table& table = seq.tables[lane];

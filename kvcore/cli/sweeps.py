@@ -99,6 +99,7 @@ def _scheduler(cache: Cache, options: Simulation, roofline: Roofline) -> Schedul
         manager,
         token_budget=options.token_budget,
         max_running=options.max_running,
+        repack=lambda copies: None,
         preemption=options.preemption,
         victims=options.victims,
         prefix_cache=options.prefix_cache,

@@ -14,6 +14,9 @@ from kvcore.engine.roster import Counters, Roster
 
 Repack = Callable[[Sequence[NDArray[np.int32]]], None]
 
+_LEAST_GAIN = 0.03
+"""Of the pool. Packing for less copies five times the bytes, and saves under 1% more."""
+
 
 @dataclass(slots=True)
 class Packing:
@@ -28,15 +31,23 @@ class Packing:
     _left: int = -1
     """What the last packing left stranded. Packing again at that figure could go on for ever."""
 
+    def __post_init__(self) -> None:
+        if self.repack is None and len({group.size for group in self.manager.groups}) > 1:
+            raise kvcore.ArgumentError(
+                "layer groups of unequal sizes move blocks, so the scheduler needs repack= to copy "
+                "their KV; without real KV, give a function that does nothing"
+            )
+
     def ask(self, missing: int) -> bool:
-        """Returns whether packing would free that many blocks. If so, it is now wanted."""
+        """Returns whether packing would free that many, and is worth it. If so, it is wanted."""
         slab = self.manager.slab_size
         if slab == 1:
             return False
         stats = self.manager.stats()
         # A group's last slab stays partly empty however well it is packed.
         unavoidable = sum(-group.held % slab for group in stats.groups)
-        helps = stats.stranded - unavoidable >= missing and stats.stranded != self._left
+        worthwhile = max(missing, _LEAST_GAIN * stats.capacity)
+        helps = stats.stranded - unavoidable >= worthwhile and stats.stranded != self._left
         self.wanted |= helps
         return helps
 

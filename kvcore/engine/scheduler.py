@@ -36,7 +36,7 @@ class Scheduler:
     `victims` is `"newest"`, `"priority"`, `"cheapest"`, or a function that ranks a job.
     A manager with tiers or domains needs a `mover`. `placement` is then one policy or a list of
     them; by default, `HotCold()`. Jobs with a context policy need `compact`, which moves their KV.
-    With layer groups of unequal sizes, a runner that has real KV must give `repack`, which makes
+    With layer groups of unequal sizes, the runner must give `repack`, which makes
     the copies of `BlockManager.compact`.
     """
 

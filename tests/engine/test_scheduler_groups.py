@@ -211,8 +211,8 @@ def test_with_a_history_a_long_answer_keeps_few_tokens():
     assert len(job.output) == 2000 and longest < 200 and not job.rebuilt
 
 
-def test_a_runner_without_kv_needs_no_hook():
-    scheduler = Scheduler(tight(HYBRID, 2, 39, slabs=8))
+def test_a_runner_without_kv_need_make_no_copies():
+    scheduler = Scheduler(tight(HYBRID, 2, 39, slabs=8), repack=len)
     jobs = crowd(scheduler)
     while batch := scheduler.plan():
         scheduler.commit(batch, [[1]] * len(batch.jobs))
@@ -266,7 +266,9 @@ def test_no_job_starts_before_there_is_room_for_its_state():
 
 
 def test_what_groups_cannot_do_is_refused():
-    scheduler = Scheduler(tight(HYBRID, 2, 20), compact=print)
+    with pytest.raises(kvcore.ArgumentError, match="needs repack="):
+        Scheduler(tight(HYBRID, 2, 20))
+    scheduler = Scheduler(tight(HYBRID, 2, 20), compact=print, repack=len)
     with pytest.raises(kvcore.ArgumentError, match="context policy needs a manager with one full"):
         scheduler.submit(Job([1], 4, context=Window(16)))
     with pytest.raises(kvcore.CapacityError, match="add blocks or shorten the prompt"):

@@ -81,6 +81,49 @@ def test_a_shared_head_is_hit_from_the_third_prompt_on_however_short_memory_is(g
     assert hits[2:] == [24, 24, 24]
 
 
+MIXES = [[FULL, WINDOW], [FULL, STATE], [WINDOW], [STATE]]
+
+
+def flood(manager):
+    for i in range(30):
+        serve(manager, [100 + i] * 17)
+
+
+@pytest.mark.parametrize("groups", MIXES)
+def test_a_range_of_high_priority_keeps_what_a_hit_at_its_end_needs(groups):
+    manager = kvcore.BlockManager(40, 4, groups=groups)
+    retention = kvcore.Retention([(0, 24, 100)])
+    manager.release(compute(manager, manager.admit(range(60), retention=retention)))
+    flood(manager)
+    assert manager.lookup([*range(24), 9, 9]).tokens == 24
+
+
+@pytest.mark.parametrize("groups", MIXES)
+def test_a_pin_serves_the_prompt_itself_and_those_that_go_on_from_it(groups):
+    manager = kvcore.BlockManager(40, 4, groups=groups, pin_budget=12)
+    serve(manager, range(24))
+    pin = manager.pin(range(24))
+    flood(manager)
+    assert [pin.tokens, *(manager.lookup(range(n)).tokens for n in (24, 30))] == [24, 20, 24]
+
+
+def test_an_appended_turn_can_be_hit_as_a_prompt_can():
+    manager = kvcore.BlockManager(40, 4, groups=[FULL, STATE])
+    seq = compute(manager, manager.admit(range(6)))
+    seq.append(range(6, 30))
+    compute(manager, seq)
+    assert manager.lookup(range(40)).tokens == 28
+
+
+def test_a_state_is_not_written_over_once_its_tokens_are_gone():
+    manager = kvcore.BlockManager(8, 4, groups=[STATE], history=4)
+    seq, step = compute(manager, manager.admit(range(101))), manager.step()
+    seq.append([1])
+    step.add(seq, 1)
+    step.abort()
+    assert seq.pruned > 0 and seq.pending == 1
+
+
 def test_no_block_that_an_open_step_reads_is_let_go_when_the_window_slides():
     manager = kvcore.BlockManager(8, 4, groups=[WINDOW])
     seq, first, second = manager.admit(range(24)), manager.step(), manager.step()

@@ -193,3 +193,18 @@ def test_a_sequence_in_an_open_step_cannot_be_pruned():
     step.add(seq, 1)
     with pytest.raises(kvcore.StateError, match="open step"):
         engine.manager.prune(seq, [0])
+
+
+@pytest.mark.parametrize("is_pruned_before", [False, True])
+def test_renumbering_rotates_no_block_that_a_fork_reads(is_pruned_before):
+    manager = kvcore.BlockManager(16, 4)
+    seq, step = manager.admit(range(16), store=False), manager.step()
+    step.add(seq, 16)
+    step.commit([0])
+    keep = [*range(4), *range(8, 16)]
+    if is_pruned_before:
+        manager.prune(seq, keep)
+        keep = range(12)
+    fork = manager.fork(seq)
+    assert len(manager.prune(seq, keep, renumber=True).copies) == 8
+    assert set(seq.block_table) & set(fork.block_table) == {seq.block_table[0]}

@@ -111,7 +111,7 @@ class TierDriver(Picker):
         self.limits |= self.one_of([{}, {}, {"quota": 0.5}, {"quotas": {"a": 0.2, None: 0.7}}])
         self.eviction = self.one_of(["lru", "lfu", "slru", "adaptive", Erratic(self)])
         if any(group.kind == "full" for group in self.groups):
-            self.limits["events"] = self.one_of([0, 12, 10**6])
+            self.limits["events"] = self.one_of([0, 3, 10**6])
         self.weights = Counter()  # by salt; dropping a scope is like giving it new ones
         self.prompts, self.records, self.now = [], {}, 0.0
         self.start()
@@ -299,7 +299,8 @@ class TierDriver(Picker):
             self.drain()  # a real store would not be written to in the places that it gets
             tokens, options = self.new_prompt()
             tokens = tokens[: len(tokens) // self.size * self.size]
-            marks, codec = self.manager.marks(len(tokens), salt=options["salt"]), [*tier.codecs][0]
+            marks = self.manager.marks(len(tokens), salt=options["salt"])
+            codec = self.one_of([*tier.codecs])
             start = self.pick(0, len(tokens) // self.size)
             _, offsets = self.manager.restore(tier.name, tokens, marks, start, codec, evict=True)
             self.drain()
