@@ -8,6 +8,9 @@ from kvcore.storage.memory import MemoryTier
 from kvcore.storage.mover import Mover
 from kvcore.storage.probe import Probe
 from kvcore.storage.shared import SharedTier
+from kvcore.storage.shm import SharedMemory
+from kvcore.storage.shm_segment import remove_pool
+from kvcore.storage.shm_tier import PoolTier
 from kvcore.storage.storage import Storage
 from kvcore.storage.tier import TierSpec
 
@@ -19,9 +22,12 @@ __all__ = [
     "MemoryTier",
     "Mover",
     "Pool",
+    "PoolTier",
     "Probe",
+    "SharedMemory",
     "SharedTier",
     "Storage",
     "TierSpec",
     "get_codec",
+    "remove_pool",
 ]

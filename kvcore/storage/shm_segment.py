@@ -1,0 +1,223 @@
+"""The file in shared memory that holds a pool: making, checking, locking and removing it."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import re
+import stat
+import struct
+import sys
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
+
+if sys.platform == "linux":
+    import fcntl
+
+FOLDER = Path("/dev/shm")
+HEADER_BYTES = 64
+
+_MAGIC, _VERSION = b"kvc-pool", 1
+_HEADER = struct.Struct("<8sIQQ")  # magic, version, the file's size, a page's; then their CRC-32
+_FLOCK = struct.Struct("hhqqi4x")
+
+# A forked child would share these descriptors' locks, and keep them after its parent was killed.
+_lockers: set[int] = set()
+_forking = threading.RLock()
+
+
+def _close_inherited() -> None:
+    while _lockers:
+        os.close(_lockers.pop())
+    _forking.release()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(
+        before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_close_inherited
+    )
+
+
+def pool_path(name: str | os.PathLike[str]) -> Path:
+    """A bare name is the user's own, in `/dev/shm`. Anything with a slash is a path."""
+    if not isinstance(name, str | os.PathLike):
+        raise ArgumentTypeError(f"a pool's name must be a str or a path, not {type(name).__name__}")
+    if sys.platform != "linux":
+        raise StateError("a pool in shared memory needs Linux; use a shared store")
+    if not isinstance(name, str) or ("/" in name and "\0" not in name):
+        return Path(name).absolute()
+    if not re.fullmatch(r"[\w.-]{1,128}", name, re.ASCII):
+        raise ArgumentError(
+            f"the pool's name is {name!r} but must be 1 to 128 letters, digits, dots, dashes and "
+            "underscores, or a path"
+        )
+    return FOLDER / f"kvcore-{os.geteuid()}-{name}"
+
+
+def remove_pool(name: str | os.PathLike[str]) -> bool:
+    """Removes a pool, and returns whether there was one.
+
+    Processes that have it open go on sharing it, and its memory returns when the last has left.
+    """
+    path = pool_path(name)
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            magic = file.read(len(_MAGIC))
+        if magic != _MAGIC and not (path.parent == FOLDER and path.name.startswith("kvcore-")):
+            raise StateError(f"{path} is not a kvcore pool; if it should go, delete it yourself")
+        path.unlink()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise StateError(f"the pool {path} cannot be removed: {error.strerror}") from error
+    return True
+
+
+class Locks:
+    """One caller's locks, by number. Nothing waits for one, and the kernel ends them with their
+    process."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def take(self, number: int, *, exclusive: bool) -> bool:
+        try:
+            self._set(fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK, number, 1)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def drop(self) -> None:
+        self._set(fcntl.F_UNLCK, 0, 0)
+
+    def _set(self, kind: int, start: int, length: int) -> None:
+        request = _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
+        fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, request)
+
+
+class Segment:
+    """Maps the pool at `path`. It makes one if there is none and both sizes are given.
+
+    Attributes:
+        memory: All of the file. What follows the header is zero in a new one.
+    """
+
+    def __init__(self, path: Path, nbytes: int | None, page_bytes: int | None, mode: int) -> None:
+        self.path, self._descriptor, made = path, -1, False
+        try:
+            if nbytes is not None and page_bytes is not None and not os.path.lexists(path):
+                made = self._make(nbytes, page_bytes, mode)
+            self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+            self._check_access(mode)
+            self.nbytes, self.page_bytes = self._read_header()
+            wanted = (nbytes or self.nbytes, page_bytes or self.page_bytes)
+            if wanted != (self.nbytes, self.page_bytes):
+                raise StateError(
+                    f"the pool {path} has {self.nbytes} bytes in pages of {self.page_bytes}, not "
+                    f"{wanted[0]} in pages of {wanted[1]}; give every process the same size, model "
+                    "and codec, use another name, or remove_pool() it"
+                )
+            # Touching a page that the file system cannot supply would be SIGBUS. Every process
+            # does this, as the one that made the file may have been killed before it could.
+            os.posix_fallocate(self._descriptor, 0, self.nbytes)
+            self.memory = mmap.mmap(self._descriptor, self.nbytes)
+        except BaseException as error:
+            self.close()
+            if made:
+                path.unlink(missing_ok=True)
+            if isinstance(error, OSError):
+                raise self._explain(error) from error
+            raise
+
+    @contextmanager
+    def locks(self) -> Iterator[Locks]:
+        """Raises `OSError` if the memory may not be touched."""
+        with _forking:
+            if self._descriptor < 0:
+                raise OSError(errno.EBADF, f"the pool {self.path} is closed")
+            # Opened anew, since locks on one open file do not exclude each other.
+            descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDWR)
+            _lockers.add(descriptor)
+        try:
+            if os.fstat(descriptor).st_size < self.nbytes:
+                raise OSError(errno.EIO, f"the pool {self.path} has been cut short")
+            yield Locks(descriptor)
+        finally:
+            with _forking:
+                if descriptor in _lockers:
+                    _lockers.remove(descriptor)
+                    os.close(descriptor)
+
+    def close(self) -> None:
+        """The memory stays mapped until its last view has gone, so calls under way are safe."""
+        with _forking:
+            if self._descriptor >= 0:
+                os.close(self._descriptor)
+            self._descriptor, self.memory = -1, mmap.mmap(-1, 1)
+
+    def __del__(self) -> None:
+        with suppress(OSError):
+            os.close(self._descriptor)
+
+    def _make(self, nbytes: int, page_bytes: int, mode: int) -> bool:
+        """The file gets its name only when it is whole. False if another process was first."""
+        room = os.statvfs(self.path.parent)
+        if room.f_blocks and nbytes > (free := room.f_bavail * room.f_frsize):
+            if os.path.lexists(self.path):
+                return False
+            raise OSError(errno.ENOSPC, f"it takes {nbytes:,} bytes and {free:,} are free")
+        with open(os.open(self.path.parent, os.O_TMPFILE | os.O_RDWR, mode), "r+b", 0) as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(_pack(nbytes, page_bytes))
+            file.truncate(nbytes)
+            try:
+                # With a dir_fd, which an absolute path ignores, Python follows the link in /proc.
+                os.link(f"/proc/self/fd/{file.fileno()}", self.path, src_dir_fd=file.fileno())
+            except FileExistsError:
+                return False
+        return True
+
+    def _check_access(self, mode: int) -> None:
+        found = os.fstat(self._descriptor)
+        if not stat.S_ISREG(found.st_mode):
+            raise StateError(f"{self.path} is not a kvcore pool; use another name")
+        foreign = found.st_uid != os.geteuid() and not mode & 0o066
+        if foreign or found.st_mode & 0o066 & ~mode:
+            raise StateError(
+                f"the pool {self.path} belongs to user {found.st_uid} with mode "
+                f"{stat.S_IMODE(found.st_mode):o}, so others could read or change the KV; use "
+                "another name, or allow that with mode="
+            )
+
+    def _read_header(self) -> tuple[int, int]:
+        header = os.pread(self._descriptor, _HEADER.size + 4, 0)
+        if header.startswith(_MAGIC) and len(header) > _HEADER.size:
+            *_, nbytes, page_bytes = _HEADER.unpack_from(header)
+            whole = os.fstat(self._descriptor).st_size == nbytes
+            if header == _pack(nbytes, page_bytes) and whole and 0 < page_bytes < nbytes:
+                return nbytes, page_bytes
+        raise StateError(
+            f"{self.path} is damaged, or is not a kvcore pool of version {_VERSION}; use another "
+            "name, or remove_pool() it"
+        )
+
+    def _explain(self, error: OSError) -> StateError:
+        if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT):
+            return StateError(
+                f"{self.path.parent} has no room for the pool {self.path.name}: {error.strerror}; "
+                "make the pool smaller, remove old ones, or enlarge it (docker run --shm-size)"
+            )
+        if error.errno == errno.ENOENT and self.path.parent.is_dir():
+            return StateError(f"there is no pool {self.path}; give a size, to make it")
+        return StateError(f"the pool {self.path} cannot be opened: {error.strerror}")
+
+
+def _pack(nbytes: int, page_bytes: int) -> bytes:
+    fields = _HEADER.pack(_MAGIC, _VERSION, nbytes, page_bytes)
+    return fields + zlib.crc32(fields).to_bytes(4, "little")

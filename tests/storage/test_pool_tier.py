@@ -1,0 +1,100 @@
+"""Engines on one pool: they share one copy, and read no wrong byte if one of them is killed."""
+
+import random
+import signal
+import sys
+
+import pytest
+from kill_points import count_lines, start, traced, was_killed
+from kv_rig import Rig, ids
+
+import kvcore
+from kvcore.storage import PoolTier, SharedMemory, remove_pool
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "pool"
+
+
+def tier(path, **options):
+    return [PoolTier(path, **{"identity": "model", "blocks": 12, "timeout": 60, **options})]
+
+
+def serve(path, tokens, **options):
+    with Rig(tier(path, **options)) as rig:
+        return rig.serve(tokens)
+
+
+def test_engines_hit_each_others_prefixes_and_keep_one_copy(path):
+    with Rig(tier(path)) as a, Rig(tier(path, blocks=None)) as b, SharedMemory(path) as pool:
+        assert pool.pages == 12
+        assert a.serve(ids(13)) == 0
+        a.mover.drain()
+        assert b.serve(ids(21)) == 12
+        b.mover.drain()
+        assert a.serve(ids(21)) == 20 and pool.used_pages() == 5
+        assert b.serve(ids(21), salt="another tenant") == 0
+
+
+def test_the_pool_evicts_the_prefix_that_nobody_has_used(path):
+    assert [serve(path, ids(17, first)) for first in (0, 100, 200, 0, 300)] == [0, 0, 0, 16, 0]
+    assert [serve(path, ids(17, first)) for first in (0, 300, 100)] == [16, 16, 0]
+
+
+def test_other_weights_miss_and_another_size_is_refused(path):
+    serve(path, ids(13))
+    assert serve(path, ids(13), identity="other") == serve(path, ids(13), shard=1) == 0
+    with pytest.raises(kvcore.StateError, match="the same size"):
+        serve(path, ids(13), blocks=13)
+    with Rig(tier(path, blocks=None), block_size=8) as larger:  # its records span pages
+        assert larger.serve(ids(9)) == 0
+        larger.empty_device()
+        assert larger.serve(ids(9)) == 8
+    assert serve(path, ids(13)) == 12
+
+
+def test_nbytes_bounds_the_file(path):
+    serve(path, ids(13), blocks=None, nbytes=50_000)
+    assert path.stat().st_size == 50_000
+    with pytest.raises(kvcore.ArgumentError, match="make it larger"):
+        serve(path.with_name("small"), ids(13), blocks=None, nbytes=100)
+
+
+def test_a_flipped_bit_anywhere_is_a_miss_at_worst(path):
+    draws, hits = random.Random(0), set()
+    for _ in range(30):
+        remove_pool(path)
+        serve(path, ids(13), blocks=3)
+        data = bytearray(path.read_bytes())
+        data[draws.randrange(64, draws.choice([64 + 3 * 128, len(data)]))] ^= 1 << draws.randrange(
+            8
+        )
+        path.write_bytes(data)
+        hits.add(serve(path, ids(13), blocks=3))  # which checks every number of its hit
+    assert {0, 4, 8} <= hits
+
+
+def load_and_write(path):
+    with Rig(tier(path)) as rig:
+        rig.serve(ids(25))
+
+
+def test_an_engine_killed_while_it_loads_or_writes_costs_only_hits(path):
+    files, hits = ("shm.py", "shared.py"), set()
+    serve(path, ids(9))
+    lines = count_lines(files, load_and_write, path)
+    for line in random.Random(0).sample(range(lines - 50), 60):
+        remove_pool(path)
+        serve(path, ids(9))
+        assert was_killed(start(traced, files, line, signal.SIGKILL, load_and_write, path))
+        hits.add(serve(path, ids(25)))
+        assert serve(path, ids(25)) == 24
+        with SharedMemory(path) as pool:
+            assert pool.used_pages() == 6
+            keys = [b"%d" % number for number in range(pool.pages)]
+            pool.write([(key, [key]) for key in keys])
+            assert all(pool.has(keys))
+    assert min(hits) == 8 and len(hits) > 2

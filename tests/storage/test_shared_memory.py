@@ -1,0 +1,331 @@
+"""The pool's backend: bounded, private, and whole whatever happens to its processes."""
+
+import errno
+import os
+import random
+import secrets
+import signal
+import stat
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from kill_points import (
+    PATIENCE,
+    PROCESSES,
+    count_lines,
+    start,
+    traced,
+    wait_until_stopped,
+    was_killed,
+)
+
+import kvcore
+from kvcore.storage import SharedMemory, remove_pool
+from kvcore.storage.shm import segment_bytes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
+PAGE = 256
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "pool"
+
+
+def new_pool(path, pages, **options):
+    return SharedMemory(path, segment_bytes(pages, PAGE), PAGE, **options)
+
+
+def key(number):
+    return b"key-%d" % number
+
+
+def value(number, version=0):
+    """From nothing to three pages, and the same length in every version."""
+    return random.Random(f"{number}/{version}").randbytes(number * 97 % (3 * PAGE))
+
+
+def put(pool, numbers, version=0):
+    values = [(key(n), value(n, version)) for n in numbers]
+    pool.write([(name, [data[:50], memoryview(data)[50:]]) for name, data in values])
+
+
+def put_pages(pool, numbers, ttl=None):
+    pool.write([(key(n), [bytes([n % 256]) * PAGE]) for n in numbers], ttl)
+
+
+def get(pool, numbers):
+    found = []
+    pool.read([key(n) for n in numbers], lambda i, view: found.append(view and bytes(view)))
+    return found
+
+
+def present(pool, numbers):
+    return [n for n, there in zip(numbers, pool.has(list(map(key, numbers))), strict=True) if there]
+
+
+def assert_no_page_is_held(pool):
+    fresh = range(1000, 1000 + pool.pages)
+    put_pages(pool, fresh)
+    assert present(pool, fresh) == list(fresh)
+    pool.delete(list(map(key, fresh)))
+    assert pool.used_pages() == 0
+
+
+def test_values_of_any_length_are_shared_replaced_and_deleted(path):
+    with new_pool(path, 60) as first, SharedMemory(path) as second:
+        put(first, range(20))
+        assert get(second, range(21)) == [*map(value, range(20)), None]
+        used = first.used_pages()
+        put(second, range(20), version=1)
+        assert get(first, range(20)) == [value(n, 1) for n in range(20)]
+        assert first.used_pages() == used
+        first.delete(list(map(key, range(20))))
+        assert present(second, range(20)) == [] and second.used_pages() == 0
+
+
+def test_the_least_recently_used_go_first_and_tails_before_heads(path):
+    now = [100.0]
+    with new_pool(path, 8, clock=lambda: now[0]) as pool:
+        for step in (lambda: put_pages(pool, range(4)), lambda: put_pages(pool, range(4, 8))):
+            now[0] += 1
+            step()
+        now[0] += 1
+        get(pool, range(4))
+        now[0] += 1
+        put_pages(pool, [8, 9])
+        assert present(pool, range(10)) == [0, 1, 2, 3, 4, 5, 8, 9]
+
+
+def test_a_large_pool_fills_before_it_evicts_and_never_grows(path):
+    with new_pool(path, 2000) as pool:
+        put_pages(pool, range(1900))
+        assert pool.used_pages() == 1900
+        put_pages(pool, range(2000, 3000))
+        assert len(present(pool, range(2000, 3000))) == 1000
+        assert pool.used_pages() == 2000 and path.stat().st_size == segment_bytes(2000, PAGE)
+        with pytest.raises(OSError, match="larger than the pool"):
+            pool.write([(b"k", [bytes(2001 * PAGE)])])
+        assert pool.used_pages() == 2000
+
+
+def test_an_expired_value_is_a_miss_and_its_page_is_taken_first(path):
+    now = [100.0]
+    with new_pool(path, 2, clock=lambda: now[0]) as pool:
+        put_pages(pool, [0])
+        now[0] += 1
+        put_pages(pool, [1], ttl=5)
+        now[0] += 4.9
+        assert present(pool, [1]) == [1]
+        now[0] += 0.2
+        assert get(pool, [1]) == [None]
+        put_pages(pool, [2])
+        assert present(pool, range(3)) == [0, 2]
+
+
+def test_a_page_is_not_reused_while_it_is_read(path):
+    with new_pool(path, 2) as pool:
+        put_pages(pool, [7])
+        seen = []
+
+        def take(index, view):
+            pool.delete([key(7)])
+            put_pages(pool, range(10, 20))
+            seen.append(bytes(view))
+
+        pool.read([key(7)], take)
+        assert seen == [bytes([7]) * PAGE]
+        with pytest.raises(ZeroDivisionError):
+            pool.read([key(10), key(19)], lambda index, view: 1 / 0)
+        assert_no_page_is_held(pool)
+
+
+def test_a_named_pool_is_private_and_can_be_removed_while_in_use():
+    name = f"test-{secrets.token_hex(8)}"
+    try:
+        pool = SharedMemory(name, 2**20)
+        assert str(pool.path.parent) == "/dev/shm"
+        assert stat.S_IMODE(pool.path.stat().st_mode) == 0o600
+    finally:
+        removed = remove_pool(name)
+    assert removed and not remove_pool(name) and not pool.path.exists()
+    put(pool, [1])
+    assert get(pool, [1]) == [value(1)]
+    pool.close()
+    with pytest.raises(OSError, match="closed"):
+        get(pool, [1])
+
+
+def test_a_pool_that_others_can_reach_is_refused_unless_asked_for(path, monkeypatch):
+    new_pool(path, 2, mode=0o660).close()
+    with pytest.raises(kvcore.StateError, match="others could read"):
+        SharedMemory(path)
+    SharedMemory(path, mode=0o660).close()
+    path.chmod(0o600)
+    (link := path.with_name("link")).symlink_to(path)
+    with pytest.raises(kvcore.StateError, match="cannot be opened"):
+        new_pool(link, 2)
+    monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+    with pytest.raises(kvcore.StateError, match="belongs to user"):
+        SharedMemory(path)
+
+
+def test_a_full_file_system_is_an_error_that_leaves_nothing(path, monkeypatch):
+    with pytest.raises(kvcore.StateError, match="no room for the pool"):
+        SharedMemory(path, 2**61)
+
+    def full(*args):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(kvcore.StateError, match="--shm-size"):
+        new_pool(path, 8)
+    assert list(path.parent.iterdir()) == []
+
+
+def test_all_of_a_pool_is_allocated_when_it_opens(path):
+    with SharedMemory(path, 2**20):
+        assert path.stat().st_blocks * 512 >= 2**20
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("a b", 2**20), ("", 2**20), (7, 2**20), (..., 100), (..., 1.5), (..., -1), (..., 2**20, 0)],
+)
+def test_bad_arguments_make_no_pool(path, arguments):
+    with pytest.raises((kvcore.ArgumentError, kvcore.ArgumentTypeError)):
+        SharedMemory(*(path if each is ... else each for each in arguments))
+    assert not path.exists()
+
+
+def test_another_size_or_another_file_is_refused_and_left_whole(path):
+    with pytest.raises(kvcore.StateError, match="there is no pool"):
+        SharedMemory(path)
+    with new_pool(path, 8) as pool:
+        put(pool, [1])
+        for sizes in [(pool.nbytes + 1, PAGE), (pool.nbytes, 2 * PAGE)]:
+            with pytest.raises(kvcore.StateError, match="the same size"):
+                SharedMemory(path, *sizes)
+        assert get(pool, [1]) == [value(1)]
+    path.write_text("notes")
+    for call in (SharedMemory, remove_pool):
+        with pytest.raises(kvcore.StateError, match="not a kvcore pool"):
+            call(path)
+    assert path.read_text() == "notes"
+
+
+def test_a_damaged_header_or_length_is_refused(path):
+    with new_pool(path, 8) as pool:
+        whole = path.read_bytes()
+        for place in range(32):
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+            with pytest.raises(kvcore.StateError, match="damaged"):
+                SharedMemory(path)
+        path.write_bytes(whole[:100])
+        with pytest.raises(kvcore.StateError, match="damaged"):
+            SharedMemory(path)
+        with pytest.raises(OSError, match="cut short"):
+            get(pool, [1])
+    assert remove_pool(path)
+
+
+def test_a_pool_with_noise_for_a_table_misses_and_heals(path):
+    with new_pool(path, 16) as pool:
+        put(pool, range(5))
+        with path.open("r+b") as file:
+            file.seek(64)
+            file.write(random.Random(0).randbytes(pool.nbytes - 64))
+        assert get(pool, range(5)) == [None] * 5
+        assert_no_page_is_held(pool)
+
+
+def churn(path):
+    with new_pool(path, 6) as pool:
+        put(pool, [2, 7], version=1)
+        get(pool, [2, 7])
+        put(pool, [4], version=1)
+        pool.delete([key(7)])
+
+
+def assert_whole_or_missing(pool, numbers):
+    for number, found in zip(numbers, get(pool, numbers), strict=True):
+        assert found in (None, value(number), value(number, 1))
+
+
+def test_a_process_killed_at_any_line_leaves_nothing_held_or_half_written(path):
+    lines, killed = count_lines(("shm",), churn, path), 0
+    for line in random.Random(0).sample(range(lines), 120):
+        remove_pool(path)
+        if line % 3:  # or else it dies making the pool
+            with new_pool(path, 6) as pool:
+                put(pool, [1, 2, 7])
+        killed += was_killed(start(traced, ("shm",), line, signal.SIGKILL, churn, path))
+        with new_pool(path, 6) as pool:
+            assert_whole_or_missing(pool, [1, 2, 4, 7])
+            assert_no_page_is_held(pool)
+        assert list(path.parent.iterdir()) == [path]
+    assert killed > 100
+
+
+def test_a_stopped_process_stalls_nobody_and_spoils_nothing_when_it_goes_on(path):
+    with new_pool(path, 6) as pool:
+        lines, stopped = count_lines(("shm",), churn, path), 0
+        for line in random.Random(1).sample(range(lines), 50):
+            process = start(traced, ("shm",), line, signal.SIGSTOP, churn, path)
+            try:
+                if is_stopped := wait_until_stopped(process):
+                    put(pool, [2, 1])
+                    assert get(pool, [2, 1]) == [value(2), value(1)]
+            finally:
+                if process.is_alive():
+                    os.kill(process.pid, signal.SIGCONT)
+            assert not was_killed(process)
+            assert_whole_or_missing(pool, [1, 2, 4, 7])
+            stopped += is_stopped
+        assert stopped > 40
+        assert_no_page_is_held(pool)
+
+
+def die_after_forking(path, done):
+    def take(index, view):
+        if os.fork() == 0:
+            done.send("forked")
+            done.poll(PATIENCE)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    SharedMemory(path).read([key(1)], take)
+
+
+def test_a_forked_child_does_not_keep_its_dead_parents_pages(path):
+    ours, theirs = PROCESSES.Pipe()
+    with new_pool(path, 4) as pool, ours:
+        put_pages(pool, [1])
+        process = start(die_after_forking, path, theirs)
+        assert ours.poll(PATIENCE) and ours.recv() == "forked" and was_killed(process)
+        assert_no_page_is_held(pool)
+        ours.send("end")
+
+
+def contend(path, seed):
+    def run(seed):
+        draws, hits = random.Random(seed), 0
+        for _ in range(300):
+            number = draws.randrange(1, 30)
+            put(pool, [number], draws.randrange(2))
+            assert_whole_or_missing(pool, draws.sample(range(1, 30), 3))
+            hits += bool(present(pool, [number]))
+            time.sleep(0)
+        return hits
+
+    with new_pool(path, 24) as pool, ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(run, [2 * seed, 2 * seed + 1]))
+
+
+def test_processes_and_threads_that_race_read_only_whole_values(path):
+    processes = [start(contend, path, seed) for seed in range(3)]
+    assert [was_killed(process) for process in processes] == [False] * 3
+    with SharedMemory(path) as pool:
+        assert_no_page_is_held(pool)
