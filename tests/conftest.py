@@ -1,6 +1,8 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
+from valkey_servers import Server, cluster
 
 # The same examples on every run. HYPOTHESIS_PROFILE=deep searches longer, and at random.
 _shared = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -9,3 +11,23 @@ settings.register_profile(
 )
 settings.register_profile("deep", max_examples=3000, stateful_step_count=120, **_shared)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture
+def valkey_server(tmp_path):
+    with Server(tmp_path / "valkey") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _cluster(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("cluster")) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def valkey_cluster(_cluster):
+    """Three empty nodes, which the test must leave running."""
+    for node in _cluster:
+        node.call("FLUSHALL")
+    return _cluster

@@ -10,6 +10,7 @@ from kvcore.storage.probe import Probe
 from kvcore.storage.shared import SharedTier
 from kvcore.storage.storage import Storage
 from kvcore.storage.tier import TierSpec
+from kvcore.storage.valkey_tier import ValkeyTier
 
 __all__ = [
     "CODECS",
@@ -23,5 +24,6 @@ __all__ = [
     "SharedTier",
     "Storage",
     "TierSpec",
+    "ValkeyTier",
     "get_codec",
 ]
