@@ -13,6 +13,7 @@ from kvcore.storage.shm_segment import remove_pool
 from kvcore.storage.shm_tier import PoolTier
 from kvcore.storage.storage import Storage
 from kvcore.storage.tier import TierSpec
+from kvcore.storage.valkey_tier import ValkeyTier
 
 __all__ = [
     "CODECS",
@@ -28,6 +29,7 @@ __all__ = [
     "SharedTier",
     "Storage",
     "TierSpec",
+    "ValkeyTier",
     "get_codec",
     "remove_pool",
 ]
