@@ -1,0 +1,84 @@
+"""A manager's counters, for Prometheus."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from kvcore import BlockManager
+from kvcore.errors import ArgumentError, ArgumentTypeError
+from kvcore.extras import require
+
+require("metrics", "prometheus_client")
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric  # noqa: E402
+from prometheus_client.registry import Collector  # noqa: E402
+
+# Each row is a metric's name, its help, and the field of `Stats` or `TierStats` that it shows.
+# A name that ends in "_total" is a counter's.
+_OF_CACHE = (
+    ("requests_total", "Sequences admitted.", "admitted"),
+    ("prompt_tokens_total", "Tokens in admitted prompts.", "prompt_tokens"),
+    ("hit_tokens_total", "Prompt tokens that were cached on admission.", "hit_tokens"),
+    ("resumed_tokens_total", "Tokens that sequences gained by resuming.", "resumed_tokens"),
+    ("trimmed_tokens_total", "Computed tokens taken from live sequences.", "trimmed_tokens"),
+    ("copied_blocks_total", "Shared blocks copied before a write.", "copied_blocks"),
+    ("resets_total", "Times that all cached KV was forgotten.", "resets"),
+    ("event_overflows_total", "Times that the queue of events overflowed.", "event_overflows"),
+    ("policy_errors_total", "Times that an eviction policy failed.", "policy_errors"),
+    ("sequences", "Live sequences.", "sequences"),
+    ("pinned_blocks", "Blocks that pins hold.", "pinned_blocks"),
+)
+_OF_TIER = (
+    ("tier_capacity_blocks", "Blocks that the tier has room for.", "capacity"),
+    ("tier_free_blocks", "Blocks that hold nothing.", "free"),
+    ("tier_cached_blocks", "Blocks that can be hit or evicted.", "cached"),
+    ("tier_held_blocks", "Blocks that sequences, steps, transfers or pins hold.", "held"),
+    ("tier_transfers", "Unfinished transfers that hold blocks of the tier.", "transfers"),
+    ("tier_hit_tokens_total", "Tokens that sequences got from the tier.", "hit_tokens"),
+    ("tier_evicted_blocks_total", "Blocks evicted from the tier.", "evicted_blocks"),
+    ("tier_written_blocks_total", "Blocks that transfers wrote to the tier.", "written_blocks"),
+    ("tier_read_blocks_total", "Blocks that transfers read from the tier.", "read_blocks"),
+    ("tier_failed_blocks_total", "Blocks whose transfer failed.", "failed_blocks"),
+)
+
+
+class CacheCollector(Collector):
+    """Reports one manager, or several by name. It reads `stats()` when scraped, and only then.
+
+    Names of caches and tiers are label values, never part of a metric's name, so any text will do.
+    """
+
+    def __init__(self, managers: BlockManager | Mapping[str, BlockManager]) -> None:
+        named = dict(managers) if isinstance(managers, Mapping) else {"default": managers}
+        for name, manager in named.items():
+            if not isinstance(name, str) or not isinstance(manager, BlockManager):
+                raise ArgumentTypeError(
+                    f"got {manager!r} as {name!r}, but managers must be a BlockManager or map "
+                    "names (str) to them"
+                )
+            if name.encode(errors="replace").decode() != name:
+                raise ArgumentError(f"the name {name!r} cannot be written in UTF-8")
+        self._managers = named
+
+    def collect(self) -> Iterator[Metric]:
+        caches = {name: manager.stats() for name, manager in self._managers.items()}
+        for name, text, field in _OF_CACHE:
+            family = _family(name, text, "cache")
+            for cache, stats in caches.items():
+                family.add_metric([cache], getattr(stats, field))
+            yield family
+        for name, text, field in _OF_TIER:
+            family = _family(name, text, "cache", "tier")
+            for cache, stats in caches.items():
+                for tier, counters in stats.tiers.items():
+                    family.add_metric([cache, tier], getattr(counters, field))
+            yield family
+
+    def describe(self) -> Iterator[Metric]:
+        """Lets a registry refuse a second collector, whose series would clash with these."""
+        return self.collect()
+
+
+def _family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"kvcore_{name}", text, labels=labels)

@@ -1,0 +1,69 @@
+"""What both ends of an event stream know about ZeroMQ: the framing, and opening sockets."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+
+from kvcore.errors import ArgumentError, ArgumentTypeError
+from kvcore.extras import require
+
+require("events", "zmq")
+
+import zmq as zmq  # noqa: E402
+
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+
+END = b"\xff" * 8
+"""The sequence number, -1, that ends a replay."""
+
+
+def to_frame(number: int) -> bytes:
+    return number.to_bytes(8, "big")
+
+
+def from_frame(frame: bytes) -> int:
+    return int.from_bytes(frame, "big")
+
+
+def attach(socket: Socket, endpoint: str, *, bind: bool) -> str:
+    """Binds or connects, and returns the address with its port. On failure it closes the socket."""
+    try:
+        if not isinstance(endpoint, str):
+            raise ArgumentTypeError(
+                f"endpoint is {endpoint!r} but must be a str such as 'tcp://127.0.0.1:5557'"
+            )
+        socket.ipv6 = "[" in endpoint
+        (socket.bind if bind else socket.connect)(endpoint)
+    except BaseException as error:
+        socket.close(linger=0)
+        if not isinstance(error, zmq.ZMQError):
+            raise
+        raise ArgumentError(
+            f"cannot {'bind' if bind else 'connect to'} {endpoint!r} "
+            f"({zmq.strerror(error.errno or 0)}); give an address such as 'tcp://127.0.0.1:5557'"
+        ) from error
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+def receive(socket: Socket) -> list[bytes] | None:
+    """The next message, if one is waiting."""
+    try:
+        return socket.recv_multipart(zmq.NOBLOCK)
+    except zmq.Again:
+        return None
+
+
+def topic_frame(topic: str) -> bytes:
+    if not isinstance(topic, str):
+        raise ArgumentTypeError(f"topic is {topic!r} but must be a str")
+    return topic.encode()
+
+
+def check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real):
+            raise ArgumentTypeError(f"{name} is {value!r} but must be a number")
+        if not 0 < value < math.inf:
+            raise ArgumentError(f"{name} is {value!r} but must be above 0 and finite")

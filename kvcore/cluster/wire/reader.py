@@ -1,0 +1,238 @@
+"""Decodes vLLM's events, in either of their forms, and ours."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import numpy as np
+
+from kvcore.cluster.wire.copies import Copies
+from kvcore.cluster.wire.labels import Label, unspell
+from kvcore.errors import ArgumentError
+from kvcore.results import CacheEvent
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_TIERS = {None: "device", "GPU": "device", "CPU": "host", "CPU_PINNED": "host", "STORAGE": "disk"}
+_FULL_ATTENTION = {None, "full_attention", "mla_attention", "sink_full_attention"}
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Hash = int | bytes
+
+
+class _Own(msgspec.Struct):
+    """What vLLM's fields cannot say. Other consumers pass over it."""
+
+    tier: str
+    start: _Count = 0
+    media: tuple[tuple[_Count, _Count, str], ...] = ()
+    hashes: list[_Hash] | None = None
+
+
+# The order of the fields is that of the array form.
+class _Stored(msgspec.Struct, tag="BlockStored"):
+    block_hashes: list[_Hash]
+    parent_block_hash: _Hash | None
+    token_ids: list[_Count]
+    block_size: _Count
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+
+
+class _Removed(msgspec.Struct, tag="BlockRemoved"):
+    block_hashes: list[_Hash]
+    medium: str | None = None
+    group_idx: int | None = None
+
+
+class _Cleared(msgspec.Struct, tag="AllBlocksCleared"):
+    pass
+
+
+class _StoredMap(_Stored, tag="BlockStored"):
+    cache_salt: str | None = None
+    kvcore: _Own | None = None
+
+
+class _RemovedMap(_Removed, tag="BlockRemoved"):
+    kvcore: _Own | None = None
+
+
+class _StoredArray(_Stored, tag="BlockStored", array_like=True):
+    pass
+
+
+class _RemovedArray(_Removed, tag="BlockRemoved", array_like=True):
+    pass
+
+
+class _ClearedArray(_Cleared, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    time: float
+    events: list[msgspec.Raw]
+
+
+_BATCH = msgspec.msgpack.Decoder(_Batch)
+_MAP = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _Cleared)
+_ARRAY = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
+_ARRAY_MARKERS = {*range(0x90, 0xA0), 0xDC, 0xDD}
+
+
+@dataclass(slots=True)
+class _Entry:
+    event: CacheEvent
+    own: bool = False
+    """Is it a kvcore manager's?"""
+    group: int | None = None
+    full_attention: bool = True
+
+
+@dataclass(slots=True)
+class Message:
+    """A payload that has been checked. A `Reader` makes events of it."""
+
+    time: float
+    entries: list[_Entry]
+
+    @property
+    def starts_afresh(self) -> bool:
+        """Does it make all earlier messages needless?"""
+        return bool(self.entries) and self.entries[0].event.kind == "cleared"
+
+
+def parse(payload: bytes, block_size: int) -> Message:
+    """Checks and decodes a payload, or raises `ArgumentError`. It only ever builds plain data."""
+    try:
+        batch = _BATCH.decode(payload)
+        entries = []
+        for raw in batch.events:
+            fields = (_ARRAY if memoryview(raw)[0] in _ARRAY_MARKERS else _MAP).decode(raw)
+            if isinstance(fields, _Stored):
+                entries.append(_stored(fields, block_size))
+            elif isinstance(fields, _Removed):
+                entries.append(_removed(fields))
+            else:
+                entries.append(_Entry(CacheEvent("cleared")))
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise ArgumentError(f"the payload is not a batch of KV events: {error}") from error
+    return Message(batch.time, entries)
+
+
+class Reader:
+    """Makes events of one stream's messages. Give it each once, in order.
+
+    vLLM announces every copy of a block, and every layer group. What comes out describes a set,
+    and one group of full attention, as a kvcore manager's events do.
+    """
+
+    def __init__(self, *, count_copies: bool = True) -> None:
+        self.skipped = 0
+        """Stores that were left out, as no lookup could match them."""
+        self._copies = Copies() if count_copies else None
+        self._group: int | None = None
+
+    def read(self, message: Message) -> list[CacheEvent]:
+        events = []
+        for entry in message.entries:
+            event = entry.event
+            if event.kind == "cleared":
+                if self._copies is not None:
+                    self._copies.clear()
+            elif not (entry.own or self._admit(entry)) or not len(event.hashes):
+                self.skipped += event.kind == "stored"
+                continue
+            events.append(event)
+        return events
+
+    def _admit(self, entry: _Entry) -> bool:
+        event = entry.event
+        stored = event.kind == "stored"
+        if self._group is None and stored and entry.full_attention and len(event.hashes):
+            self._group = entry.group
+        if entry.group not in (None, self._group):
+            return False
+        if self._copies is not None and stored:
+            self._copies.add(event.tier, event.hashes.tolist())
+        elif self._copies is not None:
+            gone = self._copies.remove(event.tier, event.hashes.tolist())
+            event.hashes = np.array(gone, np.uint64)
+        return True
+
+
+def _number(block: _Hash) -> int:
+    """A hash's low 64 bits, which are what vLLM sends when it sends integers. 0 means none."""
+    number = int.from_bytes(block[-8:], "big") if isinstance(block, bytes) else block
+    return number & (2**64 - 1) or 1
+
+
+def _numbers(hashes: list[_Hash]) -> NDArray[np.uint64]:
+    return np.fromiter(map(_number, hashes), np.uint64, len(hashes))
+
+
+def _tier(medium: str | None) -> str:
+    return _TIERS.get(medium) or str(medium).lower()
+
+
+def _removed(fields: _Removed) -> _Entry:
+    own = fields.kvcore if isinstance(fields, _RemovedMap) else None
+    tier = own.tier if own else _tier(fields.medium)
+    hashes = _numbers(own.hashes if own and own.hashes else fields.block_hashes)
+    return _Entry(CacheEvent("removed", tier, hashes), own is not None, fields.group_idx)
+
+
+def _stored(fields: _Stored, block_size: int) -> _Entry:
+    own, salt = (
+        (fields.kvcore, fields.cache_salt) if isinstance(fields, _StoredMap) else (None,) * 2
+    )
+    count = len(fields.block_hashes)
+    if fields.extra_keys and len(fields.extra_keys) != count:
+        raise ValueError(f"{count} blocks have {len(fields.extra_keys)} extra_keys")
+    whole = fields.block_size == block_size and len(fields.token_ids) == count * block_size
+    parent = 0 if fields.parent_block_hash is None else _number(fields.parent_block_hash)
+    event = CacheEvent("stored", _tier(fields.medium), parent=parent)
+    if own:
+        if not whole:
+            raise ValueError(
+                f"{count} blocks of {fields.block_size} have {len(fields.token_ids)} tokens, and "
+                f"the block size here is {block_size}"
+            )
+        event.tier, event.start = own.tier, own.start
+        event.salt = None if salt is None else unspell(salt)
+        event.adapter = None if fields.lora_name is None else unspell(fields.lora_name)
+        event.media = tuple((start, end, unspell(digest)) for start, end, digest in own.media)
+    else:
+        event.adapter = fields.lora_name or fields.lora_id or None
+        event.salt, known = _read_keys(fields, salt or None)
+        # vLLM announces blocks of other sizes too. Offloaded ones may come without their tokens,
+        # and an index knows those by their hashes.
+        count = known if whole or not fields.token_ids else 0
+    event.hashes = _numbers(fields.block_hashes[:count])
+    event.tokens = np.array(fields.token_ids[: count * block_size], np.int32)
+    full_attention = fields.kv_cache_spec_kind in _FULL_ATTENTION
+    return _Entry(event, own is not None, fields.group_idx, full_attention)
+
+
+def _read_keys(fields: _Stored, salt: str | None) -> tuple[Label | None, int]:
+    """vLLM's salt, and how many leading blocks depend on nothing else but it and the adapter.
+
+    Media come without their length and embeddings as a digest, so no lookup could name them.
+    """
+    for block, keys in enumerate(fields.extra_keys or ()):
+        rest = keys or []
+        if fields.lora_name and rest[:1] == [fields.lora_name]:
+            rest = rest[1:]
+        starts = block == 0 and fields.parent_block_hash is None
+        if starts and len(rest) == 1 and isinstance(rest[0], str) and salt in (None, rest[0]):
+            salt = rest[0]
+        elif rest:
+            return salt, block
+    return salt, len(fields.block_hashes)

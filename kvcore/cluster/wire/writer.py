@@ -1,0 +1,145 @@
+"""Encodes a manager's events as vLLM's."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from kvcore.cluster.wire.copies import Copies
+from kvcore.cluster.wire.labels import spell
+from kvcore.errors import ArgumentError
+from kvcore.results import CacheEvent
+
+_MEDIUMS = {"device": "GPU", "host": "CPU", "cpu": "CPU", "pool": "CPU"}
+# What an event costs besides its blocks, in tokens' worth of bytes; and a block besides its tokens.
+_EVENT_COST, _BLOCK_COST = 32, 2
+
+
+class Writer:
+    """Makes the payloads of one stream. Give it all of that stream's events, in order.
+
+    `tiers` are the manager's names, and `mediums` says what other consumers call them. A payload
+    has about `max_tokens` tokens at most, so that neither end spends long on one.
+    """
+
+    def __init__(
+        self,
+        block_size: int,
+        tiers: Iterable[str] = ("device",),
+        *,
+        mediums: Mapping[str, str] | None = None,
+        rank: int = 0,
+        max_tokens: int = 1 << 16,
+    ) -> None:
+        self._mediums = {tier: _MEDIUMS.get(tier, "STORAGE") for tier in tiers}
+        for tier, medium in (mediums or {}).items():
+            if tier not in self._mediums:
+                raise ArgumentError(f"mediums has {tier!r}, but the tiers are {[*self._mediums]}")
+            if not isinstance(medium, str) or not medium.isidentifier():
+                raise ArgumentError(
+                    f"the medium of {tier!r} is {medium!r} but must be a name such as 'CPU'"
+                )
+            self._mediums[tier] = medium
+        if not isinstance(rank, int) or not 0 <= rank < 2**31:
+            raise ArgumentError(f"rank is {rank!r} but must be an integer from 0 to {2**31 - 1}")
+        self._block_size, self._rank, self._max_tokens = block_size, int(rank), max_tokens
+        # Other consumers see one place where several tiers have one medium.
+        self._shared = {name for name, n in Counter(self._mediums.values()).items() if n > 1}
+        self._copies = Copies()
+
+    def encode(self, events: Iterable[CacheEvent]) -> Iterator[bytes]:
+        """The payloads for some events, each to be sent under the next sequence number."""
+        batch: list[dict[str, Any]] = []
+        cost = 0
+        for event in events:
+            for piece in self._pieces(event):
+                more = _EVENT_COST + _BLOCK_COST * len(piece.hashes) + len(piece.tokens)
+                if batch and cost + more > self._max_tokens:
+                    yield self._payload(batch)
+                    batch, cost = [], 0
+                batch.append(self._fields(piece))
+                cost += more
+        if batch:
+            yield self._payload(batch)
+
+    def _payload(self, batch: list[dict[str, Any]]) -> bytes:
+        return msgspec.msgpack.encode((time.time(), batch, self._rank))
+
+    def _pieces(self, event: CacheEvent) -> Iterator[CacheEvent]:
+        size = self._block_size
+        most = max(1, self._max_tokens // (size + _BLOCK_COST))
+        if len(event.hashes) <= most:
+            yield event
+            return
+        for at in range(0, len(event.hashes), most):
+            yield replace(
+                event,
+                hashes=event.hashes[at : at + most],
+                parent=int(event.hashes[at - 1]) if at else event.parent,
+                start=event.start + at,
+                tokens=event.tokens[at * size : (at + most) * size],
+                media=() if at else event.media,
+            )
+
+    def _fields(self, event: CacheEvent) -> dict[str, Any]:
+        if event.kind == "cleared":
+            self._copies.clear()
+            return {"type": "AllBlocksCleared"}
+        if event.kind == "overflow":
+            raise ArgumentError("an overflow cannot be sent; send the manager's snapshot instead")
+        if event.tier not in self._mediums:
+            raise ArgumentError(f"tier is {event.tier!r} but must be one of {[*self._mediums]}")
+        medium = self._mediums[event.tier]
+        return (self._stored if event.kind == "stored" else self._removed)(event, medium)
+
+    def _removed(self, event: CacheEvent, medium: str) -> dict[str, Any]:
+        hashes = event.hashes.tolist()
+        own: dict[str, Any] = {"tier": event.tier}
+        if medium in self._shared:
+            own["hashes"], hashes = hashes, self._copies.remove(medium, hashes)
+        return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium, "kvcore": own}
+
+    def _stored(self, event: CacheEvent, medium: str) -> dict[str, Any]:
+        hashes = event.hashes.tolist()
+        if medium in self._shared:
+            self._copies.add(medium, hashes)
+        adapter = None if event.adapter is None else spell(event.adapter)
+        media = [(start, end, spell(digest)) for start, end, digest in event.media]
+        fields = {
+            "type": "BlockStored",
+            "block_hashes": hashes,
+            "parent_block_hash": event.parent or None,
+            "token_ids": event.tokens.tolist(),
+            "block_size": self._block_size,
+            "lora_id": None,
+            "medium": medium,
+            "lora_name": adapter,
+            "kvcore": {"tier": event.tier, "start": event.start, "media": media},
+        }
+        # vLLM's order: the adapter on every block, then media, then the salt on the very first.
+        every: list[Any] = [] if adapter is None else [adapter]
+        first = every + [(name, start - event.start * self._block_size) for start, _, name in media]
+        if event.salt is not None:
+            fields["cache_salt"] = spell(event.salt)
+            if not event.parent:
+                first.append(fields["cache_salt"])
+        if first:
+            fields["extra_keys"] = [first] + [every or None] * (len(hashes) - 1)
+        if media:
+            objects = [{"mm_hash": _media_number(name), "offsets": []} for _, _, name in media]
+            fields["block_mm_infos"] = [{"mm_objects": objects}] + [None] * (len(hashes) - 1)
+        return fields
+
+
+def _media_number(digest: str) -> int:
+    """Dynamo's 64 bits for a digest: the start of a SHA-256, which is made if it is not one."""
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        digest = hashlib.sha256(digest.encode()).hexdigest()
+    return int(digest[:16], 16)
