@@ -45,6 +45,8 @@ class Admission:
                 return None
             if (probe := roster.queue[0].probe) is not None and not probe.done:
                 return None
+            if (fetch := roster.queue[0].fetch) is not None and not fetch():
+                return None
             self._admit(roster.queue[0])
             roster.waiting.append(roster.queue.popleft())
         job = roster.waiting[0]

@@ -57,6 +57,8 @@ class Job:
     """Set if it could outgrow its context budget."""
     probe: PendingProbe | None = field(default=None, init=False, repr=False)
     """What the shared tiers were asked about its prompt, until it starts."""
+    fetch: Callable[[], bool] | None = field(default=None, init=False, repr=False)
+    """Brings its prefix into the cache just before it is admitted, or returns False to wait."""
     unfed: int = field(default=0, init=False)
     """Prompt tokens that are not in its sequence yet, for lack of room in that budget."""
     done: bool = field(default=False, init=False)

@@ -5,6 +5,7 @@ from kvcore.extras import require
 require("torch", "torch", "transformers")
 
 from kvcore.engine.torch.engine import Engine  # noqa: E402
+from kvcore.engine.torch.handoff import HandoffEngine  # noqa: E402
 from kvcore.engine.torch.identity import model_identity  # noqa: E402
 from kvcore.engine.torch.models import ModelError, ModelSpec  # noqa: E402
 from kvcore.engine.torch.request import Decoding, Request  # noqa: E402
@@ -14,6 +15,7 @@ from kvcore.engine.torch.worker import WorkerRunner  # noqa: E402
 __all__ = [
     "Decoding",
     "Engine",
+    "HandoffEngine",
     "ModelError",
     "ModelSpec",
     "Request",

@@ -1,0 +1,351 @@
+"""Who holds a sequence's blocks while it passes from one engine to another. It moves no bytes.
+
+The exporter holds its blocks until it is acknowledged or its lease ends, and tells which came
+first. So the importer learns whether what it read was still the sequence's KV, and the two need no
+common clock.
+"""
+
+from __future__ import annotations
+
+import operator
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import kvcore
+from kvcore.cluster.handoff_messages import (
+    HandoffError,
+    Label,
+    Offer,
+    Plan,
+    check_identity,
+    check_lease,
+)
+from kvcore.storage.layout import BlockShape
+
+Clock = Callable[[], float]
+
+
+class _Side:
+    def __init__(
+        self, manager: kvcore.BlockManager, identity: str, shape: BlockShape, clock: Clock
+    ) -> None:
+        check_identity(identity, shape)
+        if [(group.kind, group.size) for group in manager.groups] != [("full", 1)]:
+            raise HandoffError(
+                "a hand-off needs a manager with one full group of size 1, but this one has other "
+                "layer groups; let the engines share a store or a pool as a tier"
+            )
+        if shape.block_size != manager.block_size:
+            raise HandoffError(
+                f"the shape has blocks of {shape.block_size} tokens but the manager has "
+                f"{manager.block_size}; check the KV's axes"
+            )
+        self.manager, self.identity, self.shape, self.clock = manager, identity, shape, clock
+        self._resets = manager.stats().resets
+
+    @property
+    def stale(self) -> bool:
+        """Has the manager been reset, so that `identity` may name the old weights?"""
+        return self.manager.stats().resets != self._resets
+
+    def _check_fresh(self) -> None:
+        if self.stale:
+            raise kvcore.StateError(
+                f"after manager.reset(), {self.identity!r} may name the old weights; make a new "
+                f"{type(self).__name__}"
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class _Export:
+    offer: Offer
+    seq: kvcore.Sequence
+    deadline: float
+
+
+class Exporter(_Side):
+    """The prefill side. `identity` names the weights and the shard, and `lease` is in seconds.
+
+    Attributes:
+        acknowledged, expired: How many exports have ended each way.
+    """
+
+    def __init__(
+        self,
+        manager: kvcore.BlockManager,
+        identity: str,
+        shape: BlockShape,
+        *,
+        lease: float = 30.0,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        super().__init__(manager, identity, shape, clock)
+        check_lease(lease)
+        self.lease, self.acknowledged, self.expired = lease, 0, 0
+        self._exports: dict[str, _Export] = {}
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        """The exports that hold blocks."""
+        return len(self._exports)
+
+    def export(
+        self,
+        seq: kvcore.Sequence,
+        *,
+        salt: Label | None = None,
+        adapter: Label | None = None,
+        media: Iterable[tuple[int, int, Label]] = (),
+        store: bool = True,
+    ) -> Offer:
+        """Holds the computed blocks of `seq`, which may then go on or be released. The options
+        must be those that it was admitted with."""
+        self._check_fresh()
+        if seq.lossy or seq.pruned:
+            raise HandoffError(
+                f"the sequence's KV is {'lossy' if seq.lossy else 'pruned'}, and would pass for "
+                "exact on the other side; admit it with exact=True and do not prune it"
+            )
+        tokens, size, media = seq.tokens.tolist(), self.manager.block_size, list(media)
+        computed = min(seq.computed, len(tokens) - 1)
+        scope: dict[str, Any] = {"salt": salt, "adapter": adapter}
+        cached = self.manager.lookup(tokens, exact=True, media=media, **scope).tokens
+        if store and cached < computed // size * size:
+            raise HandoffError(
+                "the sequence's blocks are not cached under this scope; give export() the salt, "
+                "adapter, media and store that admit() had, and no sequence from before a reset"
+            )
+        offer = Offer(
+            id=secrets.token_hex(16),
+            identity=self.identity,
+            shape=self.shape,
+            tokens=tuple(tokens),
+            computed=computed,
+            blocks=tuple(seq.block_table[: -(-computed // size)].tolist()),
+            lease=self.lease,
+            media=tuple((int(start), int(end), _plain(digest)) for start, end, digest in media),
+            store=bool(store),
+            **{name: _plain(label) for name, label in scope.items()},
+        )
+        export = _Export(offer, self.manager.fork(seq), self.clock() + self.lease)
+        with self._lock:
+            self._exports[offer.id] = export
+        self.expire()
+        return offer
+
+    def remaining(self, message: Offer | Plan) -> float:
+        """The seconds for which the message's source blocks stay held; 0 if they may not be read.
+
+        Raises if it names other blocks than those offered, so ask before you send for a plan.
+        """
+        with self._lock:
+            export = self._exports.get(message.id)
+            if export is None:
+                return 0.0
+            if isinstance(message, Offer):
+                same = message == export.offer
+            else:
+                same = message.sources == export.offer.blocks[message.start :]
+            if not same:
+                raise HandoffError(f"the message differs from the offer {message.id}; ignore it")
+            return self._remaining(export)
+
+    def acknowledge(self, id: str) -> bool:
+        """Ends an export whose bytes have all been read. True means that its blocks were held all
+        along, and is said once. Otherwise the importer must not use what it has read."""
+        with self._lock:
+            export = self._exports.get(id)
+            held = export is not None and self._remaining(export) > 0
+            self.acknowledged += held
+            self.expired += self.cancel(id) and not held
+            return held
+
+    def cancel(self, id: str) -> bool:
+        """Ends an export that nobody will take. Returns whether there was one."""
+        with self._lock:
+            export = self._exports.pop(id, None)
+            if export is not None:
+                self.manager.release(export.seq)
+            return export is not None
+
+    def expire(self) -> int:
+        """Frees the blocks of exports whose lease has ended. Call it between steps."""
+        with self._lock:
+            now = self.clock()
+            ended = [id for id, export in self._exports.items() if export.deadline <= now]
+            self.expired += sum(map(self.cancel, ended))
+            return len(ended)
+
+    def _remaining(self, export: _Export) -> float:
+        blocks = export.offer.blocks
+        moved = tuple(export.seq.block_table[: len(blocks)].tolist()) != blocks  # by a resize
+        return 0.0 if moved else max(0.0, export.deadline - self.clock())
+
+
+class Importer(_Side):
+    """The decode side. It takes offers of its own `identity` and `shape`.
+
+    With tiers, `advance` must end the manager's blocking transfers, as `Mover.advance` does.
+    """
+
+    def __init__(
+        self,
+        manager: kvcore.BlockManager,
+        identity: str,
+        shape: BlockShape,
+        *,
+        advance: Callable[[], None] | None = None,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        super().__init__(manager, identity, shape, clock)
+        if manager.tiers and advance is None:
+            raise HandoffError(
+                "the manager has tiers, so an import's blocks may have to be written down first; "
+                "give the importer advance=mover.advance"
+            )
+        self._advance = advance
+        self._imports: set[Import] = set()
+
+    def __len__(self) -> int:
+        """The imports that hold blocks."""
+        return len(self._imports)
+
+    def check(self, offer: Offer) -> None:
+        """Raises if the offer's KV is of no use to this engine."""
+        if not isinstance(offer, Offer):
+            raise kvcore.ArgumentTypeError(
+                f"offer is a {type(offer).__name__} but must be an Offer; use Offer.from_json"
+            )
+        self._check_fresh()
+        for name in ("identity", "shape"):
+            if getattr(offer, name) != getattr(self, name):
+                raise HandoffError(
+                    f"the offer has the {name} {getattr(offer, name)!r} but this engine has "
+                    f"{getattr(self, name)!r}; compute its tokens here"
+                )
+
+    def accept(self, offer: Offer, *, victims: Iterable[kvcore.Sequence] = ()) -> Import | None:
+        """Holds the offer's cached prefix, and takes blocks for the rest. None if there is no room
+        for those just now."""
+        self.check(offer)
+        self.expire()
+        manager = self.manager
+        seq = manager.admit(offer.tokens, max_hit=offer.computed, exact=True, **offer.scope)
+        try:
+            if manager.reserve(seq, offer.computed, victims=victims):
+                manager.release(seq)
+                return None
+            if self._advance is not None:
+                self._advance()
+        except BaseException:
+            manager.release(seq)
+            raise
+        incoming = Import(self, offer, seq)
+        self._imports.add(incoming)
+        return incoming
+
+    def expire(self) -> int:
+        """Frees the blocks of imports whose lease has ended. Call it between steps."""
+        return sum(incoming._expire() for incoming in list(self._imports))
+
+
+class Import:
+    """A sequence on its way in. Nobody can hit its new blocks until it is committed.
+
+    Attributes:
+        plan: What must be copied.
+        imported: After `commit`, the tokens whose KV came from the exporter.
+    """
+
+    def __init__(self, importer: Importer, offer: Offer, seq: kvcore.Sequence) -> None:
+        self._importer, self.offer, self.imported = importer, offer, 0
+        self._seq: kvcore.Sequence | None = seq
+        self._deadline = importer.clock() + offer.lease
+        self._ended, self._writers, self._lock = False, 0, threading.Lock()
+        start = seq.computed // offer.shape.block_size
+        targets = tuple(seq.block_table[start : len(offer.blocks)].tolist())
+        self.plan = Plan(id=offer.id, start=start, sources=offer.blocks[start:], targets=targets)
+
+    @contextmanager
+    def writing(self) -> Iterator[bool]:
+        """Gives whether the plan's targets may be written. If so, they stay held until the `with`
+        block is left, even if the lease ends first."""
+        with self._lock:
+            allowed = self._is_live()
+            self._writers += 1
+        try:
+            yield allowed
+        finally:
+            with self._lock:
+                self._writers -= 1
+
+    def commit(self, *, acknowledged: bool, arrived: int | None = None) -> kvcore.Sequence:
+        """Returns the sequence, which is now the caller's to compute on and release.
+
+        `acknowledged` is the exporter's answer, asked for after the last byte was read. `arrived`
+        counts the plan's leading blocks that are in place; by default, all. What is not
+        acknowledged, has not arrived or comes after the lease is a miss, and stays `pending`.
+        """
+        count, offer, manager = len(self.plan.targets), self.offer, self._importer.manager
+        if type(acknowledged) is not bool:
+            raise kvcore.ArgumentTypeError(f"acknowledged is {acknowledged!r} but must be a bool")
+        if arrived is not None and not (type(arrived) is int and 0 <= arrived <= count):
+            raise kvcore.ArgumentError(f"arrived is {arrived!r} but must be from 0 to {count}")
+        with self._lock:
+            self._check_idle()
+            if self._ended:
+                raise kvcore.StateError("this import was already committed or aborted")
+            seq = self._seq
+            if seq is None:
+                seq = manager.admit(offer.tokens, exact=True, **offer.scope)
+            elif acknowledged and self._is_live():
+                blocks = self.plan.start + (count if arrived is None else arrived)
+                tokens = min(blocks * manager.block_size, offer.computed) - seq.computed
+                step = manager.step()
+                if step.add(seq, tokens) == 0:
+                    step.commit()
+                    self.imported = tokens
+            self._ended, self._seq = True, None
+            self._importer._imports.discard(self)
+            return seq
+
+    def abort(self) -> None:
+        """Frees its blocks. After `commit` it does nothing."""
+        with self._lock:
+            self._check_idle()
+            self._ended = True
+            self._release()
+
+    def _check_idle(self) -> None:
+        if self._writers:
+            raise kvcore.StateError("the import's blocks are being written; leave writing() first")
+
+    def _is_live(self) -> bool:
+        importer, plan = self._importer, self.plan
+        if self._seq is None or importer.clock() >= self._deadline or importer.stale:
+            return False
+        table = self._seq.block_table[plan.start :][: len(plan.targets)]
+        return tuple(table.tolist()) == plan.targets  # a resize may have moved them
+
+    def _expire(self) -> bool:
+        with self._lock:
+            due = self._seq is not None and self._importer.clock() >= self._deadline
+            if due := due and not self._writers:
+                self._release()
+            return due
+
+    def _release(self) -> None:
+        if self._seq is not None:
+            self._importer.manager.release(self._seq)
+        self._seq = None
+        self._importer._imports.discard(self)
+
+
+def _plain(label: Any) -> Any:
+    """JSON takes no NumPy integer."""
+    return label if label is None or isinstance(label, str | bytes) else operator.index(label)

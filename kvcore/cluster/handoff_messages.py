@@ -1,0 +1,176 @@
+"""What the two sides of a hand-off tell each other. Both messages are plain data, and check
+themselves when they are made, so also when they are received."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+from kvcore.errors import ArgumentError, Error
+from kvcore.storage.layout import BlockShape
+
+Label = str | bytes | int
+_VERSION = 1
+_LARGEST = 2**31 - 1
+
+
+class HandoffError(ArgumentError):
+    """A message is malformed, or a sequence cannot be handed off between these engines."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """From the exporter: what a sequence is, and where its KV lies."""
+
+    id: str
+    """Random. Whoever knows it can acknowledge the export."""
+    identity: str
+    shape: BlockShape
+    tokens: tuple[int, ...]
+    computed: int
+    """The leading tokens that have KV. Never the last, from which the importer goes on."""
+    blocks: tuple[int, ...]
+    """The exporter's ids of the blocks that hold them."""
+    lease: float
+    """Seconds."""
+    salt: Label | None = None
+    adapter: Label | None = None
+    media: tuple[tuple[int, int, Label], ...] = ()
+    store: bool = True
+
+    def __post_init__(self) -> None:
+        _check_id(self.id)
+        check_identity(self.identity, self.shape)
+        check_lease(self.lease)
+        _check_ids("tokens", self.tokens)
+        _check_ids("blocks", self.blocks)
+        in_range = type(self.computed) is int and 0 <= self.computed < len(self.tokens)
+        _require(in_range, "computed", "less than the number of tokens")
+        count = -(-self.computed // self.shape.block_size)
+        _require(len(self.blocks) == len(set(self.blocks)) == count, "blocks", f"{count} ids")
+        _require(type(self.store) is bool, "store", "true or false")
+        _require(isinstance(self.media, tuple), "media", "a tuple")
+        for item in self.media:
+            whole = isinstance(item, tuple) and len(item) == 3 and isinstance(item[2], Label)
+            _require(whole, "media", "(start, end, digest) ranges")
+            _check_ids("media", item[:2])
+        for name in ("salt", "adapter"):
+            _require(isinstance(getattr(self, name), Label | None), name, "a str, bytes or int")
+
+    @property
+    def scope(self) -> dict[str, Any]:
+        """Its keywords for `admit` and `lookup`."""
+        return {name: getattr(self, name) for name in ("salt", "adapter", "media", "store")}
+
+    def to_json(self) -> str:
+        return _dump(self)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Offer:
+        offer: Offer = _load(cls, text)
+        return offer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """From the importer: the blocks that it lacks, and where they must go."""
+
+    id: str
+    """The offer's."""
+    start: int
+    """How many of the offer's leading blocks the importer has already."""
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        _check_id(self.id)
+        _check_ids("start", (self.start,))
+        _check_ids("sources", self.sources)
+        _check_ids("targets", self.targets)
+        paired = len(self.sources) == len(self.targets) == len(set(self.targets))
+        _require(paired, "targets", "a different block for each source")
+
+    def ranges(self, block_bytes: int) -> list[tuple[int, int, int]]:
+        """`(source offset, target offset, length)` in bytes, for an array whose blocks lie
+        `block_bytes` apart. Blocks that are adjacent at both ends make one range."""
+        _require(type(block_bytes) is int and block_bytes > 0, "block_bytes", "a positive integer")
+        spans: list[tuple[int, int, int]] = []
+        for source, target in zip(self.sources, self.targets, strict=True):
+            if spans and source - spans[-1][0] == target - spans[-1][1] == spans[-1][2]:
+                spans[-1] = (spans[-1][0], spans[-1][1], spans[-1][2] + 1)
+            else:
+                spans.append((source, target, 1))
+        return [(s * block_bytes, t * block_bytes, n * block_bytes) for s, t, n in spans]
+
+    def to_json(self) -> str:
+        return _dump(self)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Plan:
+        plan: Plan = _load(cls, text)
+        return plan
+
+
+def check_identity(identity: object, shape: object) -> None:
+    _require(isinstance(identity, str) and identity != "", "identity", "a name for the weights")
+    _require(isinstance(shape, BlockShape), "shape", "a BlockShape")
+
+
+def check_lease(lease: Any) -> None:
+    valid = type(lease) is not bool and isinstance(lease, int | float) and 0 < lease < 1e9
+    _require(valid, "lease", "a positive number of seconds")
+
+
+def _require(valid: bool, name: str, what: str) -> None:
+    if not valid:
+        raise HandoffError(f"a hand-off's {name} must be {what}")
+
+
+def _check_id(value: object) -> None:
+    valid = isinstance(value, str) and re.fullmatch("[0-9a-f]{32}", value) is not None
+    _require(valid, "id", "32 hexadecimal digits")
+
+
+def _check_ids(name: str, values: Any) -> None:
+    valid = isinstance(values, tuple) and set(map(type, values)) <= {int}
+    valid = valid and 0 <= min(values, default=0) <= max(values, default=0) <= _LARGEST
+    _require(valid, name, f"integers from 0 to {_LARGEST}")
+
+
+def _dump(message: Offer | Plan) -> str:
+    body = {field.name: getattr(message, field.name) for field in fields(message)}
+    head = {"kvcore": type(message).__name__.lower(), "version": _VERSION}
+    return json.dumps(head | body, separators=(",", ":"), default=_encode)
+
+
+def _encode(value: bytes | BlockShape) -> object:
+    return {"bytes": value.hex()} if isinstance(value, bytes) else astuple(value)
+
+
+def _load(kind: type[Offer] | type[Plan], text: str | bytes) -> Any:
+    name = kind.__name__.lower()
+    try:
+        body = json.loads(text)
+        if not isinstance(body, dict) or body.pop("kvcore", None) != name:
+            raise ValueError("it is some other JSON")
+        if repr(body.pop("version", None)) != str(_VERSION):
+            raise ValueError(f"its version is not {_VERSION}")
+        # A field that has a default may not be left out either: that would change the scope.
+        if odd := body.keys() ^ {field.name for field in fields(kind)}:
+            raise ValueError(f"it has or lacks the field {min(odd)[:40]!r}")
+        body = {field: _decode(value) for field, value in body.items()}
+        if kind is Offer:
+            body["shape"] = BlockShape(*body["shape"])
+        return kind(**body)
+    except (Error, ValueError, TypeError, RecursionError) as error:
+        raise HandoffError(f"this is no valid {name}: {error}") from None
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_decode, value))
+    if isinstance(value, dict) and list(value) == ["bytes"]:
+        return bytes.fromhex(value["bytes"])
+    return value

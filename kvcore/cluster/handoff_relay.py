@@ -1,0 +1,162 @@
+"""The built-in way to move a hand-off's bytes: through a shared store or a pool."""
+
+from __future__ import annotations
+
+import hashlib
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvcore
+from kvcore.cluster.handoff import Exporter, Import
+from kvcore.cluster.handoff_messages import HandoffError, Offer, Plan
+from kvcore.storage import Storage, get_codec
+from kvcore.storage.backend import Backend, Breaker
+
+_BATCH_BYTES = 8 * 2**20
+_RETRY_SECONDS = 1.0
+
+
+class Relay:
+    """Copies between `kv`, which is as for `Storage`, and `backend`, which it will close.
+
+    The backend stands between the two owners. It acknowledges the exporter by taking a copy, keeps
+    that for the rest of the lease, and is acknowledged by the importer, which deletes it.
+
+    Attributes:
+        shape: That of `kv`, for the `Exporter` and the `Importer`.
+        failures: Calls that moved less than they should have.
+        last_error: Why the latest of them did.
+    """
+
+    def __init__(self, backend: Backend, kv: Any) -> None:
+        self._device, self._codec = Storage(kv, []).device, get_codec("none")
+        self._breaker, self.shape = Breaker(backend, _RETRY_SECONDS), self._device.shape
+        self._stride = max(1, _BATCH_BYTES // self.shape.nbytes)
+        self.failures, self.last_error = 0, ""
+
+    def send(self, exporter: Exporter, offer: Offer, plan: Plan | None = None) -> bool:
+        """Writes the offer's blocks, or only those of the importer's plan, and ends the export.
+        Returns whether all were written. The importer takes what there is in either case."""
+        self._check(offer)
+        if plan is not None and plan.id != offer.id:
+            raise HandoffError(f"the plan is for the offer {plan.id}, not for {offer.id}")
+        exporter.remaining(offer)
+        exporter.remaining(plan or offer)
+        keys = _keys(offer)
+        try:
+            for batch in self._batches(plan.start if plan else 0, len(keys)):
+                rows = self._gather(offer, batch)
+                # Asked after the copy, as only then does it show that the blocks were still held.
+                if not (ttl := exporter.remaining(offer)):
+                    return self._fail("the lease has ended")
+                items = [
+                    (keys[i], (_seal(keys[i], row), row.data))
+                    for i, row in zip(batch, rows, strict=True)
+                ]
+                with self._breaker.reach(keys) as backend:
+                    backend.write(items, ttl)
+            return exporter.acknowledge(offer.id) or self._fail("the lease has ended")
+        except OSError as error:
+            return self._fail(str(error))
+        finally:
+            exporter.expire()
+            exporter.cancel(offer.id)
+
+    def receive(self, incoming: Import) -> kvcore.Sequence:
+        """Reads the plan's blocks, commits those before the first that is missing or damaged, and
+        returns the sequence. Call it once `send` has returned."""
+        self._check(incoming.offer)
+        keys, plan, arrived = _keys(incoming.offer), incoming.plan, 0
+        try:
+            for batch in self._batches(plan.start, len(keys)):
+                rows = self._read(keys[batch.start : batch.stop])
+                targets = np.array(plan.targets[arrived : arrived + len(rows)], np.int32)
+                with incoming.writing() as allowed, self._device.after_engine():
+                    if not allowed:
+                        self._fail("the lease has ended")
+                        break
+                    if len(rows):
+                        self._device.scatter(rows.ravel(), _offsets(rows), self._codec, targets)
+                arrived += len(rows)
+                if len(rows) < len(batch):
+                    break
+            self._delete(keys)
+        except BaseException:
+            incoming.abort()
+            raise
+        return incoming.commit(acknowledged=True, arrived=arrived)
+
+    def discard(self, offer: Offer) -> None:
+        """Deletes what was sent for an offer that will not be imported, before its lease ends."""
+        self._delete(_keys(offer))
+
+    def close(self) -> None:
+        self._breaker.close()
+
+    def _check(self, offer: Offer) -> None:
+        if offer.shape != self.shape:
+            raise HandoffError(f"the offer has {offer.shape} but the relay's KV has {self.shape}")
+
+    def _batches(self, start: int, end: int) -> Iterator[range]:
+        return (range(i, min(i + self._stride, end)) for i in range(start, end, self._stride))
+
+    def _rows(self, count: int) -> NDArray[np.uint8]:
+        return self._device.allocate(count * self.shape.nbytes).reshape(count, -1)
+
+    def _gather(self, offer: Offer, batch: range) -> NDArray[np.uint8]:
+        rows, size = self._rows(len(batch)), self.shape.block_size
+        blocks = np.array(offer.blocks[batch.start : batch.stop], np.int32)
+        # The slots beyond the last token may hold another tenant's KV, and are sent as zeros.
+        filled = min(size, offer.computed - batch[-1] * size)
+        with self._device.after_engine():
+            self._device.gather(blocks, self._codec, rows.ravel(), _offsets(rows), filled)
+        return rows
+
+    def _read(self, keys: list[bytes]) -> NDArray[np.uint8]:
+        """The leading records that are whole."""
+        rows, whole = self._rows(len(keys)), 0
+
+        def take(index: int, value: memoryview | None) -> None:
+            nonlocal whole
+            if index == whole and value is not None and len(value) > rows.shape[1]:
+                rows[index] = np.frombuffer(value, np.uint8)[-rows.shape[1] :]
+                whole += value[: -rows.shape[1]] == _seal(keys[index], rows[index])
+
+        try:
+            with self._breaker.reach(keys) as backend:
+                backend.read(keys, take)
+            if whole < len(keys):
+                self._fail("a block has expired, was evicted or never sent, or is damaged")
+        except OSError as error:
+            self._fail(str(error))
+        return rows[:whole]
+
+    def _delete(self, keys: list[bytes]) -> None:
+        try:
+            with self._breaker.reach(keys) as backend:
+                backend.delete(keys)
+        except OSError:
+            pass  # they end with the lease
+
+    def _fail(self, reason: str) -> bool:
+        self.failures, self.last_error = self.failures + 1, reason
+        return False
+
+
+def _keys(offer: Offer) -> list[bytes]:
+    """They depend on all of the offer, so one that was altered on its way finds nothing."""
+    digest = hashlib.sha256(offer.to_json().encode()).hexdigest()[:40]
+    return [f"kvcore:h:{digest}:{index}".encode() for index in range(len(offer.blocks))]
+
+
+def _seal(key: bytes, row: NDArray[np.uint8]) -> bytes:
+    """What goes before a block's bytes."""
+    return key + zlib.crc32(row.data).to_bytes(4, "little")
+
+
+def _offsets(rows: NDArray[np.uint8]) -> NDArray[np.int64]:
+    return np.arange(0, rows.size, rows.shape[1], dtype=np.int64)

@@ -1,0 +1,86 @@
+"""Hand-off for the reference scheduler, by way of the prefix cache.
+
+A prefill job leaves its prompt's whole blocks cached, and they are exported from there. A decode
+job's blocks are imported into the cache when its turn comes, and it then hits them. So no export or
+import holds a block from one step to the next, where it could keep the oldest job from running.
+"""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kvcore.cluster.handoff import Clock, Exporter, Importer
+from kvcore.cluster.handoff_messages import HandoffError, Offer
+from kvcore.cluster.handoff_relay import Relay
+from kvcore.engine.job import Job
+from kvcore.engine.scheduler import Scheduler
+
+
+class Handoffs:
+    """Both sides, for one scheduler.
+
+    Attributes:
+        imported_tokens: Those whose KV has come from other engines.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        relay: Relay,
+        identity: str,
+        *,
+        lease: float = 30.0,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self._scheduler, self.relay, self.imported_tokens = scheduler, relay, 0
+        manager, mover = scheduler.manager, scheduler.mover
+        advance = None if mover is None else mover.advance
+        self.exporter = Exporter(manager, identity, relay.shape, lease=lease, clock=clock)
+        self.importer = Importer(manager, identity, relay.shape, advance=advance, clock=clock)
+
+    def send(self, job: Job) -> Offer:
+        """Sends what is cached of a job's prompt. Call it right after the job's last commit."""
+        manager = self._scheduler.manager
+        scope: dict[str, Any] = {"salt": job.salt, "adapter": job.adapter}
+        seq = manager.admit(job.prompt, exact=True, **scope)
+        try:
+            offer = self.exporter.export(seq, **scope)
+        finally:
+            manager.release(seq)
+        self.relay.send(self.exporter, offer)
+        return offer
+
+    def check(self, offer: Offer) -> None:
+        """Raises if no job here could use the offer."""
+        self.importer.check(offer)
+        if offer.media or not offer.store:
+            raise HandoffError(
+                "the reference scheduler has no jobs with media or store=False; use an Importer"
+            )
+
+    def expect(self, job: Job, offer: Offer) -> None:
+        """Has a job that has not started import the offer, when its turn comes."""
+        self.check(offer)
+        same_scope = (job.salt, job.adapter) == (offer.salt, offer.adapter)
+        if not same_scope or not np.array_equal(job.prompt, offer.tokens):
+            raise HandoffError("the job must have the offer's tokens, salt and adapter")
+        if job.context is not None:
+            raise HandoffError("a job with a context policy takes no offer; drop one of them")
+        job.fetch = partial(self._fetch, offer)
+
+    def _fetch(self, offer: Offer) -> bool:
+        manager = self._scheduler.manager
+        need = manager.lookup(offer.tokens, exact=True, **offer.scope).blocks_needed
+        if self._scheduler.running and need > manager.available:
+            return False  # it could not start, and would be the first to lose what it had imported
+        incoming = None if self.importer.stale else self.importer.accept(offer)
+        if incoming is None:
+            self.relay.discard(offer)
+        else:
+            manager.release(self.relay.receive(incoming))
+            self.imported_tokens += incoming.imported
+        return True
