@@ -24,7 +24,8 @@ if(KVCORE_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/alloc/*.cpp csrc/index/*.cpp csrc/manager/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/alloc/*.cpp csrc/index/*.cpp csrc/manager/*.cpp
+     csrc/router/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 # A fused multiply-add rounds differently, and only some CPUs have one.
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -262,6 +262,23 @@ class BlockAllocator:
 class Hold:
     @property
     def blocks(self) -> NDArray[np.int32]: ...
+
+class RouterIndex:
+    def __init__(self, block_size: _Integer, tiers: Iterable[str], /) -> None: ...
+    @property
+    def block_size(self) -> int: ...
+    def apply(self, worker: int, events: Iterable[CacheEvent]) -> int: ...
+    def remove_worker(self, worker: int, /) -> None: ...
+    def overlaps(
+        self,
+        names: dict[int, Hashable],
+        tokens: _Integers,
+        salt: _Label | None,
+        adapter: _Label | None,
+        media: _Media,
+    ) -> dict[Hashable, dict[str, int]]: ...
+    def stats(self) -> tuple[int, int, int, int]: ...
+    def check(self) -> None: ...
 
 class PrefixIndex:
     def __init__(self, block_size: _Integer = 16, *, hash_bits: int = 32) -> None: ...

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-CPP = ["include", "containers", "alloc", "index", "manager", "kernels", "bindings"]
+CPP = ["include", "containers", "alloc", "index", "manager", "router", "kernels", "bindings"]
 PYTHON = ["policy", "storage", "cluster", "engine", "replay", "cli"]
 
 

@@ -34,6 +34,7 @@ class ConstructedCaster : public pybind11::detail::type_caster_base<T> {
 void bind_allocator(pybind11::module_& module);
 void bind_index(pybind11::module_& module);
 void bind_manager(pybind11::module_& module);
+void bind_router(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
 
 }  // namespace kvcore::bindings

@@ -21,6 +21,7 @@ PYBIND11_MODULE(_core, module) {
   bind_allocator(module);
   bind_index(module);
   bind_manager(module);
+  bind_router(module);
   bind_kernels(module);
   module.attr("_bridge") = py::capsule(&bridge(), kBridgeName);
 }

@@ -1,0 +1,143 @@
+// Checks and digests events outside the lock, and hands them to the atlas under it.
+#include "kvcore/router.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <new>
+#include <shared_mutex>
+
+#include "containers/buffer.hpp"
+#include "containers/fail.hpp"
+#include "index/key.hpp"
+#include "router/atlas.hpp"
+
+namespace kvcore {
+namespace {
+
+using Kind = CacheEvent::Kind;
+
+struct Digested {
+  Buffer<router::Digest> digests;  // none unless it stores tokens
+  Marks marks;
+};
+
+Digested digest(const RouterIndex::Event& event, std::uint32_t block_size) {
+  const std::size_t blocks = event.hashes.size();
+  if (event.tier >= RouterIndex::kMaxTiers) {
+    fail(ErrorKind::kArgument, "its tier is number ", event.tier + std::size_t{1},
+         " but an index tells at most ", RouterIndex::kMaxTiers, " apart");
+  }
+  Digested made;
+  if (event.kind != Kind::kStored || event.tokens.empty()) return made;
+  if (event.tokens.size() != blocks * block_size) {
+    fail(ErrorKind::kArgument, "it has ", event.tokens.size(), " tokens for ", blocks,
+         " hashes, but the index's block_size is ", block_size, "; it must be the worker's");
+  }
+  if (std::ranges::find(event.hashes, 0) != event.hashes.end()) {
+    fail(ErrorKind::kArgument, "one of its hashes is 0, which stands for no block");
+  }
+  made.marks = Marks(event.scope, kMaxCount, block_size);
+  if (!router::digest_blocks(event.tokens.data(), block_size,
+                             {made.digests.extend(blocks), blocks})) {
+    copy_tokens(event.tokens, nullptr);  // names the token
+  }
+  return made;
+}
+
+// Returns whether the worker's picture is still whole.
+bool enter(router::Atlas& atlas, RouterIndex::WorkerId worker, const RouterIndex::Event& event,
+           Digested& made) {
+  switch (event.kind) {
+    case Kind::kStored:
+      if (event.tokens.empty()) return atlas.update(worker, event.tier, true, event.hashes);
+      return atlas.store(worker, event.tier, event.parent, event.hashes,
+                         {made.digests.data(), made.digests.size()}, made.marks);
+    case Kind::kRemoved:
+      atlas.update(worker, event.tier, false, event.hashes);
+      return true;
+    case Kind::kCleared:
+      atlas.clear(worker);
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+struct RouterIndex::State {
+  std::uint32_t block_size = 0;
+  std::shared_mutex mutex;
+  router::Atlas atlas;
+};
+
+RouterIndex::RouterIndex(std::uint32_t block_size) : state_(std::make_unique<State>()) {
+  check_block_size(block_size);
+  state_->block_size = block_size;
+}
+
+RouterIndex::~RouterIndex() = default;
+
+std::size_t RouterIndex::apply(WorkerId worker, std::span<const Event> events) {
+  std::size_t unplaced = 0;
+  std::vector<Digested> made;
+  try {
+    made.reserve(events.size());
+    for (const Event& event : events) made.push_back(digest(event, state_->block_size));
+    const std::unique_lock lock(state_->mutex);
+    try {
+      for (std::size_t i = 0; i < events.size(); ++i) {
+        if (!enter(state_->atlas, worker, events[i], made[i])) ++unplaced;
+      }
+    } catch (const std::bad_alloc&) {
+      state_->atlas.clear(worker);  // before a lookup can meet what is half made
+      throw;
+    }
+  } catch (const Error& error) {
+    fail(error.kind(), "events[", made.size(), "]: ", error.what());
+  } catch (const std::bad_alloc&) {
+    remove_worker(worker);
+    throw;
+  }
+  return unplaced;
+}
+
+std::size_t RouterIndex::apply(WorkerId worker, std::span<const CacheEvent> events) {
+  std::vector<Event> borrowed;
+  borrowed.reserve(events.size());
+  for (const CacheEvent& event : events) {
+    borrowed.push_back({.kind = event.kind,
+                        .tier = event.tier,
+                        .hashes = event.hashes,
+                        .parent = event.parent,
+                        .tokens = event.tokens,
+                        .scope = event.scope});
+  }
+  return apply(worker, borrowed);
+}
+
+void RouterIndex::remove_worker(WorkerId worker) noexcept {
+  const std::unique_lock lock(state_->mutex);
+  state_->atlas.clear(worker);
+}
+
+std::vector<RouterIndex::Overlap> RouterIndex::overlaps(Tokens tokens, const Scope& scope) const {
+  copy_tokens(tokens, nullptr);
+  const Marks marks(scope, tokens.size(), state_->block_size);
+  const std::shared_lock lock(state_->mutex);
+  return state_->atlas.overlaps(tokens, state_->block_size, marks);
+}
+
+std::uint32_t RouterIndex::block_size() const noexcept { return state_->block_size; }
+
+RouterIndex::Stats RouterIndex::stats() const {
+  const std::shared_lock lock(state_->mutex);
+  return state_->atlas.stats();
+}
+
+void RouterIndex::check() const {
+  const std::shared_lock lock(state_->mutex);
+  state_->atlas.check();
+}
+
+}  // namespace kvcore

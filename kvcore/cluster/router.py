@@ -1,0 +1,112 @@
+"""Which worker holds which prefix in which tier."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvcore import _core
+from kvcore.errors import ArgumentTypeError
+from kvcore.results import CacheEvent
+
+if TYPE_CHECKING:
+    from kvcore._core import _Integers, _Label, _Media
+
+
+class IndexStats(NamedTuple):
+    """What a `RouterIndex` keeps."""
+
+    workers: int
+    """Those that hold something."""
+    blocks: int
+    """Summed over the workers. A block counts once for a worker, in however many tiers."""
+    distinct_blocks: int
+    """The blocks that anybody holds and those before them, each once."""
+    runs: int
+
+
+class RouterIndex:
+    """The prefixes of a fleet, as its workers' events tell them. Thread-safe.
+
+    It keeps a 64-bit digest of each block and no tokens, so it guides requests and decides no hit.
+
+    Args:
+        block_size: Tokens in a block, on every worker.
+        tiers: Names, fastest first. Any other tier ranks after them, in order of appearance.
+    """
+
+    def __init__(
+        self, block_size: int = 16, *, tiers: Sequence[str] = ("device", "host", "pool", "disk")
+    ) -> None:
+        self._index = _core.RouterIndex(block_size, tiers)
+        self._numbers: dict[Hashable, int] = {}
+        self._names: dict[int, Hashable] = {}
+        self._unused = count()
+        self._lock = threading.RLock()  # for changes; a lookup needs none
+
+    @property
+    def block_size(self) -> int:
+        return self._index.block_size
+
+    def apply(self, worker: Hashable, events: Iterable[CacheEvent]) -> int:
+        """Applies a worker's events in order, or none if one is malformed.
+
+        Storing what is there, or removing what is not, changes nothing. Returns how many events
+        were an "overflow" or stored below an unknown parent: after any, apply a snapshot.
+        """
+        if not isinstance(events, list) and isinstance(events, Iterable):
+            events = list(events)  # a generator may wait, and must not do so under the lock
+        with self._lock:
+            number = self._number(worker)
+            if number is not None:
+                return self._index.apply(number, events)
+            number = next(self._unused)
+            unplaced = self._index.apply(number, events)
+            self._numbers[worker], self._names[number] = number, worker
+            return unplaced
+
+    def remove_worker(self, worker: Hashable) -> None:
+        """Forgets a worker, if it is known, and frees what only it held."""
+        with self._lock:
+            number = self._number(worker)
+            if number is not None:
+                self._index.remove_worker(number)
+                del self._numbers[worker], self._names[number]
+
+    def overlaps(
+        self,
+        tokens: _Integers,
+        *,
+        salt: _Label | None = None,
+        adapter: _Label | None = None,
+        media: _Media = (),
+    ) -> dict[Hashable, dict[str, int]]:
+        """`{worker: {tier: blocks}}`: the prompt's leading blocks that each has without a gap.
+
+        A block counts once, in its fastest tier. Workers and tiers with none are left out.
+        """
+        return self._index.overlaps(self._names, tokens, salt, adapter, media)
+
+    def stats(self) -> IndexStats:
+        return IndexStats(*self._index.stats())
+
+    def check(self) -> None:
+        """A full audit. Raises `InvariantError` on the first fault."""
+        self._index.check()
+
+    def __repr__(self) -> str:
+        now = self.stats()
+        return (
+            f"<RouterIndex: {now.blocks} blocks of {self.block_size} tokens on "
+            f"{now.workers} workers>"
+        )
+
+    def _number(self, worker: Hashable) -> int | None:
+        try:
+            return self._numbers.get(worker)
+        except TypeError:
+            raise ArgumentTypeError(
+                f"worker must be hashable, such as a name, not {type(worker).__name__}"
+            ) from None
