@@ -3,5 +3,15 @@
 from kvcore.cluster.handoff import Exporter, Import, Importer
 from kvcore.cluster.handoff_messages import HandoffError, Offer, Plan
 from kvcore.cluster.handoff_relay import Relay
+from kvcore.cluster.router import RouterIndex
 
-__all__ = ["Exporter", "HandoffError", "Import", "Importer", "Offer", "Plan", "Relay"]
+__all__ = [
+    "Exporter",
+    "HandoffError",
+    "Import",
+    "Importer",
+    "Offer",
+    "Plan",
+    "Relay",
+    "RouterIndex",
+]
