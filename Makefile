@@ -31,7 +31,13 @@ install: .venv/installed
 demo: install
 	$(BIN)/kvcore replay --blocks 1000,5000,20000,100000
 
-test: install .venv/extras
+# vLLM and Dynamo without their dependencies, where only the tests of the event stream look.
+.venv/interop/installed: tests/cluster/requirements-peers.txt | .venv/tools
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
+	mkdir -p $(@D) && touch $@
+
+test: install .venv/extras .venv/interop/installed
 	$(BIN)/pytest $(ARGS)
 
 # The core's tests again, on an ordinary (not editable) install built with ASan and UBSan.
