@@ -45,6 +45,7 @@ class FeedStats:
     messages: int = 0
     duplicates: int = 0
     gaps: int = 0
+    disconnects: int = 0
     restarts: int = 0
     snapshots: int = 0
     """Times that it was too far behind for a replay, and got a snapshot."""
@@ -98,6 +99,7 @@ class Feed:
             self._ask(self._last.number if self._last else 0)
 
     def disconnected(self) -> None:
+        self.stats.disconnects += 1
         self.stats.in_step = False
         if self._ask is None:
             self._forget()

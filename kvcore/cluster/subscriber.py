@@ -14,6 +14,8 @@ from kvcore.cluster.sockets import zmq
 from kvcore.errors import ArgumentError, StateError
 
 _BURST = 256  # messages from one worker in one call of `poll`
+_REST = 0.1  # seconds after a broken connection, or a peer that hangs up would keep us busy
+_LONGEST_WAIT = 3600.0
 _REPLAY_QUEUE = 20_000  # messages: twice what vLLM keeps by default
 # ZeroMQ drops a connection, unread, at a message this far above `max_bytes`.
 _SLACK_BYTES = 64 << 20
@@ -85,13 +87,18 @@ class Subscriber:
         self._check_open()
         if timeout != 0:
             sockets.check_positive(timeout=timeout)
-        links = [*self._links.values()]
+        now = time.monotonic()
+        links = [link for link in self._links.values() if link.rests_until <= now]
+        times = [link.deadline for link in links]
+        times += [link.rests_until for link in self._links.values() if link.rests_until > now]
+        wait = max(0.0, min(now + timeout, now + _LONGEST_WAIT, *times) - now)
+        if not links:
+            time.sleep(wait)
+            return 0
         poller = zmq.Poller()
         for link in links:
             for socket in link.watched():
                 poller.register(socket, zmq.POLLIN)
-        now = time.monotonic()
-        wait = max(0.0, min([timeout, 3600.0, *(link.deadline - now for link in links)]))
         ready = dict(poller.poll(math.ceil(1000 * wait)))
         now = time.monotonic()
         return sum(
@@ -141,7 +148,7 @@ class _Link:
         self._context, self._limits = context, limits
         self._endpoint, self._replay_endpoint = endpoint, replay_endpoint
         self._topic = sockets.topic_frame(topic)
-        self.deadline = math.inf
+        self.deadline, self.rests_until = math.inf, -math.inf
         self._replay: sockets.Socket | None = None
         self._awaited = False  # may answers to an earlier request still come?
         self._open_live()
@@ -173,13 +180,15 @@ class _Link:
             if sockets.receive(self._monitor):
                 self._close_live()  # with whatever an earlier life has left in its queue
                 self._open_live()
+                self._awaited = True  # the replay socket's connection may be as dead
                 feed.disconnected()
-            elif frames is None:
+                self.rests_until = time.monotonic() + _REST
+                break
+            if frames is None:
                 if self.deadline <= time.monotonic():
                     (feed.timed_out if feed.replaying else feed.check)()
                 break
-            else:
-                self._take(frames)
+            self._take(frames)
         return feed.stats.messages - before
 
     def close(self) -> None:
