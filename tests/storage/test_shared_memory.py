@@ -22,7 +22,7 @@ from kill_points import (
 )
 
 import kvcore
-from kvcore.storage import SharedMemory, remove_pool
+from kvcore.storage import SharedMemory, remove_pool, shm
 from kvcore.storage.shm import segment_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
@@ -140,6 +140,18 @@ def test_a_page_is_not_reused_while_it_is_read(path):
         with pytest.raises(ZeroDivisionError):
             pool.read([key(10), key(19)], lambda index, view: 1 / 0)
         assert_no_page_is_held(pool)
+
+
+def test_two_writers_of_one_key_leave_one_copy(path, monkeypatch):
+    def meanwhile(*args):
+        monkeypatch.undo()
+        put(pool, [7], version=1)
+        shm._copy(*args)
+
+    with new_pool(path, 8) as pool:
+        monkeypatch.setattr(shm, "_copy", meanwhile)
+        put(pool, [7])
+        assert get(pool, [7])[0] in (value(7), value(7, 1)) and pool.used_pages() == 3
 
 
 def test_a_named_pool_is_private_and_can_be_removed_while_in_use():
