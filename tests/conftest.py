@@ -13,6 +13,32 @@ settings.register_profile("deep", max_examples=3000, stateful_step_count=120, **
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--only-gpu-skips",
+        action="store_true",
+        help="fail what is skipped for want of anything else",
+    )
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--only-gpu-skips"):
+        reason = report.longrepr[2]
+        if not reason.endswith(("needs a GPU", "needs a CUDA device")):
+            report.outcome, report.longrepr = "failed", f"Only GPU tests may skip. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector.config)
+
+
 @pytest.fixture
 def valkey_server(tmp_path):
     with Server(tmp_path / "valkey") as server:

@@ -16,14 +16,14 @@ import click
 from kvcore import BlockManager
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.prompts import Prompt, read_prompts
-from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, tier_options
+from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, note_outages, tier_options
 from kvcore.engine import VICTIM_POLICIES, Job
 from kvcore.engine.fit import blocks_needed, blocks_useful, check_fit, ruler_for
 from kvcore.errors import ArgumentError, CapacityError
 from kvcore.extras import require
 from kvcore.policy import CONTEXT_POLICIES, ContextPolicy
 from kvcore.replay.traces.errors import quoted
-from kvcore.storage import DiskTier, MemoryTier, TierSpec
+from kvcore.storage import DiskTier, MemoryTier, PoolTier, TierSpec, ValkeyTier
 
 if TYPE_CHECKING:
     from kvcore.engine.torch import Engine, Request
@@ -108,7 +108,7 @@ def generate_command(
         click.echo(f"Note: these fields are ignored: {', '.join(map(quoted, unused))}", err=True)
 
     require("torch", "torch", "transformers")
-    from kvcore.engine.torch import Decoding, Engine, Runner, loading
+    from kvcore.engine.torch import Decoding, Engine, Runner, loading, model_identity
 
     _quiet_transformers()
     names = ("max_tokens", "n", "temperature", "seed", "beams", "draft_tokens", "exact")
@@ -137,10 +137,12 @@ def generate_command(
         blocks = max(needed, min(useful, _DEFAULT_POOL_BYTES // layout.unit.nbytes))
 
     weights = loading.load_model(model, dtype, target)
-    specs = [_tier(option, disk_path, weights) for option in tiers]
+    identity = model_identity(weights) if any(t.persistent or t.shared for t in tiers) else ""
+    specs = [_tier(option, disk_path, identity) for option in tiers]
     runner = Runner(weights, blocks, block_size)
     with Engine(runner, tiers=specs, eviction=eviction.new(), **options) as engine:
         note_discarded(engine.mover)
+        note_outages(engine.mover)
         requests = []
         for prompt, tokens in zip(prompts, inputs, strict=True):
             with _blame(prompt):
@@ -158,10 +160,11 @@ def generate_command(
         seconds = time.perf_counter() - started
 
     summary = _summary(engine, requests, seconds)
-    if engine.mover and engine.mover.failures:
+    if (mover := engine.mover) and (mover.failures or mover.failed_probes):
+        probes = f", and probes: {mover.failed_probes:,}" * bool(mover.failed_probes)
         click.echo(
-            f"Note: failed transfers: {engine.mover.failures:,}, which cost only hits; the last: "
-            f"{engine.mover.last_error}",
+            f"Note: failed transfers: {mover.failures:,}{probes}, which cost only hits; the last: "
+            f"{mover.last_error}",
             err=True,
         )
     if as_json:
@@ -185,18 +188,21 @@ def _context(
     return policy
 
 
-def _tier(option: TierOption, disk_path: str | None, weights: Any) -> TierSpec:
-    from kvcore.engine.torch import model_identity
-
-    shared: dict[str, Any] = {
+def _tier(option: TierOption, disk_path: str | None, identity: str) -> TierSpec:
+    common: dict[str, Any] = {
         "name": option.name,
         "nbytes": option.bytes,
         "blocks": option.blocks,
         "codec": option.codec,
+        **option.seconds,
     }
+    if option.url is not None:
+        return ValkeyTier(option.url, identity=identity, **common)
+    if option.pool is not None:
+        return PoolTier(option.pool, identity=identity, **common)
     if option.persistent and disk_path:
-        return DiskTier(disk_path, identity=model_identity(weights), **shared)
-    return MemoryTier(**shared)
+        return DiskTier(disk_path, identity=identity, **common)
+    return MemoryTier(**common)
 
 
 def _quiet_transformers() -> None:
@@ -280,6 +286,7 @@ def _summary(engine: Engine, requests: list[Request], seconds: float) -> dict[st
         "approximate_prompts": sum(request.approximate for request in requests),
         "rebuilt_prompts": sum(request.rebuilt for request in requests),
         "failed_transfers": engine.mover.failures if engine.mover else 0,
+        "failed_probes": engine.mover.failed_probes if engine.mover else 0,
         "generated_tokens": generated,
         "drafted_tokens": sum(request.drafted_tokens for request in requests),
         "accepted_tokens": sum(request.accepted_tokens for request in requests),

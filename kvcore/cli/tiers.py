@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import click
 
 from kvcore.cli.exits import Refusal
+from kvcore.errors import ArgumentError
 from kvcore.storage import CODECS, Mover
+from kvcore.storage.valkey_url import parse_url
 
 DISK = "disk"
 """The name of the tier that outlasts the process."""
@@ -19,6 +22,8 @@ DISK = "disk"
 _MAX_BLOCKS = 2**31 - 1
 _MAX_BYTES = 2**56
 _TIER = re.compile(r"([A-Za-z][\w-]*)=([^:]+)(?::(\S+))?", re.ASCII)
+_SHARED = re.compile(r"([A-Za-z][\w-]*)=([A-Za-z]+://[^?]*)(?:\?(.*))?", re.ASCII)
+_POOL = "shm://"
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d{1,30})?) ?([a-z]*)", re.ASCII)
 _UNITS = {
     "b": 1,
@@ -31,13 +36,23 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 @dataclass(frozen=True, slots=True)
 class TierOption:
-    """One `--tier`. Exactly one of `blocks` and `bytes` is set."""
+    """One `--tier`. One of `blocks` and `bytes` is set, unless it is shared."""
 
     name: str
     blocks: int | None = None
     """The least that it holds in its codec."""
     bytes: int | None = None
     codec: str = "none"
+    url: str | None = field(default=None, repr=False)
+    """Of a Valkey or Redis server. It may hold a password."""
+    pool: str | None = None
+    """The name of a pool in shared memory."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """A shared tier's `timeout` and `ttl`, if they are given."""
+
+    @property
+    def shared(self) -> bool:
+        return self.url is not None or self.pool is not None
 
     @property
     def persistent(self) -> bool:
@@ -53,15 +68,20 @@ def tier_options(command: _Command) -> _Command:
         multiple=True,
         callback=_parse_all,
         help="A lower tier, such as host=64GiB or disk=150000:int8. SIZE is bytes, or blocks if "
-        "it has no unit. Repeat it for more tiers, the fastest first.",
+        "it has no unit. Repeat it for more tiers, the fastest first. With generate, engines share "
+        "one such as store=valkey://HOST:PORT or pool=shm://NAME?size=4GiB.",
     )
     path = click.option("--disk-path", metavar="DIR", help="The folder of the tier named disk.")
     return tier(path(command))
 
 
 def check_tiers(tiers: Sequence[TierOption], disk_path: str | None, *, needs_path: bool) -> None:
-    """`needs_path` is for a command whose disk tier holds real bytes."""
+    """`needs_path` is for a command whose tiers hold real bytes."""
     for tier in tiers:
+        if tier.shared and not needs_path:
+            raise Refusal(
+                f"a replay has no KV to put in a shared tier; model it as --tier {tier.name}=SIZE"
+            )
         if tier.codec not in CODECS:
             raise Refusal(f"there is no codec {tier.codec!r}; use one of {', '.join(CODECS)}")
     on_disk = any(tier.persistent for tier in tiers)
@@ -79,6 +99,12 @@ def note_discarded(mover: Mover | None) -> None:
         click.echo(f"Note: blocks deleted from the disk tier, {cause}: {count:,}", err=True)
 
 
+def note_outages(mover: Mover | None) -> None:
+    for name, store in mover.storage.shared.items() if mover else ():
+        if store.outage is not None:
+            click.echo(f"Note: the tier {name} gives only misses for now: {store.outage}", err=True)
+
+
 def _parse_all(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
 ) -> list[TierOption]:
@@ -89,20 +115,52 @@ def _parse_all(
             raise click.BadParameter("device is the engine's own pool; size it with --blocks")
         if names.count(name) > 1:
             raise click.BadParameter(f"two tiers are named {name}; drop or rename one")
-    return sorted(tiers, key=lambda tier: tier.persistent)
+    return sorted(tiers, key=lambda tier: (tier.url is not None, tier.shared, tier.persistent))
 
 
 def _parse(value: str) -> TierOption:
+    if any(sign in value for sign in ("//", "@")):
+        return _parse_shared(value)
     if (parts := _TIER.fullmatch(value)) is None:
         raise click.BadParameter(f"{value!r} is not NAME=SIZE[:CODEC], such as host=64GiB:int8")
-    name, codec = parts[1].lower(), (parts[3] or "none").lower()
-    size = _SIZE.fullmatch(parts[2].lower().replace("_", ""))
+    return _sized(parts[1].lower(), parts[2], (parts[3] or "none").lower())
+
+
+def _parse_shared(value: str) -> TierOption:
+    """No error quotes a URL that may hold a password."""
+    if (parts := _SHARED.fullmatch(value)) is None:
+        raise click.BadParameter("a shared tier is NAME=URL, such as store=valkey://HOST:PORT")
+    name, place = parts[1].lower(), parts[2]
+    if name == DISK:
+        raise click.BadParameter("the tier named disk is in --disk-path; name this one store")
+    query = dict(item.partition("=")[::2] for item in (parts[3] or "").split("&") if item)
+    if (codec := query.pop("codec", "none").lower()) not in CODECS:
+        raise click.BadParameter(f"the codec of {name} must be one of {', '.join(CODECS)}")
+    try:
+        seconds = {key: float(query.pop(key)) for key in ("timeout", "ttl") if key in query}
+    except ValueError:
+        raise click.BadParameter(f"the timeout and ttl of {name} must be seconds") from None
+    if place.lower().startswith(_POOL):
+        if query.keys() - {"size"} or "@" in place:
+            raise click.BadParameter("a pool is shm://NAME, with size, codec, timeout and ttl")
+        sized = _sized(name, query["size"], codec) if query else TierOption(name, codec=codec)
+        return replace(sized, pool=unquote(place[len(_POOL) :]) or "default", seconds=seconds)
+    url = place + "?" * bool(query) + "&".join(map("=".join, query.items()))
+    try:
+        parse_url(url)
+    except ArgumentError as error:
+        raise click.BadParameter(str(error)) from None
+    return TierOption(name, codec=codec, url=url, seconds=seconds)
+
+
+def _sized(name: str, text: str, codec: str) -> TierOption:
+    size = _SIZE.fullmatch(text.lower().replace("_", ""))
     if size and size[2] in _UNITS:
         if 1 <= (count := int(Fraction(size[1]) * _UNITS[size[2]])) <= _MAX_BYTES:
             return TierOption(name, bytes=count, codec=codec)
     elif size and size[0].isdigit() and 1 <= int(size[0]) <= _MAX_BLOCKS:
         return TierOption(name, blocks=int(size[0]), codec=codec)
     raise click.BadParameter(
-        f"the size of {name} is {parts[2]!r}; give 1 to {_MAX_BLOCKS} blocks, as in 150000, or 1 "
+        f"the size of {name} is {text!r}; give 1 to {_MAX_BLOCKS} blocks, as in 150000, or 1 "
         f"byte to {_MAX_BYTES // 2**50}PiB with a unit, as in 64GiB or 500MB"
     )

@@ -86,8 +86,8 @@ class Mover:
         """Asks the shared tiers, in the background, what they have of a prompt with this `salt`,
         `adapter` and `media`. Once the probe is `done`, `apply` it and `load`."""
         self._check_open()
+        self.manager.lookup(tokens, max_hit=0, **scope)  # checks them
         marks = self.manager.marks(len(tokens), **scope)
-        self.manager.lookup(tokens, max_hit=0, **scope)  # checks the tokens
         searches = []
         if self.shares and len(tokens) >= self.manager.block_size and not self._was_reset():
             prompt = np.array(tokens, np.int32)

@@ -146,6 +146,33 @@ def test_a_damaged_disk_tier_gets_a_note_and_changes_no_answer(folder, tmp_path)
     assert "failed transfers: 1" in again.stderr and "fails its checksum" in again.stderr
 
 
+def test_a_store_serves_the_next_run_and_one_that_is_gone_gets_a_note(folder, valkey_server):
+    valkey_server.call("CONFIG", "SET", "requirepass", "s3cret")
+    url = valkey_server.url.replace("://", "://:s3cret@")
+    flags = f"--block-size 2 --tier store={url}?timeout=60"
+    (cold, _), (warm, _) = rows(folder, LONG, flags), rows(folder, LONG, flags)
+    assert warm["hit_tokens_by_tier"] == {
+        "device": 0,
+        "store": (cold["prompt_tokens"] - 1) // 2 * 2,
+    }
+    wrong = run(folder, LONG, flags.replace("s3cret", "s3cret2"))
+    assert "refuses the user, password or database" in refusal(wrong)
+    valkey_server.kill()
+    gone = run(folder, LONG, f"--json {flags}")
+    row, summary = map(json.loads, gone.stdout.splitlines())
+    assert row["output_tokens"] == warm["output_tokens"] == cold["output_tokens"]
+    assert (row["hit_tokens"], summary["failed_probes"]) == (0, 1)
+    assert "the tier store gives only misses for now: cannot reach" in gone.stderr
+    assert "s3cret" not in gone.output + wrong.output
+
+
+def test_a_pool_serves_the_next_run(folder, tmp_path):
+    flags = f"--block-size 2 --tier pool=shm://{tmp_path}/pool?timeout=60"
+    (cold, _), (warm, _) = rows(folder, LONG, f"{flags}&size=4MiB"), rows(folder, LONG, flags)
+    assert warm["hit_tokens_by_tier"] == {"device": 0, "pool": (cold["prompt_tokens"] - 1) // 2 * 2}
+    assert warm["output_tokens"] == cold["output_tokens"]
+
+
 def test_model_output_cannot_act_on_the_terminal(folder):
     result = run(folder, "a", "--n 9 --temperature 50")
     assert "\\x1b[2J" in result.stdout and "\x1b" not in result.stdout

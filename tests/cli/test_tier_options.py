@@ -1,6 +1,8 @@
 import click
 import pytest
+from click.testing import CliRunner
 
+from kvcore.cli import main
 from kvcore.cli.tiers import TierOption, tier_options
 
 
@@ -43,3 +45,48 @@ def test_tiers_keep_their_order_but_the_disk_is_last():
 def test_what_is_unclear_is_refused(values, message):
     with pytest.raises(click.BadParameter, match=message):
         parse(*values)
+
+
+def test_a_url_keeps_its_own_options_and_gives_the_tier_the_rest():
+    url = "valkeys://me:s3cret@cache.invalid:7000/2"
+    [tier] = parse(f"Store={url}?codec=int8&ssl_check_hostname=false&timeout=0.5&ttl=60")
+    seconds = {"timeout": 0.5, "ttl": 60}
+    assert tier == TierOption(
+        "store", codec="int8", url=f"{url}?ssl_check_hostname=false", seconds=seconds
+    )
+    assert "s3cret" not in repr(tier)
+
+
+def test_shared_tiers_come_last_and_a_pool_before_a_server():
+    tiers = parse("store=redis://cache.invalid", "pool=shm://team?size=1GiB", "disk=1", "host=1")
+    assert [tier.name for tier in tiers] == ["host", "disk", "pool", "store"]
+    assert tiers[2] == TierOption("pool", bytes=2**30, pool="team")
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("valkey://:s3cret@cache.invalid", "is NAME=URL"),
+        ("store=:s3cret@cache.invalid", "is NAME=URL"),
+        ("store=http://:s3cret@cache.invalid", "is not valkey://"),
+        ("store=valkey://:s3cret?x@cache.invalid", "is not valkey://"),
+        ("store=valkey://:s3cret@cache.invalid:7000:int8", "is not valkey://"),
+        ("store=valkey://cache.invalid?password=s3cret", "unknown option"),
+        ("store=valkey://cache.invalid?codec=s3cret", "must be one of none"),
+        ("store=valkey://cache.invalid?ttl=s3cret", "must be seconds"),
+        ("disk=valkey://:s3cret@cache.invalid", "name this one store"),
+        ("pool=shm://team?password=s3cret", "a pool is shm://NAME"),
+        ("pool=shm://team?size=lots", "the size of pool is 'lots'"),
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(value, message):
+    with pytest.raises(click.BadParameter, match=message) as caught:
+        parse(value)
+    assert "s3cret" not in caught.value.format_message()
+
+
+def test_a_replay_refuses_a_shared_tier():
+    arguments = ["replay", "--blocks", "9", "--tier", "store=valkey://:s3cret@cache.invalid"]
+    result = CliRunner().invoke(main, arguments)
+    assert (result.exit_code, "s3cret" in result.output) == (2, False)
+    assert "model it as --tier store=SIZE" in result.output

@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
+from dict_tier import DictBackend, DictTier
 
 import kvcore
 from kvcore import Group
@@ -101,9 +102,14 @@ class Engine:
         self.verify(seq)
 
     def serve(self, tokens, **scope):
+        if self.mover.shares:
+            probe = self.mover.probe(tokens, **scope)
+            self.mover.drain()
+            probe.apply()
         seq = self.manager.admit(tokens, **scope)
         hit = self.load(seq)
         self.compute(seq)
+        self.mover.publish(seq)
         self.manager.release(seq)
         return hit
 
@@ -284,3 +290,26 @@ def test_the_groups_must_be_the_managers():
     for groups in (FULL, ["full"], []):
         with pytest.raises(kvcore.Error, match="groups is"):
             Storage(kv, [], groups)
+
+
+@pytest.mark.parametrize("codec", ["none", "int8"])
+@pytest.mark.parametrize("groups", SHAPES.values(), ids=SHAPES)
+def test_another_engine_finds_every_group_in_a_shared_tier(groups, codec):
+    tiers = [DictTier(backend=DictBackend(), codec=codec)]
+    with Engine(tiers, groups) as first:
+        first.serve(prompt(0))
+        expected = first.manager.lookup(prompt(0)).tokens
+    with Engine(tiers, groups, TOLERANCE[codec]) as second:
+        assert second.serve(prompt(0)) == expected >= 16
+
+
+def test_a_shared_tier_that_has_lost_any_one_record_gives_a_right_hit():
+    backend = DictBackend()
+    with Engine([DictTier(backend=backend)]) as first:
+        first.serve(prompt(0))
+    whole, hits = backend.values, set()
+    for lost in whole:
+        backend.values = {name: value for name, value in whole.items() if name != lost}
+        with Engine([DictTier(backend=backend)]) as second:
+            hits.add(second.serve(prompt(0)))
+    assert min(hits) == 0 and max(hits) == 20
