@@ -198,13 +198,7 @@ class Scheduler:
 
     def finish(self, job: Job) -> None:
         """Ends a job wherever it is, in an open batch too. This is also how to cancel one."""
-        for jobs in (self.running, self.waiting, self.paused, self.queue):
-            if job in jobs:
-                jobs.remove(job)
-                job.done = True
-                if jobs is not self.queue:
-                    self.manager.release(job.seq)
-                return
+        self._end(job, self.manager.release)
 
     def resize(self, num_blocks: int) -> NDArray[np.int32]:
         """`BlockManager.resize` without victims. It refuses a pool that a job could outgrow."""
@@ -235,13 +229,25 @@ class Scheduler:
                 "the job must be paused: give it run_ahead=False, and commit its row with no token"
             )
 
+    def _end(self, job: Job, release: Callable[[kvcore.Sequence], None]) -> None:
+        for jobs in (self.running, self.waiting, self.paused, self.queue):
+            if job in jobs:
+                jobs.remove(job)
+                job.done = True
+                if jobs is not self.queue:
+                    release(job.seq)
+                return
+
     def _gain(self, job: Job, tokens: Sequence[int]) -> bool:
         for token in tokens:
             if token < 0:  # padding
                 break
             job.output.append(token)
             if token in job.stop or len(job.output) == job.max_tokens:
-                self.finish(job)
+                if self._sharing is None:
+                    self.finish(job)
+                else:
+                    self._end(job, partial(self._sharing.publish, release=True))
                 return True
         return False
 

@@ -98,13 +98,16 @@ class Mover:
                 self._submit((name, "probe"), partial(self._search, search))
         return Probe(self.manager, searches)
 
-    def publish(self, seq: kvcore.Sequence) -> None:
-        """Starts to write a sequence's committed whole blocks to the shared tiers."""
+    def publish(self, seq: kvcore.Sequence, release: bool = False) -> None:
+        """Starts to write a sequence's committed whole blocks to the shared tiers. With `release`
+        it also releases the sequence, which makes its last window worth writing."""
         self._check_open()
+        runs = self.manager.runs(seq)
+        if release:
+            self.manager.release(seq)
         # The slowest first, so that each is written from this engine's own memory.
         for name, store in reversed(self.storage.shared.items()):
             if store.spec.write_through and store.outage is None and not self._was_reset():
-                runs = self.manager.runs(seq)
                 # `in_tier` is true of a worse copy too, and of one group's alone.
                 is_due = ~runs.in_tier(name) | (len(self.manager.groups) > 1)
                 is_due[-1:] = True

@@ -83,7 +83,7 @@ class ValkeyBackend:
         return replies
 
     def _discover(self) -> list[Address | None]:
-        """Asks the node of the URL, and if that is down, those that it has named before."""
+        """Asks the node that answered last, and if that is down, the others that it has named."""
         failures = []
         for seed in self._seeds:
             try:
@@ -94,7 +94,7 @@ class ValkeyBackend:
             if _is_error(ranges, ""):  # it is not in a cluster
                 return [seed]
             owners: list[Address | None] = [None] * VALKEY_CLUSTER_HASH_SLOTS
-            seeds = [self._endpoint.address]
+            seeds = [seed, self._endpoint.address]
             for first, last, *copies in ranges:
                 nodes = [((host or b"").decode() or seed[0], port) for host, port, *_ in copies]
                 owners[first : last + 1] = nodes[:1] * (last + 1 - first)
@@ -164,7 +164,7 @@ class ValkeyBackend:
             ) from None
         except valkey.TimeoutError:
             raise TimeoutError(f"{where} has not answered in {self._timeout:g} s") from None
-        except (valkey.ValkeyError, OSError) as error:
+        except (valkey.ValkeyError, OSError, ValueError) as error:
             cause = error.__context__
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise PermissionError(
