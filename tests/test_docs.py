@@ -13,7 +13,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SAMPLE.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
-def test_the_samples_run(page, tmp_path, monkeypatch):
+def test_the_samples_run(page, tmp_path, monkeypatch, request):
+    if "STORE_URL" in page.read_text("utf-8"):
+        monkeypatch.setenv("STORE_URL", request.getfixturevalue("valkey_server").url)
     monkeypatch.chdir(tmp_path)
     variables = {"__name__": "__main__"}
     for sample in SAMPLE.findall(page.read_text("utf-8")):

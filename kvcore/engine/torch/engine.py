@@ -31,8 +31,8 @@ class Engine:
 
     With `overlap`, the forward pass runs on another thread while the next step is planned.
     `buffers` is the `out` of `Step.tables`, or a list with one for each layer group. `tiers` are
-    those of `Storage`, the fastest first. `eviction` is the manager's, and the other options are
-    those of `Scheduler`. With tiers, call `close` or use a `with` block.
+    those of `Storage`, the fastest first. `eviction` and `events` are the manager's, and the other
+    options are those of `Scheduler`. With tiers, call `close` or use a `with` block.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Engine:
         *,
         tiers: Sequence[TierSpec] = (),
         eviction: str | Eviction = "lru",
+        events: int = 0,
         overlap: bool = False,
         buffers: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
@@ -59,6 +60,7 @@ class Engine:
             runner.block_size,
             groups=groups,
             eviction=eviction,
+            events=events,
         )
         self.mover: Mover | None = None
         with ExitStack() as on_failure:
