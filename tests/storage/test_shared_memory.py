@@ -256,7 +256,7 @@ def test_a_pool_with_noise_for_a_table_misses_and_heals(path):
 def churn(path):
     with new_pool(path, 6) as pool:
         put(pool, [2, 7], version=1)
-        get(pool, [2, 7])
+        assert_whole_or_missing(pool, [2, 7])
         put(pool, [4], version=1)
         pool.delete([key(7)])
 
@@ -288,6 +288,8 @@ def test_a_stopped_process_stalls_nobody_and_spoils_nothing_when_it_goes_on(path
             process = start(traced, ("shm",), line, signal.SIGSTOP, churn, path)
             try:
                 if is_stopped := wait_until_stopped(process):
+                    for number in range(100, 112):
+                        put_pages(pool, [number])
                     put(pool, [2, 1])
                     assert get(pool, [2, 1]) == [value(2), value(1)]
             finally:
