@@ -1,0 +1,1 @@
+"""The router's index beside Dynamo's: `python -m bench.router`."""
