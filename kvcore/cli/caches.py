@@ -20,6 +20,8 @@ from kvcore.replay.traces.errors import printable
 from kvcore.storage import MemoryTier
 from kvcore.storage.tier import capacities, held_codecs
 
+_UNBOUNDED = 2**31 - 1
+
 
 class Cache(NamedTuple):
     """A new manager, its policy, and its clock for the replay to move."""
@@ -60,21 +62,20 @@ class Caches:
         """Each manager starts from the disk tier as it was found. The last one's is saved."""
         index = None
         for blocks, eviction in product(self._pool_sizes, self._evictions):
-            clock = Clock()
-            manager = kvcore.BlockManager(
-                blocks,
-                self._block_size,
-                groups=self._layout.groups,
-                tiers=self._tiers,
-                eviction=eviction.new(),
-                clock=clock,
-            )
+            cache = self._new(blocks, eviction, Clock())
+            manager = cache.manager
             if self._disk_path is not None:
                 index = index or self._open_index(self._disk_path, trace, manager)
                 self._restored = index.restore(manager)
-            yield Cache(manager, eviction, clock)
+            yield cache
         if index is not None:
             index.save(manager, replayed)
+
+    def fleets(self, workers: int, *, events: bool) -> Iterator[list[Cache]]:
+        """The same sweep with that many managers at a time, on one clock."""
+        for blocks, eviction in product(self._pool_sizes, self._evictions):
+            clock, queue = Clock(), _UNBOUNDED if events else 0
+            yield [self._new(blocks, eviction, clock, queue) for _ in range(workers)]
 
     def settings(self) -> dict[str, Any]:
         """For the JSON."""
@@ -109,6 +110,18 @@ class Caches:
         if self._disk_path is not None:
             lines[-1] += f"; {self._restored:,} blocks restored"
         return lines
+
+    def _new(self, blocks: int, eviction: EvictionOption, clock: Clock, events: int = 0) -> Cache:
+        manager = kvcore.BlockManager(
+            blocks,
+            self._block_size,
+            groups=self._layout.groups,
+            tiers=self._tiers,
+            eviction=eviction.new(),
+            events=events,
+            clock=clock,
+        )
+        return Cache(manager, eviction, clock)
 
     def _open_index(self, folder: str, trace: Trace, manager: kvcore.BlockManager) -> DiskIndex:
         index = DiskIndex(folder, trace, repr(self._layout.unit), manager)

@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from kvcore.cli.caches import Caches
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.exits import Refusal
+from kvcore.cli.fleets import Fleets, fleet_options, sweep_fleets
 from kvcore.cli.sweeps import Simulation, sweep_replay, sweep_simulation
 from kvcore.cli.tiers import TierOption, check_tiers, tier_options
 from kvcore.engine import VICTIM_POLICIES
@@ -97,6 +98,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> 
     metavar="FILE",
     help="Draw hit rate against capacity, a line for each policy, as .png, .svg or .pdf.",
 )
+@fleet_options
 @tier_options
 @click.option(
     "--model",
@@ -188,7 +190,7 @@ def replay_command(
     """Measure the hit rate on a trace, or simulate serving it.
 
     With --blocks alone, takes the requests one at a time in order of arrival: admits each,
-    computes its prompt and releases it.
+    computes its prompt and releases it. With --workers, a router chooses one of several pools.
 
     With --model and --hardware, replays arrivals and outputs through a scheduler and reports
     throughput, latency and preemptions. Those times are modelled. The options from --devices on
@@ -200,6 +202,8 @@ def replay_command(
     TRACE is a Mooncake, Qwen-Bailian, Azure, BurstGPT or kvcore trace, plain or gzipped, or - for
     standard input. Without it or --workload, the generated chat workload is replayed.
     """
+    fleets = Fleets(**{field.name: simulation.pop(field.name) for field in fields(Fleets)})
+    fleets.check(click.get_current_context())
     check_tiers(tiers, disk_path, needs_path=False)
     if tiers and not simulation["prefix_cache"]:
         raise Refusal("--no-prefix-cache would leave the tiers empty; drop it or --tier")
@@ -218,6 +222,9 @@ def replay_command(
             click.echo(f"Note: the model: {note}", err=True)
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path)
         trace = _read(path, workload)
+        if fleets.workers:
+            sweep_fleets(trace, limit, caches, as_json, fleets)
+            return
         results = sweep_replay(trace, limit, caches, as_json)
     else:
         _refuse_foresight(eviction)
@@ -250,7 +257,10 @@ def _refuse_simulation_options(context: click.Context) -> None:
         name = parameter.name
         if name in names and context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             flags = parameter.secondary_opts if context.params[name] is False else parameter.opts
-            raise Refusal(f"{flags[0]} is for a simulation; add {' and '.join(missing)}")
+            way = "drop it or --workers" if context.params["workers"] else None
+            raise Refusal(
+                f"{flags[0]} is for a simulation; {way or 'add ' + ' and '.join(missing)}"
+            )
 
 
 def _model(name: str) -> ModelShape:

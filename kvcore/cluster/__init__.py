@@ -3,7 +3,9 @@
 from kvcore.cluster.handoff import Exporter, Import, Importer
 from kvcore.cluster.handoff_messages import HandoffError, Offer, Plan
 from kvcore.cluster.handoff_relay import Relay
+from kvcore.cluster.replication import Replication
 from kvcore.cluster.router import RouterIndex
+from kvcore.cluster.routing import Route, Router
 
 __all__ = [
     "Exporter",
@@ -13,5 +15,8 @@ __all__ = [
     "Offer",
     "Plan",
     "Relay",
+    "Replication",
+    "Route",
+    "Router",
     "RouterIndex",
 ]

@@ -2,6 +2,7 @@
 
 from kvcore.replay.belady import Belady, foretell
 from kvcore.replay.disk_index import DiskIndex
+from kvcore.replay.fleet import ROUTINGS, FleetResult, replay_fleet
 from kvcore.replay.latency import Slo
 from kvcore.replay.request import Request, Trace
 from kvcore.replay.sequential import ReplayResult, replay
@@ -10,9 +11,11 @@ from kvcore.replay.traces import TraceError, read_trace
 from kvcore.replay.workloads import WORKLOADS, chat_workload
 
 __all__ = [
+    "ROUTINGS",
     "WORKLOADS",
     "Belady",
     "DiskIndex",
+    "FleetResult",
     "ReplayResult",
     "Request",
     "SimulationResult",
@@ -23,5 +26,6 @@ __all__ = [
     "foretell",
     "read_trace",
     "replay",
+    "replay_fleet",
     "simulate",
 ]

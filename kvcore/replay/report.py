@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from kvcore.replay.fleet import FleetResult
 from kvcore.replay.latency import Slo
 from kvcore.replay.request import Trace
 from kvcore.replay.sequential import ReplayResult
 from kvcore.replay.simulation import SimulationResult
 from kvcore.replay.traces.errors import printable
 
-_Result = TypeVar("_Result", bound=ReplayResult | SimulationResult)
-Results = Mapping[str, Sequence[ReplayResult | SimulationResult]]
+_AnyResult = ReplayResult | SimulationResult | FleetResult
+_Result = TypeVar("_Result", bound=_AnyResult)
+Results = Mapping[str, Sequence[_AnyResult]]
 """For each eviction policy, by name, a result for each pool."""
 
 
@@ -58,6 +60,30 @@ def format_simulation_report(
     )
 
 
+def format_fleet_report(
+    trace: Trace, setup: Sequence[str], results: Sequence[tuple[str, FleetResult]]
+) -> str:
+    """A row for each fleet, which comes with the name of its eviction policy."""
+    rows = [_fleet_cells(printable(name), result) for name, result in results]
+    notes = (
+        note
+        for name, result in results
+        for note in _skipped({name: [result]}) + _policy_errors({name: [result]})
+    )
+    return "\n".join(
+        [
+            _title(trace, {"": [results[0][1]]}),
+            *map(printable, setup),
+            "",
+            *_aligned([list(rows[0]), *(list(row.values()) for row in rows)]),
+            "",
+            "Blocks and tiers are each worker's. Max load is the busiest worker's computed tokens "
+            "over the mean.",
+            *dict.fromkeys(notes),
+        ]
+    )
+
+
 def _by_pool(results: Mapping[str, Sequence[_Result]]) -> list[tuple[str, _Result]]:
     """The policies of one pool stand together, since they are what is compared."""
     names = list(map(printable, results))
@@ -76,6 +102,21 @@ def _replay_cells(eviction: str, result: ReplayResult) -> dict[str, str]:
         "prompt tokens": f"{result.prompt_tokens:,}",
         "evicted": f"{result.evicted_blocks:,}",
         **{name: "-" if time is None else f"{time:,.1f}" for name, time in times.items()},
+    }
+
+
+def _fleet_cells(eviction: str, result: FleetResult) -> dict[str, str]:
+    return {
+        "workers": f"{result.workers:,}",
+        "routing": result.routing,
+        "blocks": f"{result.blocks:,}",
+        "eviction": eviction,
+        "hit rate": f"{result.hit_rate:.2%}",
+        "hit tokens": f"{result.hit_tokens:,}",
+        **_hits_by_tier(result, "from {}"),
+        "prompt tokens": f"{result.prompt_tokens:,}",
+        "max load": f"{result.max_load_ratio:.3f}",
+        "replications": f"{result.replications:,}",
     }
 
 
@@ -106,7 +147,7 @@ def _simulation_cells(eviction: str, result: SimulationResult) -> dict[str, str]
     return cells
 
 
-def _hits_by_tier(result: ReplayResult | SimulationResult, heading: str) -> dict[str, str]:
+def _hits_by_tier(result: _AnyResult, heading: str) -> dict[str, str]:
     hits = result.hit_tokens_by_tier
     return {heading.format(name): f"{hits[name]:,}" for name in hits if len(hits) > 1}
 

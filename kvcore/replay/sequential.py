@@ -12,7 +12,7 @@ import kvcore
 from kvcore.engine import InstantMover
 from kvcore.engine.simulated import Clock
 from kvcore.errors import StateError
-from kvcore.replay.request import Request
+from kvcore.replay.request import Request, Tokens
 
 
 @dataclass(frozen=True)
@@ -57,22 +57,33 @@ def replay(
     blocks, but no sequence. `clock` is set to each arrival: give the manager the same one, so that
     durations pass in the trace's time.
     """
-    step = manager.step()
-    pool_tokens = manager.max_tokens
-    mover = InstantMover(manager) if manager.tiers else None
-    before = manager.stats()
-    nanoseconds: list[int] = []
-    too_big = prompt_tokens = hit_tokens = 0
-
+    server = Server(manager, clock)
     for request in requests:
         # Asked before expanding, since a length in a file can be more than memory holds.
-        if request.prompt_length > pool_tokens:
-            too_big += 1
-            continue
-        tokens, salt, adapter = request.tokens(), request.salt, request.adapter
+        if request.prompt_length > manager.max_tokens:
+            server.too_big += 1
+        else:
+            server.serve(request, request.tokens())
+    return server.result()
+
+
+class Server:
+    """One manager that serves a request at a time, and its counts."""
+
+    def __init__(self, manager: kvcore.BlockManager, clock: Clock | None) -> None:
+        self.manager, self._clock = manager, clock
+        self.too_big = self.prompt_tokens = self.hit_tokens = 0
+        self._step = manager.step()
+        self._mover = InstantMover(manager) if manager.tiers else None
+        self._before = manager.stats()
+        self._nanoseconds: list[int] = []
+
+    def serve(self, request: Request, tokens: Tokens) -> None:
+        manager, step, mover = self.manager, self._step, self._mover
+        salt, adapter = request.salt, request.adapter
         kind, retention = request.type, request.retention
-        if clock is not None:
-            clock.wait_until(request.arrival)
+        if self._clock is not None:
+            self._clock.wait_until(request.arrival)
 
         start = perf_counter_ns()
         seq = manager.admit(tokens, salt=salt, adapter=adapter, kind=kind, retention=retention)
@@ -85,36 +96,38 @@ def replay(
             mover.advance()  # writes down what the step has evicted
         step.commit()
         manager.release(seq)
-        nanoseconds.append(perf_counter_ns() - start)
+        self._nanoseconds.append(perf_counter_ns() - start)
 
         if missing:
             raise StateError(
                 f"a prompt is {missing} blocks short because other sequences hold part of the "
                 "pool; release them before the replay"
             )
-        prompt_tokens += request.prompt_length
-        hit_tokens += hit
+        self.prompt_tokens += request.prompt_length
+        self.hit_tokens += hit
 
-    after = manager.stats()
-    mean = median = p99 = None
-    if nanoseconds:
-        statistics = np.mean(nanoseconds), *np.percentile(nanoseconds, [50, 99])
-        mean, median, p99 = (round(float(value) / 1000, 3) for value in statistics)
-    return ReplayResult(
-        blocks=manager.capacity,
-        block_size=manager.block_size,
-        requests=len(nanoseconds) + too_big,
-        too_big=too_big,
-        prompt_tokens=prompt_tokens,
-        hit_tokens=hit_tokens,
-        hit_tokens_by_tier={
-            name: tier.hit_tokens - before.tiers[name].hit_tokens
-            for name, tier in after.tiers.items()
-        },
-        hit_rate=hit_tokens / prompt_tokens if prompt_tokens else 0.0,
-        evicted_blocks=after.evicted_blocks - before.evicted_blocks,
-        policy_errors=after.policy_errors - before.policy_errors,
-        mean_us=mean,
-        median_us=median,
-        p99_us=p99,
-    )
+    def result(self) -> ReplayResult:
+        manager, before, nanoseconds = self.manager, self._before, self._nanoseconds
+        after = manager.stats()
+        mean = median = p99 = None
+        if nanoseconds:
+            statistics = np.mean(nanoseconds), *np.percentile(nanoseconds, [50, 99])
+            mean, median, p99 = (round(float(value) / 1000, 3) for value in statistics)
+        return ReplayResult(
+            blocks=manager.capacity,
+            block_size=manager.block_size,
+            requests=len(nanoseconds) + self.too_big,
+            too_big=self.too_big,
+            prompt_tokens=self.prompt_tokens,
+            hit_tokens=self.hit_tokens,
+            hit_tokens_by_tier={
+                name: tier.hit_tokens - before.tiers[name].hit_tokens
+                for name, tier in after.tiers.items()
+            },
+            hit_rate=self.hit_tokens / self.prompt_tokens if self.prompt_tokens else 0.0,
+            evicted_blocks=after.evicted_blocks - before.evicted_blocks,
+            policy_errors=after.policy_errors - before.policy_errors,
+            mean_us=mean,
+            median_us=median,
+            p99_us=p99,
+        )

@@ -1,0 +1,133 @@
+"""`kvcore replay --workers`: its options, and the sweep over fleets."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from kvcore.cli.caches import Caches
+from kvcore.cli.exits import Refusal
+from kvcore.cli.progress import progress_bar, tracked
+from kvcore.cluster import Replication, Router, RouterIndex
+from kvcore.cluster.routing import MAX_LOAD_RATIO
+from kvcore.replay import ROUTINGS, FleetResult, Trace, replay_fleet
+from kvcore.replay.report import format_fleet_report
+
+_MAX_WORKERS = 1024
+_ROUTER_OPTIONS = ("max_load_ratio", "max_replicas")
+
+
+@dataclass(frozen=True)
+class Fleets:
+    """The options that only a fleet has."""
+
+    workers: Sequence[int]
+    routing: Sequence[str]
+    max_load_ratio: float
+    max_replicas: int
+
+    def router_options(self) -> dict[str, Any]:
+        replication = Replication(max_replicas=self.max_replicas) if self.max_replicas else None
+        return {"max_load_ratio": self.max_load_ratio, "replication": replication}
+
+    def check(self, context: click.Context) -> None:
+        """Refuses an option that would have no effect, or that a fleet cannot honour."""
+        given = {
+            parameter.name: parameter.opts[0]
+            for parameter in context.command.params
+            if context.get_parameter_source(parameter.name or "") is not ParameterSource.DEFAULT
+        }
+        for name in ("routing", *_ROUTER_OPTIONS):
+            if name in given and not self.workers:
+                raise Refusal(f"{given[name]} is for a fleet; add --workers N")
+            if name in given and name != "routing" and "cache-aware" not in self.routing:
+                raise Refusal(f"{given[name]} is for --routing cache-aware")
+        if not self.workers:
+            return
+        for name in ("hardware", "plot_path", "disk_path"):
+            if name in given:
+                raise Refusal(f"{given[name]} is for one engine; drop it or --workers")
+        for eviction in context.params["eviction"]:
+            if eviction.foresees:
+                raise Refusal(
+                    f"{eviction.name} must know a worker's requests to come, and those depend on "
+                    "what it evicts; drop it or --workers"
+                )
+        if "pool_sizes" not in given:
+            raise Refusal("give --blocks, the size of each worker's pool")
+        Router(RouterIndex(), **self.router_options())  # for its checks, before the trace is read
+
+
+def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option(
+            "--workers",
+            metavar="N[,N...]",
+            callback=_listed(click.IntRange(1, _MAX_WORKERS)),
+            help="Replay through a fleet of N workers, each with --blocks and the tiers.",
+        ),
+        click.option(
+            "--routing",
+            metavar="R[,R...]",
+            default=ROUTINGS[0],
+            show_default=True,
+            callback=_listed(click.Choice(ROUTINGS)),
+            help=f"How a fleet's requests are dealt out: {', '.join(ROUTINGS)}.",
+        ),
+        click.option(
+            "--max-load-ratio",
+            type=click.FloatRange(1),
+            metavar="X",
+            default=MAX_LOAD_RATIO,
+            show_default=True,
+            help="The most recent load that the router gives a worker, over the mean.",
+        ),
+        click.option(
+            "--max-replicas",
+            type=click.IntRange(0, _MAX_WORKERS),
+            metavar="N",
+            default=Replication.max_replicas,
+            show_default=True,
+            help="The most workers that the router spreads a hot prefix to. 0 leaves it to load.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _listed(kind: Any) -> Callable[[click.Context, click.Parameter, str | None], list[Any]]:
+    def parse(context: click.Context, parameter: click.Parameter, value: str | None) -> list[Any]:
+        items = [] if value is None else value.split(",")
+        return list(dict.fromkeys(kind.convert(x.strip(), parameter, context) for x in items))
+
+    return parse
+
+
+def sweep_fleets(
+    trace: Trace, limit: int | None, caches: Caches, as_json: bool, fleets: Fleets
+) -> None:
+    requests = trace.requests[:limit]
+    results: list[tuple[str, FleetResult]] = []
+    for workers, routing in product(fleets.workers, fleets.routing):
+        is_aware = routing == "cache-aware"
+        options = fleets.router_options() if is_aware else {}
+        for fleet in caches.fleets(workers, events=is_aware):
+            first, managers = fleet[0], [cache.manager for cache in fleet]
+            with progress_bar(f"{workers} x {first}, {routing}", len(requests)) as progress:
+                given = tracked(requests, progress)
+                result = replay_fleet(given, managers, routing, first.clock, **options)
+            results.append((first.eviction.name, result))
+            if as_json:
+                fields = {"eviction": first.eviction.name, **asdict(result), "failed": trace.failed}
+                if is_aware:
+                    fields["router"] = {name: getattr(fleets, name) for name in _ROUTER_OPTIONS}
+                click.echo(json.dumps({**fields, **caches.settings()}))
+    if not as_json:
+        click.echo(format_fleet_report(trace, caches.lines(), results))

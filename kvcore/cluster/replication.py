@@ -1,0 +1,104 @@
+"""When a prefix that many requests share gets a copy on one more worker."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from kvcore.cluster.limits import check_count, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replication:
+    """Bounds on the copies that a `Router` makes on purpose, by sending a request elsewhere.
+
+    Attributes:
+        max_replicas: The most workers that a hot prefix is spread to. Once that many have it, its
+            requests stay with them unless `max_load_ratio` forbids it.
+        hits: A prefix is hot if it was the longest overlap of this many requests in the window.
+            It earns another copy when it has this many for each that it has.
+        window: How many of the latest requests are counted.
+        min_tokens: A shorter prefix is never hot.
+        budget: The most tokens that are computed again for copies, as a share of the prompt
+            tokens in the window.
+    """
+
+    max_replicas: int = 8
+    hits: int = 16
+    window: int = 1024
+    min_tokens: int = 256
+    budget: float = 0.05
+
+    def __post_init__(self) -> None:
+        for name in ("max_replicas", "hits", "min_tokens"):
+            check_count(name, getattr(self, name), 1)
+        check_count("window", self.window, self.hits)
+        check_number("budget", self.budget, 0, 1)
+
+
+@dataclass(slots=True)
+class _Demand:
+    hits: int = 0
+    awaited: set[Hashable] = field(default_factory=set)
+    """Workers that were sent a copy to make, and whose events have not shown it yet."""
+
+
+@dataclass(slots=True)
+class _Seen:
+    prefix: Hashable
+    tokens: int
+    copied: int = 0
+
+
+class Replicator:
+    """Counts the demand for prefixes over a window of requests. It keeps nothing older."""
+
+    def __init__(self, bounds: Replication) -> None:
+        self.bounds = bounds
+        self._window: deque[_Seen] = deque()
+        self._demand: dict[Hashable, _Demand] = {}
+        self._tokens = self._copied = 0
+
+    def observe(self, prefix: Hashable, tokens: int) -> None:
+        """A request of `tokens` has come. The other methods are about its prefix, if not None."""
+        if len(self._window) == self.bounds.window:
+            old = self._window.popleft()
+            self._tokens -= old.tokens
+            self._copied -= old.copied
+            if old.prefix is not None:
+                self._demand[old.prefix].hits -= 1
+                if not self._demand[old.prefix].hits:
+                    del self._demand[old.prefix]
+        self._window.append(_Seen(prefix, tokens))
+        self._tokens += tokens
+        if prefix is not None:
+            self._demand.setdefault(prefix, _Demand()).hits += 1
+
+    def is_hot(self) -> bool:
+        prefix = self._window[-1].prefix
+        return prefix is not None and self._demand[prefix].hits >= self.bounds.hits
+
+    def replicas(self, holders: set[Hashable]) -> set[Hashable]:
+        """Those that have it or soon will. Events lag, and a burst must not overshoot."""
+        demand = self._demand[self._window[-1].prefix]
+        demand.awaited -= holders
+        return holders | demand.awaited
+
+    def copy(self, worker: Hashable, replicas: int, tokens: int) -> bool:
+        """Books a copy that costs `tokens`, if the demand has earned it and the budget allows."""
+        seen = self._window[-1]
+        demand = self._demand[seen.prefix]
+        if (
+            demand.hits < self.bounds.hits * replicas
+            or self._copied + tokens > self.bounds.budget * self._tokens
+        ):
+            return False
+        seen.copied = tokens
+        self._copied += tokens
+        demand.awaited.add(worker)
+        return True
+
+    def forget(self, worker: Hashable) -> None:
+        for demand in self._demand.values():
+            demand.awaited.discard(worker)

@@ -1,0 +1,217 @@
+"""Chooses a worker for a request, weighing what each has cached against how busy it is."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcore.cluster.limits import check_count, check_number
+from kvcore.cluster.replication import Replication, Replicator
+from kvcore.cluster.router import RouterIndex
+from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
+
+if TYPE_CHECKING:
+    from kvcore._core import _Label, _Media
+
+Worker = TypeVar("Worker", bound=Hashable)
+
+MAX_LOAD_RATIO = 1.15
+_CREDITS = {"device": 1.0, "host": 0.75, "pool": 0.75}
+_OTHER_CREDIT = 0.25
+_SAMPLED_TOKENS = 64
+_REPLICATION = Replication()
+
+
+@dataclass(frozen=True, slots=True)
+class Route(Generic[Worker]):
+    """Where a request goes."""
+
+    worker: Worker
+    overlap: dict[str, int]
+    """The prompt's leading blocks that it has, by tier."""
+    work: float
+    """The tokens that the request adds to its load."""
+    source: Worker | None = None
+    """If this makes a copy of a hot prefix: a worker that has it, for engines that can fetch."""
+
+
+class Router(Generic[Worker]):
+    """Sends each request where `work + load_weight * load` is least. Thread-safe.
+
+    A request's work on a worker is its tokens, less credit for those that are cached there. A
+    worker's load is the work lately sent to it, unless `route` is told better.
+
+    Args:
+        index: What the workers hold. The caller feeds it their events.
+        workers: Their names in the index.
+        max_load_ratio: A request may not take a worker beyond this multiple of the mean load. If
+            it would take each beyond, it goes where the load ends up least. One that makes a
+            replica need only find its worker within the limit. None sets no limit.
+        load_weight: The tokens of overlap that are given up for one token less of load.
+        credits: The share of a token's work that a hit saves, by tier. It is 1 for "device", 0.75
+            for "host" and "pool" and 0.25 for any other, unless given here.
+        half_life: Load fades by half in this many requests for each worker.
+        replication: Bounds on copies of hot prefixes. With None, only load spreads a prefix.
+    """
+
+    def __init__(
+        self,
+        index: RouterIndex,
+        workers: Iterable[Worker] = (),
+        *,
+        max_load_ratio: float | None = MAX_LOAD_RATIO,
+        load_weight: float = 0.02,
+        credits: Mapping[str, float] | None = None,
+        half_life: float = 256,
+        replication: Replication | None = _REPLICATION,
+    ) -> None:
+        _expect("index", index, RouterIndex, "a RouterIndex")
+        _expect("credits", credits, Mapping | None, "a dict from tier to share")
+        _expect("replication", replication, Replication | None, "a Replication or None")
+        if isinstance(workers, str | bytes) or not isinstance(workers, Iterable):
+            raise ArgumentTypeError(f"workers is {workers!r} but must be a list of names")
+        self.index = index
+        self._max_load_ratio = (
+            None if max_load_ratio is None else check_number("max_load_ratio", max_load_ratio, 1)
+        )
+        self._load_weight = check_number("load_weight", load_weight, 0)
+        self._half_life = check_number("half_life", half_life, 1)
+        self._credits = _CREDITS | {
+            tier: check_number(f"credits[{tier!r}]", credit, 0, 1)
+            for tier, credit in (credits or {}).items()
+        }
+        self._replicator = None if replication is None else Replicator(replication)
+        self._loads: dict[Worker, float] = {}
+        self._lock = threading.Lock()
+        for worker in workers:
+            self.add_worker(worker)
+
+    @property
+    def loads(self) -> dict[Worker, float]:
+        """Each worker's recent work, in tokens."""
+        with self._lock:
+            return dict(self._loads)
+
+    def add_worker(self, worker: Worker) -> None:
+        """It starts with the mean load, lest it get every new prompt until it has caught up."""
+        _expect("a worker", worker, Hashable, "hashable, such as a name")
+        with self._lock:
+            self._loads.setdefault(worker, sum(self._loads.values()) / max(len(self._loads), 1))
+
+    def remove_worker(self, worker: Worker) -> None:
+        """Routes nothing more to it, and has the index forget it."""
+        self.index.remove_worker(worker)
+        with self._lock:
+            self._loads.pop(worker, None)
+            if self._replicator is not None:
+                self._replicator.forget(worker)
+
+    def route(
+        self,
+        tokens: Sequence[int] | NDArray[np.integer[Any]],
+        *,
+        salt: _Label | None = None,
+        adapter: _Label | None = None,
+        media: _Media = (),
+        output_tokens: int = 0,
+        loads: Mapping[Worker, float] | None = None,
+    ) -> Route[Worker]:
+        """Chooses a worker, and adds the request's work to its load.
+
+        Args:
+            tokens, salt, adapter, media: As for `BlockManager.admit`.
+            output_tokens: How many it is expected to generate. They count as work.
+            loads: The caller's own measure in tokens, such as what is queued and running, in place
+                of the router's. Only the workers in it are considered.
+        """
+        if not hasattr(tokens, "__len__"):
+            raise ArgumentTypeError(f"tokens must be a list or array, not {type(tokens).__name__}")
+        overlaps = self.index.overlaps(tokens, salt=salt, adapter=adapter, media=media)
+        length = len(tokens) + check_count("output_tokens", output_tokens, 0)
+        with self._lock:
+            busy = self._loads if loads is None else self._checked(loads)
+            if not busy:
+                raise StateError("there is no worker to route to; add one with add_worker")
+            work = {worker: self._work(length, overlaps.get(worker)) for worker in busy}
+            allowed, source = self._within_limit(busy, work), None
+            if self._replicator is not None:
+                blocks = {
+                    worker: sum(overlaps[worker].values()) for worker in busy if worker in overlaps
+                }
+                shared = max(blocks.values(), default=0) * self.index.block_size
+                counts = shared >= self._replicator.bounds.min_tokens
+                prefix = _sample(tokens, shared, salt, adapter) if counts else None
+                self._replicator.observe(prefix, len(tokens))
+                if self._replicator.is_hot():
+                    allowed, source = self._spread(self._replicator, allowed, blocks, busy)
+            worker = min(allowed, key=lambda w: (work[w] + self._load_weight * busy[w], busy[w]))
+            self._charge(worker, work[worker])
+        return Route(worker, overlaps.get(worker, {}), work[worker], source)
+
+    def _checked(self, loads: Mapping[Worker, float]) -> dict[Worker, float]:
+        _expect("loads", loads, Mapping, "a dict from worker to tokens")
+        if not loads:
+            raise ArgumentError("loads is empty, but must name the workers to choose from")
+        for worker in loads:
+            if worker not in self._loads:
+                raise ArgumentError(f"loads names {worker!r}, which is no worker; add it first")
+        return {worker: check_number("a load", load, 0) for worker, load in loads.items()}
+
+    def _work(self, length: int, overlap: dict[str, int] | None) -> float:
+        saved = 0.0
+        for tier, blocks in (overlap or {}).items():
+            saved += blocks * self._credits.get(tier, _OTHER_CREDIT)
+        return max(length - saved * self.index.block_size, 1.0)
+
+    def _within_limit(self, busy: dict[Worker, float], work: dict[Worker, float]) -> list[Worker]:
+        if self._max_load_ratio is None:
+            return list(busy)
+        after = {worker: load + work[worker] for worker, load in busy.items()}
+        mean = (sum(busy.values()) + min(work.values())) / len(busy)
+        limit = max(self._max_load_ratio * mean, min(after.values()))
+        return [worker for worker, load in after.items() if load <= limit]
+
+    def _spread(
+        self,
+        replicator: Replicator,
+        allowed: list[Worker],
+        blocks: dict[Worker, int],
+        busy: dict[Worker, float],
+    ) -> tuple[list[Worker], Worker | None]:
+        """The workers that a request with a hot prefix may go to, and the source of a new copy."""
+        most = max(blocks.values())
+        holders = [worker for worker, count in blocks.items() if count == most]
+        replicas = replicator.replicas(set(holders))
+        if len(replicas) >= replicator.bounds.max_replicas:
+            return [worker for worker in allowed if worker in replicas] or allowed, None
+        # A copy is an investment, which the budget bounds: it need only start below the limit.
+        ratio = self._max_load_ratio
+        others = [worker for worker in busy if worker not in replicas]
+        if others:
+            target = min(others, key=busy.__getitem__)
+            has_room = ratio is None or busy[target] * len(busy) <= ratio * sum(busy.values())
+            missing = (most - blocks.get(target, 0)) * self.index.block_size
+            if has_room and replicator.copy(target, len(replicas), missing):
+                return [target], min(holders, key=busy.__getitem__)
+        return allowed, None
+
+    def _charge(self, worker: Worker, work: float) -> None:
+        kept = 0.5 ** (1 / (self._half_life * len(self._loads)))
+        self._loads = {name: load * kept for name, load in self._loads.items()}
+        self._loads[worker] += work
+
+
+def _sample(tokens: Any, length: int, salt: object, adapter: object) -> int:
+    """Tells prefixes apart well enough to count them, at a cost that does not grow with them."""
+    last = np.asarray(tokens[max(length - _SAMPLED_TOKENS, 0) : length], np.int32)
+    return hash((salt, adapter, length, last.tobytes()))
+
+
+def _expect(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}")

@@ -1,0 +1,183 @@
+"""Where the router sends requests."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import kvcore
+from kvcore import CacheEvent
+from kvcore.cluster import Replication, Router, RouterIndex
+
+PROMPT = list(range(400))
+
+
+def give(router, worker, length, tier="device", salt=None):
+    hashes = np.arange(1, length // 4 + 1)
+    event = CacheEvent("stored", tier, hashes, tokens=PROMPT[:length], salt=salt)
+    router.index.apply(worker, [event])
+
+
+def make(workers=("a", "b", "c"), **options):
+    return Router(RouterIndex(4), workers, **options)
+
+
+def test_the_longest_overlap_wins_among_idle_workers():
+    router = make()
+    give(router, "b", 100)
+    give(router, "c", 200)
+    give(router, "not one of ours", 400)
+    route = router.route(PROMPT, output_tokens=7)
+    assert (route.worker, route.overlap, route.work) == ("c", {"device": 50}, 207)
+    assert router.loads == {"a": 0, "b": 0, "c": 207}
+
+
+@pytest.mark.parametrize(
+    ("tier", "credits", "chosen"),
+    [("host", None, "b"), ("disk", None, "a"), ("tape", None, "a"), ("disk", {"disk": 0.6}, "b")],
+)
+def test_a_slower_tier_earns_less(tier, credits, chosen):
+    router = make(credits=credits)
+    give(router, "a", 200)
+    give(router, "b", 400, tier)
+    assert router.route(PROMPT).worker == chosen
+
+
+def test_another_tenants_prefix_attracts_nothing():
+    router = make()
+    give(router, "c", 400, salt="A")
+    route = router.route(PROMPT, salt="B")
+    assert (route.worker, route.overlap, route.work) == ("a", {}, 400)
+    assert router.route(PROMPT, salt="A").worker == "c"
+
+
+@pytest.mark.parametrize(
+    ("options", "load", "chosen"),
+    [
+        ({"max_load_ratio": None, "load_weight": 0.1}, 12_900, "a"),
+        ({"max_load_ratio": None, "load_weight": 0.1}, 13_100, "b"),
+        ({"max_load_ratio": 1.1, "load_weight": 0}, 12_000, "a"),
+        ({"max_load_ratio": 1.1, "load_weight": 0}, 12_300, "b"),
+    ],
+)
+def test_load_outweighs_overlap_by_its_weight_or_at_the_limit(options, load, chosen):
+    router = make(**options)
+    give(router, "a", 300)
+    assert router.route(PROMPT, loads={"a": load, "b": 10_000}).worker == chosen
+
+
+def test_load_fades_by_its_half_life():
+    router = make(["a", "b"], half_life=5)
+    router.route(PROMPT)
+    for _ in range(10):
+        router.route([1])
+    assert router.loads["a"] == pytest.approx(200)
+
+
+def test_workers_come_and_go():
+    router = make(["a"])
+    give(router, "a", 200)
+    router.route(PROMPT)
+    router.add_worker("b")
+    router.add_worker("a")
+    assert router.loads == {"a": 200, "b": 200}
+    router.remove_worker("a")
+    assert (router.route(PROMPT).worker, router.index.stats().blocks) == ("b", 0)
+    router.remove_worker("b")
+    with pytest.raises(kvcore.StateError, match="no worker"):
+        router.route(PROMPT)
+
+
+def hot_routes(requests, *, lag=False, **bounds):
+    """One worker of eight has a prefix that everybody asks for, and load alone moves nothing."""
+    router = make(range(8), max_load_ratio=None, replication=Replication(**bounds))
+    give(router, 0, 400)
+    routes = []
+    for number in range(requests):
+        routes.append(router.route([*PROMPT, number]))
+        if not lag:
+            give(router, routes[-1].worker, 400)
+    return routes
+
+
+@pytest.mark.parametrize("lag", [False, True])
+def test_a_hot_prefix_earns_copies_up_to_the_bound_even_before_events_show_them(lag):
+    routes = hot_routes(300, lag=lag, max_replicas=3, hits=10, budget=1)
+    copies = [(n, route.worker) for n, route in enumerate(routes) if route.source is not None]
+    assert copies == [(9, 1), (19, 2)]
+    assert routes[9].source == 0
+    assert {route.worker for route in routes} == {0, 1, 2}
+
+
+def test_copies_stay_within_the_budget():
+    routes = hot_routes(250, hits=1, budget=0.01)
+    assert [n for n, route in enumerate(routes) if route.source is not None] == [99, 199]
+
+
+def test_demand_from_before_the_window_is_forgotten():
+    assert {route.worker for route in hot_routes(300, hits=10, window=19, budget=1)} == {0, 1}
+
+
+def test_a_short_prefix_is_not_copied():
+    assert {route.worker for route in hot_routes(100, min_tokens=401)} == {0}
+
+
+@pytest.mark.parametrize(("limit", "chosen"), [(None, "a"), (1.5, "b")])
+def test_only_the_load_limit_takes_a_hot_prefix_beyond_its_replicas(limit, chosen):
+    bounds = Replication(max_replicas=1, hits=1)
+    router = make(max_load_ratio=limit, load_weight=1, replication=bounds)
+    give(router, "a", 400)
+    assert router.route(PROMPT, loads={"a": 9000, "b": 0}).worker == chosen
+
+
+@pytest.mark.parametrize("replication", [None, Replication()])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_one_long_system_prompt_still_spreads_the_load(replication, is_warm):
+    managers = [kvcore.BlockManager(2000, 4, events=10_000) for _ in range(8)]
+    router, served = make(range(8), replication=replication), Counter()
+    for number in range(1000 * is_warm):
+        router.route(np.full(500, 10_000 + number))
+    for number in range(1600):
+        tokens = np.append(np.arange(4000, dtype=np.int32), np.full(40, number, np.int32))
+        worker = router.route(tokens, output_tokens=200).worker
+        manager = managers[worker]
+        seq, step = manager.admit(tokens), manager.step()
+        step.add(seq, seq.pending)
+        step.commit()
+        manager.release(seq)
+        router.index.apply(worker, manager.events())
+        served[worker] += 1
+    loads = router.loads.values()
+    assert max(loads) <= 1.15 * sum(loads) / 8
+    # Seven that share the load are within the limit, so only replication brings in the eighth.
+    assert len(served) == (7 if is_warm and replication is None else 8)
+    assert max(served.values()) <= 1.15 * 1600 / len(served)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda router: Router(16), "index must be a RouterIndex"),
+        (lambda router: Router(router.index, "gpu0"), "a list of names"),
+        (lambda router: Router(router.index, 8), "a list of names"),
+        (lambda router: make([[]]), "hashable"),
+        (lambda router: make(max_load_ratio=0.9), "max_load_ratio is 0.9"),
+        (lambda router: make(load_weight=float("nan")), "load_weight is nan"),
+        (lambda router: make(half_life="1"), "half_life must be a number"),
+        (lambda router: make(credits={"host": 2}), "from 0 to 1"),
+        (lambda router: make(replication=3), "a Replication"),
+        (lambda router: Replication(max_replicas=0), "max_replicas is 0"),
+        (lambda router: Replication(window=3), "window is 3 but must be from 16"),
+        (lambda router: router.route(iter(PROMPT)), "a list or array"),
+        (lambda router: router.route([-1]), "token ids"),
+        (lambda router: router.route(PROMPT, output_tokens=-1), "output_tokens is -1"),
+        (lambda router: router.route(PROMPT, loads={}), "loads is empty"),
+        (lambda router: router.route(PROMPT, loads={"z": 1}), "'z', which is no worker"),
+        (lambda router: router.route(PROMPT, loads={"a": float("inf")}), "finite"),
+    ],
+)
+def test_bad_arguments_are_refused_and_change_nothing(call, message):
+    router = make()
+    with pytest.raises(kvcore.Error, match=message):
+        call(router)
+    assert set(router.loads.values()) == {0}
