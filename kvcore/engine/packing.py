@@ -15,7 +15,7 @@ from kvcore.engine.roster import Counters, Roster
 Repack = Callable[[Sequence[NDArray[np.int32]]], None]
 
 _LEAST_GAIN = 0.03
-"""Of the pool. Packing for less copies five times the bytes, and saves under 1% more."""
+"""Of the pool. Packing for less copies several times the bytes, and saves under 1% more."""
 
 
 @dataclass(slots=True)
