@@ -29,9 +29,9 @@ def publish_blocks(manager, publisher, tokens):
 
 
 @pytest.fixture
-def context():
-    context = zmq.Context()
-    yield context
+def open_socket():
+    context, opened = zmq.Context(), []
+    yield lambda kind: opened.append(context.socket(kind)) or opened[-1]
     context.destroy(linger=0)
 
 
@@ -74,10 +74,10 @@ def test_consumers_that_are_too_far_behind_share_one_snapshot(limit):
         assert publisher.stats().snapshots == 2
 
 
-def test_a_consumer_that_never_reads_holds_nothing_up(context):
+def test_a_consumer_that_never_reads_holds_nothing_up(open_socket):
     manager = kvcore.BlockManager(256, 16, events=10_000)
     with Publisher(manager, interval=NEVER, replay_messages=10) as publisher:
-        stalled = context.socket(zmq.SUB)
+        stalled = open_socket(zmq.SUB)
         stalled.rcvhwm, stalled.rcvbuf = 1, 1024
         stalled.subscribe(b"")
         stalled.connect(publisher.endpoint)
@@ -90,9 +90,9 @@ def test_a_consumer_that_never_reads_holds_nothing_up(context):
         assert publisher.stats().errors == 0
 
 
-def test_malformed_requests_are_counted_and_the_next_is_answered(context):
+def test_malformed_requests_are_counted_and_the_next_is_answered(open_socket):
     with Publisher(new_manager()) as publisher:
-        client = context.socket(zmq.DEALER)
+        client = open_socket(zmq.DEALER)
         client.connect(publisher.replay_endpoint)
         for request in ([b""], [b"", b"short"], [b"x", bytes(8)], [b"", bytes(8), b""]):
             client.send_multipart(request)
