@@ -41,6 +41,9 @@ if(KVCORE_STRESS)
   target_compile_options(stress PRIVATE ${warnings})
   target_link_options(stress PRIVATE -Wl,--wrap=realloc)
   target_link_libraries(stress PRIVATE kvcore)
+  add_executable(router_stress tests/core/router_stress.cpp)
+  target_compile_options(router_stress PRIVATE ${warnings})
+  target_link_libraries(router_stress PRIVATE kvcore)
 endif()
 
 # Without pip, only the C++ library is built.

@@ -52,10 +52,11 @@ $(SANITIZED)/installed: $(SANITIZED)/tools $(SOURCES) $(CPP_TESTS)
 
 sanitize: $(SANITIZED)/installed
 	build/sanitize/stress
+	build/sanitize/router_stress
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
 		$(SANITIZED)/bin/pytest --capture=sys tests/alloc tests/index tests/manager tests/bindings \
-		tests/kernels $(ARGS)
+		tests/kernels tests/cluster/test_router_*.py $(ARGS)
 
 .venv/linters: .venv/tools | install
 	$(BIN)/pip install --quiet --no-build-isolation --editable '.[lint]'

@@ -44,19 +44,24 @@ class pybind11::detail::type_caster<kvcore::bindings::Router>
 namespace kvcore::bindings {
 namespace {
 
-std::uint64_t read_hash(py::handle source, const char* name) {
-  if (PyBool_Check(source.ptr()) || PyIndex_Check(source.ptr()) == 0) {
-    fail_type(name, "an integer", source);
-  }
-  const auto number = py::reinterpret_steal<py::object>(PyNumber_Index(source.ptr()));
-  if (!number) throw py::error_already_set();
-  const std::uint64_t hash = PyLong_AsUnsignedLongLong(number.ptr());
+std::uint64_t hash_of(PyObject* number, const char* name) {
+  static_assert(sizeof(std::size_t) == sizeof(std::uint64_t));
+  const std::uint64_t hash = PyLong_AsSize_t(number);  // much faster than as a long long
   if (hash == UINT64_MAX && PyErr_Occurred() != nullptr) {
     PyErr_Clear();
     fail(ErrorKind::kArgument, name, " is ", std::string(py::str(number)),
          " but must be from 0 to 2**64 - 1");
   }
   return hash;
+}
+
+std::uint64_t read_hash(py::handle source, const char* name) {
+  if (PyBool_Check(source.ptr()) || PyIndex_Check(source.ptr()) == 0) {
+    fail_type(name, "an integer", source);
+  }
+  const auto number = py::reinterpret_steal<py::object>(PyNumber_Index(source.ptr()));
+  if (!number) throw py::error_already_set();
+  return hash_of(number.ptr(), name);
 }
 
 // A uint64 array is borrowed.
@@ -75,7 +80,8 @@ py::array read_hashes(py::handle source) {
   const py::tuple items(py::reinterpret_borrow<py::object>(source));
   py::array_t<std::uint64_t> array(static_cast<py::ssize_t>(items.size()));
   for (std::uint64_t* out = array.mutable_data(); const py::handle item : items) {
-    *out++ = read_hash(item, "an event's hash");
+    constexpr const char* kName = "an event's hash";
+    *out++ = PyLong_CheckExact(item.ptr()) ? hash_of(item.ptr(), kName) : read_hash(item, kName);
   }
   return array;
 }

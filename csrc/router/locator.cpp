@@ -51,7 +51,7 @@ inline void Locator::take(Entry entry) noexcept {
 }
 
 void Locator::rebuild(std::size_t entries) {
-  std::vector<Bucket> old(std::bit_ceil((entries + kMeanLoad - 1) / kMeanLoad));
+  Buckets old(std::bit_ceil((entries + kMeanLoad - 1) / kMeanLoad));
   std::swap(old, buckets_);
   for (const Bucket& bucket : old) {
     for (std::uint32_t i = 0; i < bucket.count; ++i) put(bucket.entries[i]);

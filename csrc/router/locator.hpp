@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "router/huge_pages.hpp"
+
 namespace kvcore::router {
 
 using HoldingId = std::uint32_t;
@@ -54,6 +56,8 @@ class Locator {
     std::uint32_t passed;  // entries that found it full and lie in a later bucket
   };
 
+  using Buckets = std::vector<Bucket, HugePages<Bucket>>;
+
   // Hashes are opaque, and may be no more than a counter.
   static std::uint32_t tag_of(std::uint64_t hash) noexcept {
     return static_cast<std::uint32_t>(((hash ^ (hash >> 32U)) * 0x9E3779B97F4A7C15U) >> 32U);
@@ -65,7 +69,7 @@ class Locator {
   void take(Entry entry) noexcept;
   void rebuild(std::size_t entries);
 
-  std::vector<Bucket> buckets_;  // none, or a power of two
+  Buckets buckets_;  // none, or a power of two
   std::size_t size_ = 0;
 };
 

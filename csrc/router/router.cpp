@@ -104,14 +104,18 @@ std::size_t RouterIndex::apply(WorkerId worker, std::span<const Event> events) {
 
 std::size_t RouterIndex::apply(WorkerId worker, std::span<const CacheEvent> events) {
   std::vector<Event> borrowed;
-  borrowed.reserve(events.size());
-  for (const CacheEvent& event : events) {
-    borrowed.push_back({.kind = event.kind,
-                        .tier = event.tier,
-                        .hashes = event.hashes,
-                        .parent = event.parent,
-                        .tokens = event.tokens,
-                        .scope = event.scope});
+  try {
+    for (const CacheEvent& event : events) {
+      borrowed.push_back({.kind = event.kind,
+                          .tier = event.tier,
+                          .hashes = event.hashes,
+                          .parent = event.parent,
+                          .tokens = event.tokens,
+                          .scope = event.scope});
+    }
+  } catch (const std::bad_alloc&) {
+    remove_worker(worker);
+    throw;
   }
   return apply(worker, borrowed);
 }

@@ -18,6 +18,8 @@ class Replication:
             requests stay with them unless `max_load_ratio` forbids it.
         hits: A prefix is hot if it was the longest overlap of this many requests in the window.
             It earns another copy when it has this many for each that it has.
+        share: Each copy must also be asked for by this share of a worker's even part of the
+            requests. Below that, a copy would take room and relieve nobody.
         window: How many of the latest requests are counted.
         min_tokens: A shorter prefix is never hot.
         budget: The most tokens that are computed again for copies, as a share of the prompt
@@ -26,6 +28,7 @@ class Replication:
 
     max_replicas: int = 8
     hits: int = 16
+    share: float = 0.5
     window: int = 1024
     min_tokens: int = 256
     budget: float = 0.05
@@ -34,6 +37,7 @@ class Replication:
         for name in ("max_replicas", "hits", "min_tokens"):
             check_count(name, getattr(self, name), 1)
         check_count("window", self.window, self.hits)
+        check_number("share", self.share, 0)
         check_number("budget", self.budget, 0, 1)
 
 
@@ -85,12 +89,13 @@ class Replicator:
         demand.awaited -= holders
         return holders | demand.awaited
 
-    def copy(self, worker: Hashable, replicas: int, tokens: int) -> bool:
+    def copy(self, worker: Hashable, replicas: int, workers: int, tokens: int) -> bool:
         """Books a copy that costs `tokens`, if the demand has earned it and the budget allows."""
         seen = self._window[-1]
         demand = self._demand[seen.prefix]
+        each = max(self.bounds.hits, self.bounds.share * len(self._window) / workers)
         if (
-            demand.hits < self.bounds.hits * replicas
+            demand.hits < each * replicas
             or self._copied + tokens > self.bounds.budget * self._tokens
         ):
             return False

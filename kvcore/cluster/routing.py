@@ -196,7 +196,7 @@ class Router(Generic[Worker]):
             target = min(others, key=busy.__getitem__)
             has_room = ratio is None or busy[target] * len(busy) <= ratio * sum(busy.values())
             missing = (most - blocks.get(target, 0)) * self.index.block_size
-            if has_room and replicator.copy(target, len(replicas), missing):
+            if has_room and replicator.copy(target, len(replicas), len(busy), missing):
                 return [target], min(holders, key=busy.__getitem__)
         return allowed, None
 

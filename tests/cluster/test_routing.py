@@ -118,6 +118,10 @@ def test_demand_from_before_the_window_is_forgotten():
     assert {route.worker for route in hot_routes(300, hits=10, window=19, budget=1)} == {0, 1}
 
 
+def test_copies_stop_when_each_has_its_share_of_a_workers_requests():
+    assert {route.worker for route in hot_routes(300, share=3, budget=1)} == {0, 1, 2}
+
+
 def test_a_short_prefix_is_not_copied():
     assert {route.worker for route in hot_routes(100, min_tokens=401)} == {0}
 
