@@ -278,7 +278,7 @@ class Core {
   void survey(const Tree::Found& found, Match& match) const;
 
   // check.cpp
-  void check_lane(const Sequence& seq, std::uint32_t lane) const;
+  void check_lane(const Sequence& seq, std::uint32_t number) const;
   void check_sequence(const Sequence& seq) const;
 
   ManagerOptions options_;

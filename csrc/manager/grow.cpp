@@ -74,11 +74,12 @@ void Core::gather(const Demand& demand) noexcept {
   gathered_.truncate(0);
   // All the groups at once: one that evicted for itself could spread over slabs that another needs.
   if (lanes_.groups() > 1) migration_.free_up(demand);
-  for (std::uint8_t group = 0; group < lanes_.groups(); ++group) {
+  for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
     dealt_[group] = gathered_.size();
     const std::span<BlockId> out(gathered_.extend(demand[group]), demand[group]);
     if (!tree_.is_plain()) {
-      if (options_.domains == 1) migration_.take(out, {.group = group}, kAny);
+      if (options_.domains == 1)
+        migration_.take(out, {.group = static_cast<std::uint8_t>(group)}, kAny);
       continue;
     }
     // Evicted blocks skip the arena, which would only hand the same ids back.

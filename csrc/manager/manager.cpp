@@ -92,6 +92,7 @@ Announcer& Core::announcer() {
 std::vector<GroupStats> Core::group_stats() const {
   if (lanes_.are_plain()) return {{.held = capacity_ - available(), .cached = tree_.cached()}};
   std::vector<GroupStats> all;
+  all.reserve(lanes_.groups());
   for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
     all.push_back(
         {lanes_.units(group, arena_.held(group)), lanes_.units(group, arena_.idle(group))});

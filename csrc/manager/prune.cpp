@@ -89,14 +89,20 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
   std::vector<BlockId> reused = blocks;
   const auto needed = static_cast<std::uint32_t>(std::erase(reused, kUndecided));
 
-  // The indexed blocks that it lets go of are read before any is written, so they count as room.
-  std::uint32_t own = 0;
-  tree_.for_each_run({table.hold.run, first, table.hold.end}, [&](RunId run) {
-    if (tree_.extent(tree_.extent_on(run, table.path())).holders() == 1)
-      own += tree_.run(run).length();
+  // The blocks that it lets go of are read before any is written, so they count as room: at once,
+  // or when the victims that share them let go too.
+  Room room = open_room();
+  tree_.for_each_run(table.held_from(first), [&](RunId id) {
+    const Run& run = tree_.run(id);
+    room.give_up(table, tree_.extent(tree_.extent_on(id, table.path())).holders(), run.begin,
+                 run.end);
   });
+  std::ranges::sort(reused);
+  for (std::uint32_t at = std::max(first, table.hold.end); needed > 0 && at < table.end(); ++at) {
+    if (std::ranges::binary_search(reused, table.blocks[at])) continue;
+    room.give_up(table, arena_.references(table.blocks[at]), at, at + 1);
+  }
   seq.call = ++call_;
-  Room room(arena_, tree_, Budget(lanes_, std::uint64_t{available()} + own));
   room.budget().need(0, needed);
   if (const std::uint64_t missing = plan(room, victims)) return {.missing = missing};
   const Buffer<BlockId> old(table.blocks.view());

@@ -40,6 +40,12 @@ void Room::write(Sequence& seq, std::uint32_t lane, std::uint32_t position, cons
   budget_.need(table.group, 1);
 }
 
+void Room::give_up(const Table& table, std::uint32_t holders, std::uint32_t begin,
+                   std::uint32_t end) {
+  if (holders == 1) return budget_.gain(table.group, table.path()[end - 1], end - begin);
+  ++dropped_[name_at(table, end - 1)].holders;
+}
+
 void Room::spare_copy(Writers& writers) noexcept {
   writers.in_place = true;
   budget_.spare(tree_.lanes()[writers.lane].group);

@@ -29,6 +29,9 @@ class Room {
   // `seq` is to write, in `step`, to a block that is not its alone. Call in the order of the rows.
   void write(Sequence& seq, std::uint32_t lane, std::uint32_t position, const Step& step);
 
+  // The caller will let go of positions [begin, end) of `table`, which have the same holders.
+  void give_up(const Table& table, std::uint32_t holders, std::uint32_t begin, std::uint32_t end);
+
   // Returns the units that are missing even after every cut. Victims must be distinct and outside
   // open steps.
   std::uint64_t plan(std::span<Sequence* const> victims);

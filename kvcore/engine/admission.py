@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 import kvcore
-from kvcore.engine.fit import blocks_held, blocks_needed, longest_row
+from kvcore.engine.fit import blocks_held, longest_row
 from kvcore.engine.job import Job
 from kvcore.engine.movers import SharingRunner, TransferRunner
 from kvcore.engine.packing import Packing
@@ -39,9 +39,6 @@ class Admission:
             self._probe_ahead(self.sharing, max_running)
         if not roster.waiting:
             if not roster.queue or len(roster.running) + len(roster.paused) >= max_running:
-                return None
-            others = roster.running[:1] or roster.paused[:1]
-            if others and any(map(self._must_run_alone, [roster.queue[0], *others])):
                 return None
             if (probe := roster.queue[0].probe) is not None and not probe.done:
                 return None
@@ -107,11 +104,6 @@ class Admission:
             peak = manager.footprint(len(each), max(count, 1))
             blocks += max(0, peak - blocks_held(manager, each))
         return self.preemption.vacate(blocks)
-
-    def _must_run_alone(self, job: Job) -> bool:
-        """A prune copies the blocks that others hold too. Might the pool lack room for that?"""
-        manager = self.manager
-        return job.pruner is not None and 2 * blocks_needed(manager, job) > manager.usable
 
     def _is_about_to_hit(self, job: Job) -> bool:
         """Is its next block being computed for another prompt? Then it is better to wait a step."""

@@ -208,3 +208,16 @@ def test_renumbering_rotates_no_block_that_a_fork_reads(is_pruned_before):
     fork = manager.fork(seq)
     assert len(manager.prune(seq, keep, renumber=True).copies) == 8
     assert set(seq.block_table) & set(fork.block_table) == {seq.block_table[0]}
+
+
+@pytest.mark.parametrize("store", [True, False])
+def test_a_victim_that_shares_the_pruned_blocks_makes_room_for_their_copies(store):
+    manager = kvcore.BlockManager(4, 4)
+    seq, step = manager.admit(range(16), store=store), manager.step()
+    step.add(seq, 16)
+    step.commit()
+    fork, keep = manager.fork(seq), [*range(4), *range(9, 16)]
+    assert manager.prune(seq, keep).missing == 2
+    assert manager.prune(seq, keep, victims=[fork]).missing == 0
+    assert (seq.computed, fork.computed) == (11, 8)
+    manager.check()
