@@ -92,7 +92,7 @@ class Mover:
         if self.shares and len(tokens) >= self.manager.block_size and not self._was_reset():
             prompt = np.array(tokens, np.int32)
             for name, store in self.storage.shared.items():
-                search = Search(store, Found(prompt, marks), time.monotonic() + store.spec.timeout)
+                search = Search(store, Found(prompt, marks), time.monotonic())
                 searches.append(search)
                 self._searches.add(search)
                 self._submit((name, "probe"), partial(self._search, search))

@@ -16,11 +16,20 @@ class Search:
 
     store: SharedStore
     found: Found
-    deadline: float
+    asked: float
     ended: bool = False
+    _expired: bool = False
+
+    @property
+    def deadline(self) -> float:
+        """It moves on with each answer, so that a queue of long prompts is not an outage."""
+        return max(self.asked, self.store.answered) + self.store.spec.timeout
 
     def is_pending(self) -> bool:
-        return not self.ended and time.monotonic() < self.deadline
+        """Once false, it stays so."""
+        if time.monotonic() >= self.deadline:
+            self._expired = True
+        return not (self.ended or self._expired)
 
 
 class Probe:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import itertools
 import math
+import time
 import zlib
 from abc import abstractmethod
 from collections import Counter
@@ -118,6 +119,7 @@ class SharedStore(Store):
         )
         self._slots: dict[int, Header] = {}  # by offset; an entry lasts until its slot is reused
         self._in_view: set[bytes] = set()  # their names, since the view was last cleared
+        self.answered = -math.inf  # when a search last got its answer
         self._breaker = Breaker(spec.connect(), spec.retry)
         try:
             with self._breaker.reach([b"kvcore:"]) as backend:
@@ -144,6 +146,7 @@ class SharedStore(Store):
         found.outdates = any(expected)
         with self._breaker.reach(names) as backend:
             present = backend.has(names)
+        self.answered = time.monotonic()
         outdates = any(known and not there for known, there in zip(expected, present, strict=True))
         records: list[list[Header]] = [[] for _ in self._groups]
         for first, (group, block) in zip(itertools.count(0, len(forms)), wanted):
@@ -265,7 +268,8 @@ class SharedStore(Store):
 
     def _in_form(self, block: Header, group: int, codec: str, fidelity: str) -> Header:
         size = self._payloads[codec] * self._groups[group].size
-        return replace(block, group=group, codec=codec, fidelity=fidelity, payload_size=size)
+        where = (block.key, block.parent, 0, block.depth, block.mark, block.tokens)
+        return Header(*where, codec, fidelity, size, 0, group)
 
     def _name(self, key: bytes, group: int, codec: str, fidelity: str) -> bytes:
         form = bytes([group, FIDELITIES.index(fidelity)])

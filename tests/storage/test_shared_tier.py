@@ -1,6 +1,7 @@
 import random
 import threading
 from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock
 
 import pytest
 from dict_tier import DictBackend, DictTier
@@ -257,6 +258,20 @@ def test_a_probe_ends_at_its_timeout_whatever_the_backend_does(backend):
     write(backend)
     with rig(backend, timeout=0.05) as engine, hanging(backend, "has"):
         assert engine.serve(PROMPT) == 0
+
+
+def test_probes_outwait_their_timeout_while_the_tier_answers_others(backend, monkeypatch):
+    write(backend)
+    now = [0]
+    for module in ("probe", "shared", "mover"):
+        monkeypatch.setattr(f"kvcore.storage.{module}.time", Mock(monotonic=lambda: now[0]))
+    with Rig([DictTier(backend=backend, timeout=60)], threads=1) as engine:
+        with hanging(backend, "has") as entered:
+            probes = [engine.mover.probe(PROMPT) for _ in range(5)]
+            assert entered.wait(PATIENCE)
+            backend.before = lambda call: now.__setitem__(0, now[0] + 40)
+        engine.mover.drain()
+    assert [probe.tokens for probe in probes] == [{"store": 20}] * 5
 
 
 def test_no_step_waits_for_the_write_of_a_trimmed_tail(backend):
