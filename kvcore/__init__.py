@@ -19,7 +19,7 @@ from kvcore.errors import (
     InvariantError,
     StateError,
 )
-from kvcore.group import Group
+from kvcore.group import Group, Stripes
 from kvcore.results import (
     CacheEvent,
     Events,
@@ -62,6 +62,7 @@ __all__ = [
     "StateError",
     "Stats",
     "Step",
+    "Stripes",
     "Tables",
     "Tier",
     "TierStats",

@@ -20,6 +20,9 @@ cdef extern from "kvcore/manager.hpp" namespace "kvcore":
         uint64_t pruned
         bint lossy
 
+    cdef cppclass View:
+        uint32_t group, domain
+
     cdef cppclass StepShape:
         uint32_t rows, tokens, copies
 
@@ -27,7 +30,6 @@ cdef extern from "kvcore/manager.hpp" namespace "kvcore":
         kSamples, kBlockTable, kIndptr
 
     enum: kFieldCount
-    enum: kMaxGroups
     const char** kFieldNames "kvcore::kFieldNames.data()"
 
     cdef cppclass FieldShape:
@@ -43,7 +45,7 @@ cdef extern from "kvcore/manager.hpp" namespace "kvcore":
 
     cdef cppclass TableBuffers:
         TableBuffer& operator[](Field)
-        uint32_t group
+        View view
         int32_t pad_block, pad_token
         int64_t pad_slot
         uint64_t block_table_id
@@ -67,7 +69,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
             BlockManager*, StepId, const vector[SequenceId]&, object, const vector[SequenceId]&,
             uint64_t*
         ) except -1
-        int (*shape)(BlockManager*, StepId, uint32_t, StepShape*) except -1
+        int (*shape)(BlockManager*, StepId, View, StepShape*) except -1
         int (*write_tables)(BlockManager*, StepId, const TableBuffers*) except -1
         int (*commit)(BlockManager*, StepId, object) except -1
         int (*abort)(BlockManager*, StepId) except -1

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcore._hot import Sequence, Step
-from kvcore.group import Group
+from kvcore.group import Group, Stripes
 from kvcore.results import CacheEvent, Match, Pruned, Runs, Stats
 from kvcore.retention import Retention
 from kvcore.tier import Tier
@@ -32,6 +32,7 @@ class BlockManager:
         null_block: bool = False,
         groups: Iterable[Group] | None = None,
         history: _Integer | None = None,
+        stripes: Stripes | None = None,
         tiers: Iterable[Tier] = (),
         domains: _Integer = 1,
         max_replicas: _Integer = 1,
@@ -145,6 +146,8 @@ class BlockManager:
     def slab_size(self) -> int: ...
     @property
     def usable(self) -> int: ...
+    @property
+    def stripes(self) -> Stripes: ...
     def footprint(self, length: _Integer, count: _Integer = 1) -> int: ...
     def compact(self) -> list[NDArray[np.int32]]: ...
     @property

@@ -15,5 +15,6 @@ cdef class Step:
     cdef BlockManager* _manager
     cdef StepId _id
     cdef list _seqs
-    cdef list _arrays  # for each group
+    cdef object _arrays  # of the first group
+    cdef dict _other_arrays  # by group and domain
     cdef object __weakref__

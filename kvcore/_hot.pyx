@@ -8,7 +8,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
-from kvcore._bridge cimport Bridge, StepShape, TableBuffers, kBridgeName, kMaxGroups
+from kvcore._bridge cimport Bridge, StepShape, TableBuffers, View, kBridgeName
 
 import kvcore._core
 from kvcore.errors import ArgumentTypeError, HandleError
@@ -183,7 +183,7 @@ cdef class Step:
     def __cinit__(self, key=None):
         if key is not _FROM_MANAGER:
             raise ArgumentTypeError("a Step comes from BlockManager.step")
-        self._seqs, self._arrays = [], [None] * kMaxGroups
+        self._seqs, self._arrays, self._other_arrays = [], TableArrays(), {}
 
     def __dealloc__(self):
         if self._manager != NULL:
@@ -210,13 +210,15 @@ cdef class Step:
                 self._seqs = rows
         return missing
 
-    def tables(self, out=None, *, group=0, form="dense", pad_block=0, pad_slot=-1, pad_token=0):
+    def tables(
+        self, out=None, *, group=0, domain=None, form="dense", pad_block=0, pad_slot=-1, pad_token=0
+    ):
         """The arrays that kernels read: `Tables`, or `FlashInferTables` with `form="flashinfer"`.
 
-        They are one layer group's, and stay valid until this step's next `add`. `out` maps the
-        names of tables to buffers of your own, which are filled and then padded to their full size;
-        one that is too small raises. The other tables use the step's buffers, of which
-        `block_table` is read-only.
+        They are one layer group's, and with `domain` only of that stripe. They stay valid until
+        this step's next `add`. `out` maps the names of tables to buffers of your own, which are
+        filled and then padded to their full size; one that is too small raises. The other tables
+        use the step's buffers, of which `block_table` is read-only.
         """
         cdef TableBuffers buffers
         cdef StepShape shape
@@ -225,14 +227,15 @@ cdef class Step:
         buffers.pad_slot = read_pad(pad_slot, "pad_slot", 64)
         buffers.pad_token = read_pad(pad_token, "pad_token", 32)
         given = None if out is None else read_out(out, dense)
-        cdef int64_t number = read_pad(group, "group", 32)
-        if number < 0:
-            raise ArgumentError(f"group is {group} but cannot be negative")
-        buffers.group = number
-        bridge.shape(self._manager, self._id, number, &shape)
-        if self._arrays[number] is None:
-            self._arrays[number] = TableArrays()
-        arrays = (<TableArrays>self._arrays[number]).choose(shape, dense, given, &buffers)
+        buffers.view.group = read_index(group, "group")
+        if domain is not None:
+            buffers.view.domain = read_index(domain, "domain")
+        bridge.shape(self._manager, self._id, buffers.view, &shape)
+        own = self._arrays
+        if buffers.view.group != 0 or domain is not None:
+            key = buffers.view.group, buffers.view.domain
+            own = self._other_arrays.get(key) or self._other_arrays.setdefault(key, TableArrays())
+        arrays = (<TableArrays>own).choose(shape, dense, given, &buffers)
         bridge.write_tables(self._manager, self._id, &buffers)
         return Tables(*arrays) if dense else FlashInferTables(*arrays)
 
@@ -261,7 +264,8 @@ cdef class Step:
 
     def __repr__(self):
         cdef StepShape shape
-        bridge.shape(self._manager, self._id, 0, &shape)
+        cdef View whole
+        bridge.shape(self._manager, self._id, whole, &shape)
         return f"<Step: {shape.rows} rows, {shape.tokens} slots, {shape.copies} copies>"
 
 

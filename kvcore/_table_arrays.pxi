@@ -44,6 +44,13 @@ cdef int64_t read_pad(object value, str name, int bits) except? -2:
     raise ArgumentError(f"{name} is {value}, which does not fit in int{bits}")
 
 
+cdef int64_t read_index(object value, str name) except -1:
+    cdef int64_t index = read_pad(value, name, 32)
+    if index < 0:
+        raise ArgumentError(f"{name} is {value} but cannot be negative")
+    return index
+
+
 cdef cnp.ndarray read_buffer(object buffer, int field):
     cdef cnp.ndarray array
     cdef int axis, dims = 2 if is_matrix(<Field>field) else 1

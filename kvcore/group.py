@@ -1,4 +1,4 @@
-"""How a manager is told about a model's kinds of layer."""
+"""How a manager is told to divide a model's KV: by kind of layer, and in stripes."""
 
 from __future__ import annotations
 
@@ -49,8 +49,28 @@ class Group:
             raise ArgumentTypeError(f"layers is {self.layers!r} but must list layers") from None
 
 
+@dataclass(frozen=True)
+class Stripes:
+    """Context parallelism: every block is spread over `heads * positions` domains.
+
+    Domain `d` has part `d // positions` of the KV heads, and part `d % positions` of each block's
+    slots. The block has the same id in all of them.
+    """
+
+    heads: int = 1
+    positions: int = 1
+
+    def __post_init__(self) -> None:
+        _check("heads", self.heads, 1)
+        _check("positions", self.positions, 1)
+
+    @property
+    def domains(self) -> int:
+        return self.heads * self.positions
+
+
 def _check(name: str, value: object, least: int) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool):
-        raise ArgumentTypeError(f"a group's {name} is {value!r} but must be an integer")
+        raise ArgumentTypeError(f"{name} is {value!r} but must be an integer")
     if not least <= int(value) <= _LARGEST:
-        raise ArgumentError(f"a group's {name} is {value} but must be from {least} to {_LARGEST}")
+        raise ArgumentError(f"{name} is {value} but must be from {least} to {_LARGEST}")

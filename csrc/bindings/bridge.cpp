@@ -61,8 +61,8 @@ int add(BlockManager* manager, StepId step, const std::vector<SequenceId>& seqs,
   });
 }
 
-int shape(BlockManager* manager, StepId step, std::uint32_t group, StepShape* out) {
-  return guarded([&] { *out = manager->shape(step, group); });
+int shape(BlockManager* manager, StepId step, View view, StepShape* out) {
+  return guarded([&] { *out = manager->shape(step, view); });
 }
 
 int write_tables(BlockManager* manager, StepId step, const TableBuffers* buffers) {

@@ -30,7 +30,7 @@ struct Bridge {
 
   int (*add)(BlockManager*, StepId, const std::vector<SequenceId>& seqs, PyObject* counts,
              const std::vector<SequenceId>& victims, std::uint64_t* missing);
-  int (*shape)(BlockManager*, StepId, std::uint32_t group, StepShape* out);
+  int (*shape)(BlockManager*, StepId, View view, StepShape* out);
   int (*write_tables)(BlockManager*, StepId, const TableBuffers* buffers);
   int (*commit)(BlockManager*, StepId, PyObject* sampled);
   int (*abort)(BlockManager*, StepId);

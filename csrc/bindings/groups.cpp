@@ -1,4 +1,4 @@
-// The manager's options and methods for layer groups.
+// The manager's options and methods for layer groups and stripes.
 #include <array>
 
 #include "bindings/convert.hpp"
@@ -47,6 +47,15 @@ std::vector<GroupOptions> read_groups(const py::tuple& groups) {
   return all;
 }
 
+Stripes read_stripes(py::handle stripes) {
+  if (stripes.is_none()) return {};
+  if (!py::isinstance(stripes, py::module_::import("kvcore.group").attr("Stripes"))) {
+    fail_type("stripes", "a kvcore.Stripes", stripes);
+  }
+  return {read_count(stripes.attr("heads"), "heads"),
+          read_count(stripes.attr("positions"), "positions")};
+}
+
 void bind_groups(py::class_<Manager>& cls) {
   cls.def(
       "footprint",
@@ -70,6 +79,13 @@ you write any target. No step may be open, and no transfer may use the device.)"
 
   cls.def_property_readonly(
       "groups", [](const Manager& manager) { return manager.groups; }, "The layer groups.");
+  cls.def_property_readonly(
+      "stripes",
+      [](const Manager& manager) {
+        const auto [heads, positions] = manager.options().stripes;
+        return py::module_::import("kvcore.group").attr("Stripes")(heads, positions);
+      },
+      "How each block is spread over domains.");
   cls.def_property_readonly(
       "usable", [](Manager& manager) { return manager.stats().usable; },
       "The most that a `footprint` may be: `capacity`, less what pins may take.");

@@ -47,10 +47,11 @@ py::object wrap(py::handle self, Manager& manager, Id id, Wrap make) {
 
 std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
                                    py::handle null_block, py::handle groups, py::handle history,
-                                   py::handle tiers, py::handle domains, py::handle max_replicas,
-                                   py::handle replica_budget, py::handle eviction,
-                                   py::handle pin_budget, py::handle quota, py::handle quotas,
-                                   py::handle events, py::handle clock, py::handle hash_bits) {
+                                   py::handle stripes, py::handle tiers, py::handle domains,
+                                   py::handle max_replicas, py::handle replica_budget,
+                                   py::handle eviction, py::handle pin_budget, py::handle quota,
+                                   py::handle quotas, py::handle events, py::handle clock,
+                                   py::handle hash_bits) {
   if (!py::isinstance<py::iterable>(tiers)) fail_type("tiers", "a list of kvcore.Tier", tiers);
   const py::tuple given(py::reinterpret_borrow<py::object>(tiers));
   const py::tuple layers = list_groups(groups);
@@ -60,6 +61,7 @@ std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
                          .hash_bits = read_count(hash_bits, "hash_bits"),
                          .groups = read_groups(layers),
                          .history = is_absent(history) ? kMaxCount : read_count(history, "history"),
+                         .stripes = read_stripes(stripes),
                          .tiers = read_tiers(given),
                          .domains = read_count(domains, "domains"),
                          .max_replicas = read_limit(max_replicas, "max_replicas"),
@@ -231,11 +233,12 @@ missing blocks, has changed nothing.)");
   cls.def(
       py::init(&construct), py::arg("num_blocks"), py::arg("block_size") = 16, py::kw_only(),
       py::arg("null_block") = false, py::arg("groups") = py::none(),
-      py::arg("history") = py::none(), py::arg("tiers") = py::tuple(), py::arg("domains") = 1,
-      py::arg("max_replicas") = 1, py::arg("replica_budget") = 0, py::arg("eviction") = "lru",
-      py::arg("pin_budget") = 0, py::arg("quota") = py::none(), py::arg("quotas") = py::none(),
-      py::arg("events") = 0, py::arg("clock") = py::none(), py::arg("hash_bits") = 32,
-      R"(__init__(self, num_blocks, block_size=16, *, null_block=False, groups=None, history=None, tiers=(), domains=1, max_replicas=1, replica_budget=0, eviction="lru", pin_budget=0, quota=None, quotas=None, events=0, clock=None, hash_bits=32)
+      py::arg("history") = py::none(), py::arg("stripes") = py::none(),
+      py::arg("tiers") = py::tuple(), py::arg("domains") = 1, py::arg("max_replicas") = 1,
+      py::arg("replica_budget") = 0, py::arg("eviction") = "lru", py::arg("pin_budget") = 0,
+      py::arg("quota") = py::none(), py::arg("quotas") = py::none(), py::arg("events") = 0,
+      py::arg("clock") = py::none(), py::arg("hash_bits") = 32,
+      R"(__init__(self, num_blocks, block_size=16, *, null_block=False, groups=None, history=None, stripes=None, tiers=(), domains=1, max_replicas=1, replica_budget=0, eviction="lru", pin_budget=0, quota=None, quotas=None, events=0, clock=None, hash_bits=32)
 --
 
 A pool of blocks 0 to `num_blocks - 1`, of `block_size` tokens each.
@@ -246,6 +249,7 @@ copies in other domains, and all of those together `replica_budget` blocks.
 
 `groups` lists a `Group` for each kind of layer; the default is one of full attention. Without a
 full group, a sequence keeps the ids of only its first `history` tokens and of those in its windows.
+With `stripes`, a `Stripes`, every block is spread over several domains that each get a table.
 
 `eviction` is "lru", "lfu", "slru", "adaptive" or a `kvcore.policy.Eviction`. Pins may hold
 `pin_budget` blocks, which no sequence can count on. A tenant (a salt) that has more than its share

@@ -68,6 +68,7 @@ void bind_events(py::class_<Manager>& cls);
 // groups.cpp
 py::tuple list_groups(py::handle groups);
 std::vector<GroupOptions> read_groups(const py::tuple& groups);
+Stripes read_stripes(py::handle stripes);
 void bind_groups(py::class_<Manager>& cls);
 
 // keeping.cpp

@@ -12,6 +12,7 @@
 #include "containers/pool.hpp"
 #include "index/tree.hpp"
 #include "kvcore/manager.hpp"
+#include "manager/group_rows.hpp"
 #include "manager/migration.hpp"
 #include "manager/records.hpp"
 #include "manager/room.hpp"
@@ -69,7 +70,7 @@ class Core {
   void release(StepId id);
 
   // tables.cpp
-  [[nodiscard]] StepShape shape(const Step& step, std::uint32_t group) const;
+  [[nodiscard]] StepShape shape(const Step& step, View view) const;
   void write_tables(Step& step, const TableBuffers& buffers) const;
 
   // loading.cpp
@@ -276,6 +277,9 @@ class Core {
   void check_group(std::uint32_t group) const;
   void make_way(Key key, std::uint32_t start, std::uint32_t end, const Traits& traits);
   void survey(const Tree::Found& found, Match& match) const;
+
+  // tables.cpp
+  [[nodiscard]] Stripe stripe_of(View view) const;
 
   // check.cpp
   void check_lane(const Sequence& seq, std::uint32_t number) const;

@@ -5,11 +5,10 @@
 
 namespace kvcore {
 
-GroupRows::GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group,
-                     std::uint32_t block_size)
+GroupRows::GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group, Stripe stripe)
     : step_(step),
       lanes_(lanes),
-      block_size_(block_size),
+      stripe_(stripe),
       // Of a group's two lanes, the window comes first.
       lane_(static_cast<std::uint32_t>(std::ranges::find(lanes, group, &Lane::group) -
                                        lanes.begin())),
@@ -18,7 +17,7 @@ GroupRows::GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group,
 // The blocks that have left its window.
 std::uint32_t GroupRows::gone(const Row& row) const noexcept {
   const Lane& lane = lanes_[lane_];
-  return lane.is_window() ? lane.first(row.start / block_size_) - lane.begin : 0;
+  return lane.is_window() ? lane.first(row.start / stripe_.block_size) - lane.begin : 0;
 }
 
 StepShape GroupRows::shape() const noexcept {
@@ -26,11 +25,11 @@ StepShape GroupRows::shape() const noexcept {
   StepShape shape = step_.shape;
   shape.copies = static_cast<std::uint32_t>(std::ranges::count(
       step_.copies, lane.group, [](const Copy& copy) { return copy.source.group; }));
-  if (lane.is_full()) return shape;
+  if (lane.is_full() && stripe_.is_whole()) return shape;
   shape.width = lane.is_state() ? std::min(shape.rows, 1U) : 0;
   shape.blocks = 0;
   for (const Row& row : step_.rows) {
-    std::uint32_t blocks = row.blocks - gone(row);
+    std::uint32_t blocks = stripe_.is_whole() ? row.blocks - gone(row) : stripe_.blocks(row.end);
     if (lane.is_state()) blocks = row.start > 0 && row.start < row.end ? 1 : 0;
     shape.width = std::max(shape.width, blocks);
     shape.blocks += blocks;
@@ -44,14 +43,19 @@ std::span<const GroupRow> GroupRows::list() {
   if (sinks_ < lanes_.size()) joined_.reserve(shape().blocks);
   for (GroupRow* seen = rows_.data(); const Row& row : step_.rows) {
     const std::uint32_t skipped = gone(row);
-    *seen = {.start = row.start - (skipped * block_size_),
-             .end = row.end - (skipped * block_size_),
+    *seen = {.start = row.start - (skipped * stripe_.block_size),
+             .end = row.end - (skipped * stripe_.block_size),
+             .tokens = row.count(),
              .samples = row.samples};
     if (!lane.is_state()) {
       seen->blocks = row.blocks - skipped;
       if (seen->blocks > 0) seen->first = ids_of(row, skipped);
       seen->version = row.stamp(lane_);
       seen->gone = skipped;
+      if (!stripe_.is_whole()) {
+        seen->end = stripe_.count(row.end);
+        seen->blocks = stripe_.blocks(row.end);
+      }
     } else if (!row.states().empty()) {
       const Row::States& states = row.states()[lane_ - lanes_.with_tokens()];
       seen->first = states.input.blocks.data();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -8,13 +9,31 @@
 
 namespace kvcore {
 
-// A row as one group's kernels see it: its slots count only the blocks that it lists.
+// The slots [first, first + size) of every block.
+struct Stripe {
+  std::uint32_t block_size;
+  std::uint32_t size;
+  std::uint32_t first = 0;
+
+  [[nodiscard]] bool is_whole() const noexcept { return size == block_size; }
+  // How many of a sequence's first tokens it has.
+  [[nodiscard]] std::uint32_t count(std::uint32_t tokens) const noexcept {
+    return (tokens / block_size * size) +
+           (std::clamp(tokens % block_size, first, first + size) - first);
+  }
+  [[nodiscard]] std::uint32_t blocks(std::uint32_t tokens) const noexcept {
+    return (count(tokens) + size - 1) / size;
+  }
+};
+
+// A row as one group's kernels see it in one stripe: its slots count only the blocks that it lists.
 struct GroupRow {
   const BlockId* first = nullptr;
-  std::uint32_t start = 0;
+  std::uint32_t start = 0;  // among the slots of all stripes
   std::uint32_t end = 0;
   std::uint32_t blocks = 0;
-  std::uint32_t gone = 0;  // blocks that have left its window
+  std::uint32_t tokens = 0;  // with those of other stripes
+  std::uint32_t gone = 0;    // blocks that have left its window
   std::uint64_t version = 0;
   bool samples = false;
   std::span<const Row::Output> outputs;  // of a recurrent group
@@ -22,11 +41,12 @@ struct GroupRow {
   [[nodiscard]] const BlockId* ids() const noexcept { return first; }
   [[nodiscard]] std::uint64_t stamp() const noexcept { return version; }
   [[nodiscard]] std::uint32_t skipped() const noexcept { return gone; }
+  [[nodiscard]] std::uint32_t count() const noexcept { return tokens; }
 };
 
 class GroupRows {
  public:
-  GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group, std::uint32_t block_size);
+  GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group, Stripe stripe);
 
   [[nodiscard]] StepShape shape() const noexcept;
   [[nodiscard]] std::span<const GroupRow> list();
@@ -37,7 +57,7 @@ class GroupRows {
 
   const Step& step_;
   const Lanes& lanes_;
-  std::uint32_t block_size_;
+  Stripe stripe_;
   std::uint32_t lane_;
   std::uint32_t sinks_;  // their lane
   std::vector<GroupRow> rows_;

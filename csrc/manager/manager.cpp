@@ -43,6 +43,27 @@ TreeOptions tree_options(const ManagerOptions& options, std::vector<Tier>& tiers
   return tree;
 }
 
+void check_stripes(const ManagerOptions& options) {
+  const auto [heads, positions] = options.stripes;
+  const std::uint64_t domains = std::uint64_t{heads} * positions;
+  if (domains == 0 || domains > kMaxDomains) {
+    fail(ErrorKind::kArgument, "the stripes make ", domains, " domains but must make from 1 to ",
+         kMaxDomains);
+  }
+  if (options.block_size % positions != 0) {
+    fail(ErrorKind::kArgument, "block_size is ", options.block_size,
+         " but must be a multiple of the ", positions, " positions that a block is striped over");
+  }
+  if (domains > 1 && options.domains > 1) {
+    fail(ErrorKind::kArgument,
+         "a block lies either in one of the domains or in stripes over all; give only one");
+  }
+  if (positions > 1 && std::ranges::count(options.groups, GroupKind::kFull, &GroupOptions::kind) <
+                           std::ssize(options.groups)) {
+    fail(ErrorKind::kArgument, "only full groups can be striped by position");
+  }
+}
+
 double steady_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -78,6 +99,7 @@ Core::Core(ManagerOptions options)
   if (options_.events > 0 && !lanes_[0].is_full()) {
     fail(ErrorKind::kArgument, "events describe whole prefixes, which only a full group keeps");
   }
+  check_stripes(options_);
   std::vector<BlockId> null_slab(options_.null_block ? arena_.per_slab(0) : 0);
   if (options_.null_block) arena_.allocate(null_slab);
 }
@@ -315,9 +337,9 @@ std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const s
   return core->add(core->at(step), seqs, counts, victims);
 }
 
-StepShape BlockManager::shape(StepId step, std::uint32_t group) {
+StepShape BlockManager::shape(StepId step, View view) {
   const Locked core(*this);
-  return core->shape(core->at(step), group);
+  return core->shape(core->at(step), view);
 }
 
 void BlockManager::write_tables(StepId step, const TableBuffers& buffers) {

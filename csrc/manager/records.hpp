@@ -246,6 +246,7 @@ struct Row {
            : blocks == 0          ? nullptr
                                   : table(0).blocks.data();
   }
+  [[nodiscard]] std::uint32_t count() const noexcept { return end - start; }
   [[nodiscard]] static std::uint32_t skipped() noexcept { return 0; }  // as in GroupRow
   // 0 unless the row's ids are its sequence's.
   [[nodiscard]] std::uint64_t stamp(std::uint32_t lane = 0) const noexcept {
@@ -294,7 +295,7 @@ struct Step {
   std::vector<Copy> copies;
   StepShape shape;
   std::uint64_t serial = 0;           // transfers before this were planned before its last add()
-  std::vector<WrittenTable> written;  // for each group
+  std::vector<WrittenTable> written;  // for each view
 };
 
 inline Row* RowRef::get() const noexcept { return step == nullptr ? nullptr : &step->rows[index]; }

@@ -40,12 +40,7 @@ void unlink(const Step& step, const Row& row) noexcept {
 
 }  // namespace
 
-StepId Core::step() {
-  std::vector<WrittenTable> written(lanes_.groups());
-  const std::uint32_t index = steps_.make();
-  steps_[index].written = std::move(written);
-  return steps_.handle<StepId>(index);
-}
+StepId Core::step() { return steps_.handle<StepId>(steps_.make()); }
 
 void Core::clear(Step& step) noexcept {
   if (transfers_.blocking() > 0) settle_transfers(step.serial);

@@ -6,7 +6,6 @@
 
 #include "containers/fail.hpp"
 #include "manager/core.hpp"
-#include "manager/group_rows.hpp"
 
 namespace kvcore {
 namespace {
@@ -158,6 +157,21 @@ void write_slots(std::span<const R> rows, std::uint32_t block_size, const TableB
   });
 }
 
+void write_striped_slots(std::span<const GroupRow> rows, Stripe stripe, const TableBuffers& to) {
+  write_vector(to[Field::kSlotMapping], [&](auto out) {
+    for (const GroupRow& row : rows) {
+      for (std::uint32_t at = row.start; at < row.start + row.tokens; ++at) {
+        const std::uint32_t offset =
+            (at % stripe.block_size) - stripe.first;  // wraps if it is before
+        out.put(offset < stripe.size
+                    ? (std::int64_t{row.first[at / stripe.block_size]} * stripe.size) + offset
+                    : to.pad_slot);
+      }
+    }
+    out.pad(to.pad_slot);
+  });
+}
+
 void write_outputs(std::span<const GroupRow> rows, const TableBuffers& to) {
   write_vector(to[Field::kSlotMapping], [&](auto out) {
     for (const GroupRow& row : rows) {
@@ -186,7 +200,7 @@ void write_rows(std::span<const R> rows, std::uint32_t block_size, const TableBu
       out.pad(total);
     });
   };
-  offsets(Field::kQueryStartLoc, [](const R& row) { return row.end - row.start; });
+  offsets(Field::kQueryStartLoc, [](const R& row) { return row.count(); });
   offsets(Field::kIndptr, [](const R& row) { return row.blocks; });
   each(Field::kSeqLens, [](const R& row) { return row.end; }, 0);
   each(Field::kSamples, [](const R& row) { return row.samples ? 1 : 0; }, 0);
@@ -255,7 +269,7 @@ void write_copies(std::span<const Copy> copies, const TableBuffers& to) {
   const TableBuffer& buffer = to[Field::kCopies];
   auto copy = copies.begin();
   for (std::size_t i = 0; buffer.data != nullptr && i < buffer.rows; ++i) {
-    while (copy != copies.end() && copy->source.group != to.group) ++copy;
+    while (copy != copies.end() && copy->source.group != to.view.group) ++copy;
     write_matrix_row(buffer, i, [&](auto out) {
       if (copy != copies.end()) {
         out.put(copy->source.blocks[0]);
@@ -268,31 +282,47 @@ void write_copies(std::span<const Copy> copies, const TableBuffers& to) {
 
 }  // namespace
 
-StepShape Core::shape(const Step& step, std::uint32_t group) const {
-  check_group(group);
-  return lanes_.are_plain() ? step.shape
-                            : GroupRows(step, lanes_, group, options_.block_size).shape();
+Stripe Core::stripe_of(View view) const {
+  check_group(view.group);
+  const std::uint32_t size = options_.block_size;
+  if (view.domain == View::kWhole) [[likely]]
+    return {size, size};
+  const auto [heads, positions] = options_.stripes;
+  if (view.domain >= heads * positions) {
+    fail(ErrorKind::kArgument, "there is no domain ", view.domain,
+         "; the manager's stripes make domains 0 to ", (heads * positions) - 1);
+  }
+  return {size, size / positions, view.domain % positions * (size / positions)};
+}
+
+StepShape Core::shape(const Step& step, View view) const {
+  const Stripe stripe = stripe_of(view);
+  if (lanes_.are_plain() && stripe.is_whole()) return step.shape;
+  return GroupRows(step, lanes_, view.group, stripe).shape();
 }
 
 void Core::write_tables(Step& step, const TableBuffers& buffers) const {
-  check_group(buffers.group);
+  const Stripe stripe = stripe_of(buffers.view);
+  const std::uint32_t group = buffers.view.group;
   if (transfers_.blocking() > 0 && transfers_.has_overdue(step.serial)) {
     fail(ErrorKind::kState,
          "this step may write to blocks that are still to be copied to a lower tier; run the "
          "manager's transfers until none is blocking, then ask for the tables");
   }
-  const std::uint32_t size = options_.block_size;
+  const std::uint32_t size = stripe.size;
   std::optional<GroupRows> seen;
-  if (!lanes_.are_plain()) seen.emplace(step, lanes_, buffers.group, size);
-  validate(buffers, seen ? seen->shape() : step.shape,
-           std::int64_t{arena_.id_bound(buffers.group)} * size);
+  if (!lanes_.are_plain() || !stripe.is_whole()) seen.emplace(step, lanes_, group, stripe);
+  validate(buffers, seen ? seen->shape() : step.shape, std::int64_t{arena_.id_bound(group)} * size);
   if (const TableBuffer& positions = buffers[Field::kPositions];
       has_gaps_ && positions.data != nullptr) {
     for (const Row& row : step.rows)
       validate(Field::kPositions, positions, step.shape, row.position_of(row.end));
   }
   const std::span<const GroupRow> listed = seen ? seen->list() : std::span<const GroupRow>();
-  WrittenTable& written = step.written[buffers.group];
+  // One for each group of the whole, and then of each domain.
+  const std::size_t index = (std::size_t{buffers.view.domain + 1} * lanes_.groups()) + group;
+  if (index >= step.written.size()) step.written.resize(index + 1);
+  WrittenTable& written = step.written[index];
   if (const TableBuffer& table = buffers[Field::kBlockTable];
       table.data != nullptr && buffers.block_table_id != 0) {
     if (written.id != buffers.block_table_id || written.pad != buffers.pad_block) {
@@ -311,9 +341,10 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
     write_block_table(rows, written, buffers);
   };
   if (!seen) return write(std::span<const Row>(step.rows), true);
-  const bool is_recurrent = lanes_.kind_of(buffers.group) == GroupKind::kRecurrent;
+  const bool is_recurrent = lanes_.kind_of(group) == GroupKind::kRecurrent;
   if (is_recurrent) write_outputs(listed, buffers);
-  write(listed, !is_recurrent);
+  if (!stripe.is_whole()) write_striped_slots(listed, stripe, buffers);
+  write(listed, !is_recurrent && stripe.is_whole());
 }
 
 }  // namespace kvcore

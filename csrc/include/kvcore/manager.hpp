@@ -38,6 +38,7 @@ struct ManagerOptions {
   // Without a full group: a sequence caches no more than this many tokens, and drops the ids of
   // later ones that have left every window, as prune() does.
   std::uint32_t history = kMaxCount;
+  Stripes stripes;                   // only with full groups, and not with `domains`
   std::vector<TierOptions> tiers;    // below the device, fastest first
   std::uint32_t domains = 1;         // equal ranges of the device's ids
   std::uint32_t max_replicas = 1;    // of one run, besides the original
@@ -218,7 +219,7 @@ class BlockManager {
   [[nodiscard]] std::uint64_t add(StepId step, SequenceIds seqs,
                                   std::span<const std::int32_t> counts, SequenceIds victims = {});
 
-  [[nodiscard]] StepShape shape(StepId step, std::uint32_t group = 0);
+  [[nodiscard]] StepShape shape(StepId step, View view = {});
   void write_tables(StepId step, const TableBuffers& buffers);
 
   // The step's KV is written: its full blocks can be hit, and each row that samples gains its row

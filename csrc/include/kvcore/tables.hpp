@@ -30,6 +30,22 @@ inline constexpr std::array<const char*, kFieldCount> kFieldNames = {
     "input_ids", "positions",   "slot_mapping", "query_start_loc", "seq_lens",     "samples",
     "copies",    "block_table", "indptr",       "indices",         "last_page_len"};
 
+// Context parallelism: every block is spread over heads * positions domains, under the same id in
+// each. Domain d has part d / positions of the KV heads, and part d % positions of the block's
+// slots.
+struct Stripes {
+  std::uint32_t heads = 1;
+  std::uint32_t positions = 1;  // divides the block size
+};
+
+// Whose tables. A domain's are those of a pool whose blocks are its parts: slots and lengths count
+// only what it has, and a token that another has gets padding for its slot.
+struct View {
+  static constexpr std::uint32_t kWhole = UINT32_MAX;
+  std::uint32_t group = 0;
+  std::uint32_t domain = kWhole;
+};
+
 struct StepShape {
   std::uint32_t rows = 0;
   std::uint32_t tokens = 0;
@@ -83,7 +99,7 @@ struct TableBuffer {
 // is block_size, copies are -1, and the rest take the values below.
 struct TableBuffers {
   std::array<TableBuffer, kFieldCount> fields;
-  std::uint32_t group = 0;
+  View view;
   std::int32_t pad_block = 0;
   std::int32_t pad_token = 0;
   std::int64_t pad_slot = -1;
