@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from kvcore import BlockManager
 from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.extras import require
+from kvcore.storage import Mover
 
 require("metrics", "prometheus_client")
 
@@ -45,20 +46,25 @@ _OF_TIER = (
 class CacheCollector(Collector):
     """Reports one manager, or several by name. It reads `stats()` when scraped, and only then.
 
+    Give a manager's `Mover` in its place to report outages of the shared tiers too.
+
     Names of caches and tiers are label values, never part of a metric's name, so any text will do.
     """
 
-    def __init__(self, managers: BlockManager | Mapping[str, BlockManager]) -> None:
+    def __init__(self, managers: BlockManager | Mover | Mapping[str, BlockManager | Mover]) -> None:
         named = dict(managers) if isinstance(managers, Mapping) else {"default": managers}
         for name, manager in named.items():
-            if not isinstance(name, str) or not isinstance(manager, BlockManager):
+            if not isinstance(name, str) or not isinstance(manager, BlockManager | Mover):
                 raise ArgumentTypeError(
-                    f"got {manager!r} as {name!r}, but managers must be a BlockManager or map "
-                    "names (str) to them"
+                    f"got {manager!r} as {name!r}, but managers must be a BlockManager or a Mover, "
+                    "or map names (str) to them"
                 )
             if name.encode(errors="replace").decode() != name:
                 raise ArgumentError(f"the name {name!r} cannot be written in UTF-8")
-        self._managers = named
+        self._movers = {name: it for name, it in named.items() if isinstance(it, Mover)}
+        self._managers = {
+            name: it.manager if isinstance(it, Mover) else it for name, it in named.items()
+        }
 
     def collect(self) -> Iterator[Metric]:
         caches = {name: manager.stats() for name, manager in self._managers.items()}
@@ -73,6 +79,14 @@ class CacheCollector(Collector):
                 for tier, counters in stats.tiers.items():
                     family.add_metric([cache, tier], getattr(counters, field))
             yield family
+        # In an outage no transfer is planned, so none of the manager's counters shows it.
+        probes = _family("failed_probes_total", "Probes that got no answer.", "cache")
+        reachable = _family("tier_reachable", "0 while a shared tier is out.", "cache", "tier")
+        for cache, mover in self._movers.items():
+            probes.add_metric([cache], mover.failed_probes)
+            for tier, store in mover.storage.shared.items():
+                reachable.add_metric([cache, tier], store.outage is None)
+        yield from (family for family in (probes, reachable) if family.samples)
 
     def describe(self) -> Iterator[Metric]:
         """Lets a registry refuse a second collector, whose series would clash with these."""

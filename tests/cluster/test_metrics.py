@@ -1,12 +1,15 @@
 """What Prometheus reads from the collector."""
 
+import numpy as np
 import pytest
+from dict_tier import DictBackend, DictTier
 from event_rig import serve
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvcore
 from kvcore.cluster.metrics import CacheCollector
+from kvcore.storage import Mover, Storage
 
 
 def registry_of(managers):
@@ -49,6 +52,24 @@ def test_a_scrape_shows_hits_occupancy_evictions_and_transfers_by_tier():
     assert by_tier("evicted_blocks_total") == [3, 0]
     assert (by_tier("written_blocks_total")[1], by_tier("read_blocks_total")[1]) == (3, 1)
     assert by_tier("transfers") == by_tier("failed_blocks_total") == [0, 0]
+
+
+def test_a_mover_shows_an_outage_in_which_no_transfer_fails():
+    def refuse(call):
+        raise ConnectionError("down")
+
+    backend = DictBackend()
+    storage = Storage(np.zeros((1, 2, 4, 4, 1, 8), np.float16), [DictTier(backend=backend)])
+    with Mover(storage, kvcore.BlockManager(4, 4, tiers=storage.tiers)) as mover:
+        registry = registry_of(mover)
+        assert scrape(registry)["tier_reachable", "default", "store"] == 1
+        backend.before = refuse
+        mover.probe(range(9))
+        mover.drain()
+        values = scrape(registry)
+    assert values["tier_reachable", "default", "store"] == 0
+    assert values["failed_probes_total", "default"] == 1
+    assert values["tier_failed_blocks_total", "default", "store"] == 0
 
 
 def test_totals_are_counters_and_the_rest_are_gauges():
