@@ -300,6 +300,8 @@ class Import:
             self._check_idle()
             if self._ended:
                 raise kvcore.StateError("this import was already committed or aborted")
+            if self._importer.stale:  # its own hit is of the old weights too
+                self._release()
             seq = self._seq
             if seq is None:
                 seq = manager.admit(offer.tokens, exact=True, **offer.scope)

@@ -33,6 +33,11 @@ class Relay:
     """
 
     def __init__(self, backend: Backend, kv: Any) -> None:
+        if not all(hasattr(backend, call) for call in ("has", "read", "write", "delete", "close")):
+            raise kvcore.ArgumentTypeError(
+                f"backend is a {type(backend).__name__} but must be a Backend, such as "
+                "SharedMemory(NAME, nbytes) or ValkeyTier(URL, identity=...).connect()"
+            )
         self._device, self._codec = Storage(kv, []).device, get_codec("none")
         self._breaker, self.shape = Breaker(backend, _RETRY_SECONDS), self._device.shape
         self._stride = max(1, _BATCH_BYTES // self.shape.nbytes)

@@ -207,9 +207,11 @@ def test_the_importers_lossy_copy_is_replaced(prefill):
 
 def test_new_weights_end_hand_offs(prefill, decode):
     offer, old = prefill.offer(ids(14)), prefill.admit(ids(14))
+    decode.serve(ids(5))
     incoming = decode.importer.accept(offer)
     for side in (prefill, decode):
         side.manager.reset()
+    decode.weights = 1
     assert decode.finish(incoming.commit(acknowledged=prefill.exporter.acknowledge(offer.id))) == 0
     for call in (lambda: decode.importer.accept(offer), lambda: prefill.exporter.export(old)):
         with pytest.raises(kvcore.StateError, match="old weights"):
@@ -349,6 +351,14 @@ def test_a_relay_sends_and_commits_nothing_after_a_lease(prefill, decode, relays
     decode.now += LEASE
     assert decode.finish(receiver.receive(incoming)) == 0
     assert sender.last_error == receiver.last_error == "the lease has ended"
+
+
+def test_a_tier_or_a_url_in_place_of_a_backend_is_refused(prefill):
+    url = "valkey://:secret@127.0.0.1:1"
+    for backend in (url, ValkeyTier(url, identity="model")):
+        with pytest.raises(kvcore.ArgumentTypeError, match="must be a Backend") as error:
+            Relay(backend, prefill.kv)
+        assert "secret" not in str(error.value)
 
 
 def test_a_dead_store_gives_misses_and_holds_no_block(prefill, decode, valkey_server):
