@@ -157,6 +157,7 @@ class Feed:
             if number and not self._verified:  # it begins later than was asked for
                 self._jump(number, message)
             self._verified = True
+            self._complete &= message is not None
             # Asking again would bring the same bytes, so a refused message is passed over.
             self._apply(number, payload, message or Message(last.time if last else 0, []))
 

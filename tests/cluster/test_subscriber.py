@@ -187,6 +187,11 @@ def test_a_malformed_message_in_the_workers_own_history_is_passed_over(stack):
     scene.store(2)
     scene.expect(1, 2)
     assert (scene.stats.position, scene.stats.losses) == (3, 0)
+    scene.store(3)
+    scene.expect(1, 2, 3)
+    assert not scene.stats.in_step
+    scene.worker.emit({"type": "AllBlocksCleared"})
+    scene.until(lambda: scene.stats.in_step)
 
 
 def test_a_message_too_large_to_read_costs_only_the_connection(stack, monkeypatch):
