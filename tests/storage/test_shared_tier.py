@@ -204,6 +204,14 @@ def test_what_follows_a_lossy_prefix_is_not_exact_either(backend):
     assert write(backend) == 8
 
 
+def test_what_was_derived_from_one_codec_reaches_no_engine_with_another(backend):
+    with rig(backend, [MemoryTier(blocks=16, codec="int4")], tolerance=0.2) as engine:
+        engine.serve(ids(9))
+        engine.empty_device()
+        assert engine.serve(PROMPT) == engine.stats("host").hit_tokens == 8
+    assert write(backend, above=[MemoryTier(blocks=16, codec="int8")]) == 8
+
+
 def test_a_lossy_record_under_an_exact_name_is_a_miss(backend):
     options = {"hash": lambda data: data[:32]}
     write(backend, codec="int8", **options)
