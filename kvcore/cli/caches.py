@@ -14,7 +14,7 @@ from kvcore.cli.eviction import EvictionOption
 from kvcore.cli.exits import Refusal
 from kvcore.cli.tiers import TierOption
 from kvcore.engine import LayerGroups
-from kvcore.engine.simulated import Clock, ModelShape
+from kvcore.engine.simulated import Clock, ModelShape, Roofline
 from kvcore.replay import DiskIndex, Request, Trace
 from kvcore.replay.traces.errors import printable
 from kvcore.storage import MemoryTier
@@ -35,7 +35,7 @@ class Cache(NamedTuple):
 
 
 class Caches:
-    """The tiers count bytes of `model`'s KV, and hold none."""
+    """The tiers count bytes of `model`'s KV, and hold none. `roofline` may have its own."""
 
     def __init__(
         self,
@@ -45,6 +45,7 @@ class Caches:
         options: Sequence[TierOption],
         model: ModelShape,
         disk_path: str | None,
+        roofline: Roofline | None = None,
     ) -> None:
         self._pool_sizes, self._evictions, self._block_size = pool_sizes, evictions, block_size
         self._model, self._disk_path, self._restored = model, disk_path, 0
@@ -54,7 +55,14 @@ class Caches:
                 f"--disk-path lists only full-attention blocks, and {model.name} has others; "
                 "drop it, and the disk tier starts empty"
             )
-        self._tiers = list(_sized(options, layout))
+        self._hardware = {
+            blocks: roofline.manager_options(blocks, block_size) if roofline else {}
+            for blocks in pool_sizes
+        }
+        own = next(iter(self._hardware.values()), {}).get("tiers")
+        if roofline and own is not None and options:
+            raise Refusal(f"the tiers of {roofline.device.name} are its own layers; drop --tier")
+        self._tiers = own or list(_sized(options, layout))
         # So that a bad size is refused before the trace is read.
         self._capacities = capacities(self._tiers, layout.groups)
 
@@ -116,10 +124,10 @@ class Caches:
             blocks,
             self._block_size,
             groups=self._layout.groups,
-            tiers=self._tiers,
             eviction=eviction.new(),
             events=events,
             clock=clock,
+            **{"tiers": self._tiers, **self._hardware[blocks]},
         )
         return Cache(manager, eviction, clock)
 

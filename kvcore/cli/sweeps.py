@@ -11,7 +11,7 @@ import click
 from kvcore.cli.caches import Cache, Caches
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.engine import Scheduler
-from kvcore.engine.simulated import Roofline, SimulatedMover
+from kvcore.engine.simulated import Roofline, SimulatedMover, StackedDevice
 from kvcore.policy import HotCold
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, foretell, replay, simulate
 from kvcore.replay.report import Results, format_report, format_simulation_report
@@ -32,6 +32,7 @@ class Simulation:
     max_running: int
     slo_ttft_s: float
     slo_tpot_s: float
+    without: tuple[str, ...] = ()
 
 
 def sweep_replay(trace: Trace, limit: int | None, caches: Caches, as_json: bool) -> Results:
@@ -82,8 +83,17 @@ def sweep_simulation(
             f"{roofline.model.name} on {roofline.device}, arrival rate x{options.rate:g}, "
             f"{options.preemption} preemption{'' if options.prefix_cache else ', no prefix cache'}"
         )
-        click.echo(format_simulation_report(trace, [setup, *caches.lines()], slo, results))
+        lines = [setup, *_stack_lines(roofline), *caches.lines()]
+        click.echo(format_simulation_report(trace, lines, slo, results))
     return results
+
+
+def _stack_lines(roofline: Roofline) -> list[str]:
+    device = roofline.device
+    if not isinstance(device, StackedDevice):
+        return []
+    policies = ", ".join(device.policies) or "none"
+    return [f"compute stacks: {device.compute_stacks}; policies: {policies}; energy is modelled"]
 
 
 def _fields(
@@ -94,7 +104,8 @@ def _fields(
 
 def _scheduler(cache: Cache, options: Simulation, roofline: Roofline) -> Scheduler:
     manager = cache.manager
-    mover = SimulatedMover(manager, roofline, cache.clock) if manager.tiers else None
+    moves = manager.tiers or manager.domains > 1
+    mover = SimulatedMover(manager, roofline, cache.clock) if moves else None
     return Scheduler(
         manager,
         token_budget=options.token_budget,
@@ -104,5 +115,5 @@ def _scheduler(cache: Cache, options: Simulation, roofline: Roofline) -> Schedul
         victims=options.victims,
         prefix_cache=options.prefix_cache,
         mover=mover,
-        placement=HotCold(costs=mover.links.costs()) if mover else None,
+        placement=[*roofline.placement(), HotCold(costs=mover.links.costs())] if mover else None,
     )

@@ -81,7 +81,9 @@ class Admission:
     def _admit(self, job: Job) -> None:
         manager, home = self.manager, None
         if manager.domains > 1:
-            home = self.placement.home(manager, manager.lookup(job.prompt, **job.options))
+            job.home = home = self.placement.home(
+                manager, manager.lookup(job.prompt, **job.options)
+            )
         job.seq = manager.admit(
             job.prompt[: -job.unfed] if job.unfed else job.prompt,
             max_hit=None if job.pruner is None else job.pruner.max_hit,

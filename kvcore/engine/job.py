@@ -64,6 +64,8 @@ class Job:
     done: bool = field(default=False, init=False)
     seq: kvcore.Sequence = field(init=False, repr=False)
     """Set from its admission on, and released when it is done."""
+    home: int | None = field(default=None, init=False)
+    """The domain that a placement policy chose for it."""
     number: int = field(default=-1, init=False)
     """Its place in the order of arrival. Forks share it."""
     reached: int = field(default=-1, init=False)

@@ -185,6 +185,7 @@ class Scheduler:
         child.seq, child.output = self.manager.fork(job.seq), list(job.output)
         child.number, child.hit_tokens, child.reached = job.number, job.hit_tokens, job.reached
         child.hit_tokens_by_tier, child.lossy = job.hit_tokens_by_tier, job.lossy
+        child.home = job.home
         self.paused.append(child)
         return child
 

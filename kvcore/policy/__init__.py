@@ -10,7 +10,7 @@ from kvcore.policy.context import (
     SinkWindow,
     Window,
 )
-from kvcore.policy.domains import HotReplicas, PrefixAffinity
+from kvcore.policy.domains import HotReplicas, LeastLoaded, PrefixAffinity
 from kvcore.policy.eviction import Eviction
 from kvcore.policy.hot_cold import Costs, HotCold
 from kvcore.policy.placement import Combined, Placement
@@ -27,6 +27,7 @@ __all__ = [
     "HeavyHitters",
     "HotCold",
     "HotReplicas",
+    "LeastLoaded",
     "Merging",
     "ObservationWindow",
     "Placement",

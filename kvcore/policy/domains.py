@@ -5,9 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcore import BlockManager, Match, Sequence
 from kvcore.policy.placement import Placement
+
+
+class LeastLoaded(Placement):
+    """A request's home is the domain with the fewest held blocks, wherever its prefix is."""
+
+    def home(self, manager: BlockManager, match: Match) -> int:
+        return int(_loads(manager).argmin())
 
 
 @dataclass
@@ -21,8 +29,7 @@ class PrefixAffinity(Placement):
     slack: float = 0.15
 
     def home(self, manager: BlockManager, match: Match) -> int:
-        available = np.array(manager.stats().tiers["device"].available_by_domain)
-        load = 1 - available * manager.domains / manager.capacity
+        load = _loads(manager)
         is_overloaded = load > load.mean() + self.slack
         return int(np.lexsort((load, -np.array(match.by_domain), is_overloaded))[0])
 
@@ -42,3 +49,8 @@ class HotReplicas(Placement):
             runs = manager.runs(seq)
             is_remote = (runs.tier == 0) & (runs.domain != home)
             manager.replicate(runs[is_remote & (runs.hits >= self.min_hits)], home)
+
+
+def _loads(manager: BlockManager) -> NDArray[np.float64]:
+    available = np.array(manager.stats().tiers["device"].available_by_domain, np.float64)
+    return 1 - available * manager.domains / manager.capacity

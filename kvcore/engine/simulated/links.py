@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import kvcore
-from kvcore.engine.simulated.roofline import Roofline
 from kvcore.policy import Costs
 from kvcore.storage import get_codec
+
+if TYPE_CHECKING:
+    from kvcore.engine.simulated.roofline import Roofline
 
 _DEVICE = "device"
 
@@ -83,6 +86,10 @@ class Links:
                 elif group.kind == "full" or len(self._groups) == 1:
                     load[tier.name] += seconds / self._block_size
         return Costs(self._compute, load, latency)
+
+    def energy_j(self) -> dict[str, float]:
+        """What the transfers so far have taken, where the profile counts energy."""
+        return {}
 
     def _route(self, source: str, target: str) -> list[Link]:
         is_down, names = self._depths[source] < self._depths[target], []

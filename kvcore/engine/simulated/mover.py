@@ -7,7 +7,6 @@ import itertools
 
 import kvcore
 from kvcore.engine.simulated.clock import Clock
-from kvcore.engine.simulated.links import Links
 from kvcore.engine.simulated.roofline import Roofline
 
 
@@ -23,7 +22,7 @@ class SimulatedMover:
     def __init__(
         self, manager: kvcore.BlockManager, roofline: Roofline, clock: Clock | None = None
     ) -> None:
-        self.manager, self.links, self.clock = manager, Links(manager, roofline), clock or Clock()
+        self.manager, self.links, self.clock = manager, roofline.links(manager), clock or Clock()
         self.waited_s = self.blocked_s = 0.0
         self._numbers = itertools.count()
         self._in_flight: list[tuple[float, int, kvcore.Transfer]] = []  # a heap, by their ends

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from kvcore import BlockManager
+from kvcore.engine.job import Batch
 from kvcore.engine.profile_file import ProfileError
 from kvcore.engine.simulated.device import MAX_DEVICES, Device
+from kvcore.engine.simulated.links import Links
 from kvcore.engine.simulated.model_shape import ModelShape
+from kvcore.engine.simulated.usage import Usage
 from kvcore.errors import ArgumentError
 from kvcore.group import Group
+from kvcore.policy import Placement
 from kvcore.results import Tables
 
 _GIB = 2**30
@@ -22,6 +29,9 @@ class Roofline:
     slower. Raises `ProfileError` if the model does not fit the devices.
     """
 
+    eviction = "lru"
+    """The policy of the hardware's own runtime."""
+
     def __init__(self, model: ModelShape, device: Device) -> None:
         self.model, self.device = model, device
         self._check_fit()
@@ -31,15 +41,14 @@ class Roofline:
         self.kv_bytes_per_token = model.kv_bytes_per_token // model.kv_heads * heads_each * devices
         """On all the devices together."""
 
+        self._token_macs = model.shared_parameters + model.expert_parameters * model.expert_share
+        self._exchange_bytes = 0.0  # for a token, from each device
+
         # Everything below is in seconds.
         flop = 1 / (devices * device.tflops * 1e12 * device.compute_efficiency)
         byte = 1 / (devices * device.bandwidth_gb_per_s * 1e9 * device.bandwidth_efficiency)
-        used = model.shared_parameters + model.expert_parameters * model.expert_share
-        self._multiply_token = 2 * used * flop
-        self._multiply_sample = 2 * model.head_parameters * flop
-        self._read_shared = model.shared_parameters * model.layer_weight_bytes * byte
-        self._read_experts = model.expert_parameters * model.layer_weight_bytes * byte
-        self._read_head = model.head_parameters * model.value_bytes * byte
+        self._multiply = 2 * flop
+        self._read_weight = byte * device.bandwidth_gb_per_s / self._weight_gb_per_s()
         head_size = model.query_size + model.value_size
         self._attend_pair = 2 * model.layers * model.heads * head_size * flop
         self._read_kv = self.kv_bytes_per_token * byte
@@ -51,12 +60,13 @@ class Roofline:
             all_reduces = 2 * model.layers
             ring_bytes = 2 * (devices - 1) / devices * model.hidden_size * model.value_bytes
             self._fixed += all_reduces * device.link_latency_us / 1e6
-            self._exchange_token = all_reduces * ring_bytes / (device.link_gb_per_s * 1e9)
+            self._exchange_bytes = all_reduces * ring_bytes
+            self._exchange_token = self._exchange_bytes / (device.link_gb_per_s * 1e9)
 
     @property
     def token_seconds(self) -> float:
         """What one more token adds to a long prefill, without its attention."""
-        return self._multiply_token + self._exchange_token
+        return self._token_macs * self._multiply + self._exchange_token
 
     def pool_blocks(self, block_size: int = 16) -> int:
         """The blocks that fit beside the weights; with several groups, the units."""
@@ -73,19 +83,27 @@ class Roofline:
             return min(int(tokens / own), _MAX_BLOCKS)
         return min(tokens // block_size, _MAX_BLOCKS)
 
+    def manager_options(self, blocks: int, block_size: int) -> dict[str, Any]:
+        """The `BlockManager`'s keywords for the domains and tiers that the hardware itself has."""
+        return {}
+
+    def placement(self) -> list[Placement]:
+        """The policies for those domains."""
+        return []
+
+    def links(self, manager: BlockManager) -> Links:
+        return Links(manager, self)
+
+    def batch_seconds(self, batch: Batch, manager: BlockManager, usage: Usage) -> float:
+        """The time of an open step. Hardware that counts more than time adds that to `usage`."""
+        return self.step_seconds(batch.step.tables())
+
     def step_seconds(self, tables: Tables) -> float:
         """The time of a forward pass over unpadded tables, each of whose rows has a slot."""
         # On the few rows of a typical step, lists are several times faster than NumPy.
         lengths: list[int] = tables.seq_lens.tolist()
         samples: int = tables.samples.tolist().count(True)
         tokens = len(tables.positions)
-
-        # Each token is taken to choose its experts evenly and independently.
-        experts_read: float = 1 - (1 - self.model.expert_share) ** tokens
-        matrices = max(
-            tokens * self._multiply_token + samples * self._multiply_sample,
-            self._read_shared + experts_read * self._read_experts + (samples > 0) * self._read_head,
-        )
         if self._mixed is None:
             context = sum(lengths)
             # A token attends to itself and to every position before it.
@@ -93,7 +111,27 @@ class Roofline:
             attention = max(pairs * self._attend_pair, context * self._read_kv)
         else:
             attention = sum(self._group_seconds(group, tables) for group in self._mixed.groups)
-        return matrices + attention + tokens * self._exchange_token + self._fixed
+        return attention + self._seconds_besides_attention(tokens, samples)
+
+    def _seconds_besides_attention(self, tokens: int, samples: int) -> float:
+        matrices = max(
+            self._matrix_macs(tokens, samples) * self._multiply,
+            self._weights_read(tokens, samples) * self._read_weight,
+        )
+        return matrices + tokens * self._exchange_token + self._fixed
+
+    def _matrix_macs(self, tokens: int, samples: int) -> float:
+        return tokens * self._token_macs + samples * self.model.head_parameters
+
+    def _weights_read(self, tokens: int, samples: int) -> float:
+        """In bytes. Each token is taken to choose its experts evenly and independently."""
+        model = self.model
+        experts: float = (1 - (1 - model.expert_share) ** tokens) * model.expert_parameters
+        head = (samples > 0) * model.head_parameters * model.value_bytes
+        return (model.shared_parameters + experts) * model.layer_weight_bytes + head
+
+    def _weight_gb_per_s(self) -> float:
+        return self.device.bandwidth_gb_per_s
 
     def _group_seconds(self, group: Group, tables: Tables) -> float:
         if group.kind == "recurrent":

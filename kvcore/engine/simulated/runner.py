@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kvcore import BlockManager
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.simulated.clock import Clock
 from kvcore.engine.simulated.roofline import Roofline
+from kvcore.engine.simulated.usage import Usage
 
 
 class SimulatedRunner:
@@ -16,16 +18,22 @@ class SimulatedRunner:
         clock: The mover's, if there is one. Move it forward to wait for an arrival.
         answers: The tokens that each job will sample. Add a job before it runs, and remove it
             when it is done.
+        manager: With it, a machine with stacks charges by where the blocks are, and fills `usage`.
     """
 
-    def __init__(self, roofline: Roofline, clock: Clock | None = None) -> None:
-        self.roofline = roofline
+    def __init__(
+        self, roofline: Roofline, clock: Clock | None = None, manager: BlockManager | None = None
+    ) -> None:
+        self.roofline, self.manager, self.usage = roofline, manager, Usage()
         self.clock = clock or Clock()
         self.answers: dict[Job, Iterator[int]] = {}
 
     def run(self, batch: Batch) -> list[list[int]]:
         """Advances the clock past the batch. Returns what `Scheduler.commit` takes."""
-        self.clock.now += self.roofline.step_seconds(batch.step.tables())
+        if self.manager is None:
+            self.clock.now += self.roofline.step_seconds(batch.step.tables())
+        else:
+            self.clock.now += self.roofline.batch_seconds(batch, self.manager, self.usage)
         answers = self.answers
         return [
             [next(answers[job])] if samples else []
