@@ -13,15 +13,15 @@ from kvcore.cli.caches import Caches
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.exits import Refusal
 from kvcore.cli.fleets import Fleets, fleet_options, sweep_fleets
+from kvcore.cli.stacks import chosen_eviction, stack_options
 from kvcore.cli.sweeps import Simulation, sweep_replay, sweep_simulation
 from kvcore.cli.tiers import TierOption, check_tiers, tier_options
 from kvcore.engine import VICTIM_POLICIES
 from kvcore.engine.simulated import (
     MODEL_PRESETS,
     ModelShape,
-    Roofline,
     device_names,
-    load_device,
+    load_hardware,
     load_model,
 )
 from kvcore.replay import WORKLOADS, Slo, Trace, read_trace
@@ -113,6 +113,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> 
     metavar="N",
     help="Devices in tensor parallelism, in place of the profile's number.",
 )
+@stack_options
 @click.option(
     "--rate",
     type=click.FloatRange(1e-6, 1e9),
@@ -229,10 +230,11 @@ def replay_command(
     else:
         _refuse_foresight(eviction)
         options = Simulation(**simulation)
-        model, device = _model(options.model), load_device(options.hardware)
-        roofline = Roofline(model, replace(device, devices=options.devices or device.devices))
+        model = _model(options.model)
+        roofline = load_hardware(model, options.hardware, options.devices, options.without)
+        eviction = chosen_eviction(eviction, roofline)
         pool_sizes = pool_sizes or [roofline.pool_blocks(block_size)]
-        caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path)
+        caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path, roofline)
         trace = _read(path, workload)
         results = sweep_simulation(trace, limit, caches, as_json, options, roofline)
     if plot is not None:

@@ -42,8 +42,9 @@ def format_simulation_report(
 ) -> str:
     """A table with a column for each pool and policy, below the lines of `setup`."""
     columns = [_simulation_cells(name, result) for name, result in _by_pool(results)]
-    width = max(map(len, columns[0]))
-    rows = [(name.ljust(width), *(column[name] for column in columns)) for name in columns[0]]
+    names = list(max(columns, key=len))  # a pool that served nothing has no energy
+    width = max(map(len, names))
+    rows = [(name.ljust(width), *(column.get(name, "-") for column in columns)) for name in names]
     return "\n".join(
         [
             _title(trace, results),
@@ -144,6 +145,12 @@ def _simulation_cells(eviction: str, result: SimulationResult) -> dict[str, str]
             cells[f"{link.replace('_', ' ')}, GiB"] = f"{size / 2**30:,.1f}"
         cells["waited for transfers, ms"] = _milliseconds(result.transfer_wait_s)
         cells["  for blocking ones"] = _milliseconds(result.blocking_wait_s)
+    for way, size in result.attended_bytes.items():
+        cells[f"KV attended to, {way}, GiB"] = f"{size / 2**30:,.1f}"
+    if result.energy_j:
+        per_token = 1e3 / max(result.output_tokens, 1)
+        cells["energy per output token, mJ"] = f"{sum(result.energy_j.values()) * per_token:,.1f}"
+        cells |= {f"  {part}": f"{j * per_token:,.1f}" for part, j in result.energy_j.items()}
     return cells
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class SimulationResult:
         moved_bytes: What a `SimulatedMover` put on each link.
         transfer_wait_s: The time that steps waited for its transfers.
         blocking_wait_s: The part of that which went to blocking ones.
+        energy_j, attended_bytes: The runner's `Usage`, with the energy of the transfers.
     """
 
     blocks: int
@@ -70,6 +71,8 @@ class SimulationResult:
     moved_bytes: dict[str, int]
     transfer_wait_s: float
     blocking_wait_s: float
+    energy_j: dict[str, float] = field(default_factory=dict)
+    attended_bytes: dict[str, int] = field(default_factory=dict)
 
 
 class _Served(NamedTuple):
@@ -103,7 +106,8 @@ def simulate(
     mover = scheduler.mover if isinstance(scheduler.mover, SimulatedMover) else None
     if mover and clock and mover.clock is not clock:
         raise ArgumentError("the mover has another clock; give SimulatedMover the same one")
-    manager, runner = scheduler.manager, SimulatedRunner(roofline, mover.clock if mover else clock)
+    manager = scheduler.manager
+    runner = SimulatedRunner(roofline, mover.clock if mover else clock, manager)
     before = manager.stats()
     # The last token of an answer has no KV.
     longest = manager.max_tokens + 1
@@ -155,6 +159,8 @@ def simulate(
         moved_bytes={name: link.carried for name, link in links.items()},
         transfer_wait_s=mover.waited_s if mover else 0.0,
         blocking_wait_s=mover.blocked_s if mover else 0.0,
+        energy_j={**runner.usage.energy_j, **(mover.links.energy_j() if mover else {})},
+        attended_bytes=dict(runner.usage.attended_bytes),
     )
 
 
