@@ -42,7 +42,7 @@ def format_simulation_report(
 ) -> str:
     """A table with a column for each pool and policy, below the lines of `setup`."""
     columns = [_simulation_cells(name, result) for name, result in _by_pool(results)]
-    names = list(max(columns, key=len))  # a pool that served nothing has no energy
+    names = max(map(list, columns), key=len)  # a pool that served nothing has no energy
     width = max(map(len, names))
     rows = [(name.ljust(width), *(column.get(name, "-") for column in columns)) for name in names]
     return "\n".join(

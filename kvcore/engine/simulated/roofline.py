@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from kvcore import BlockManager
-from kvcore.engine.job import Batch
 from kvcore.engine.profile_file import ProfileError
 from kvcore.engine.simulated.device import MAX_DEVICES, Device
 from kvcore.engine.simulated.links import Links
 from kvcore.engine.simulated.model_shape import ModelShape
-from kvcore.engine.simulated.usage import Usage
 from kvcore.errors import ArgumentError
 from kvcore.group import Group
 from kvcore.policy import Placement
@@ -93,10 +91,6 @@ class Roofline:
 
     def links(self, manager: BlockManager) -> Links:
         return Links(manager, self)
-
-    def batch_seconds(self, batch: Batch, manager: BlockManager, usage: Usage) -> float:
-        """The time of an open step. Hardware that counts more than time adds that to `usage`."""
-        return self.step_seconds(batch.step.tables())
 
     def step_seconds(self, tables: Tables) -> float:
         """The time of a forward pass over unpadded tables, each of whose rows has a slot."""

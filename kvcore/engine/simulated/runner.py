@@ -8,6 +8,7 @@ from kvcore import BlockManager
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.simulated.clock import Clock
 from kvcore.engine.simulated.roofline import Roofline
+from kvcore.engine.simulated.stack_roofline import StackRoofline
 from kvcore.engine.simulated.usage import Usage
 
 
@@ -30,10 +31,10 @@ class SimulatedRunner:
 
     def run(self, batch: Batch) -> list[list[int]]:
         """Advances the clock past the batch. Returns what `Scheduler.commit` takes."""
-        if self.manager is None:
-            self.clock.now += self.roofline.step_seconds(batch.step.tables())
-        else:
+        if self.manager is not None and isinstance(self.roofline, StackRoofline):
             self.clock.now += self.roofline.batch_seconds(batch, self.manager, self.usage)
+        else:
+            self.clock.now += self.roofline.step_seconds(batch.step.tables())
         answers = self.answers
         return [
             [next(answers[job])] if samples else []

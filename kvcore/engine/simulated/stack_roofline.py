@@ -106,6 +106,7 @@ class StackRoofline(Roofline):
         return self._charge(tables, reads, np.full(stacks, decodes.sum() / stacks), Usage())
 
     def batch_seconds(self, batch: Batch, manager: kvcore.BlockManager, usage: Usage) -> float:
+        """The time of an open step, by where its blocks are. It adds to `usage`."""
         tables, stacks = batch.step.tables(form="flashinfer"), self.stacked.compute_stacks
         if manager.domains != stacks:
             self.check_manager(manager)
