@@ -4,6 +4,7 @@ import click
 
 from kvcore.cli.exits import Group
 from kvcore.cli.generate import generate_command
+from kvcore.cli.plan import plan_command
 from kvcore.cli.replay import replay_command
 
 
@@ -14,4 +15,5 @@ def main() -> None:
 
 
 main.add_command(generate_command)
+main.add_command(plan_command)
 main.add_command(replay_command)

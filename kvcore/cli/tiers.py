@@ -66,7 +66,7 @@ def tier_options(command: _Command) -> _Command:
         "tiers",
         metavar="NAME=SIZE[:CODEC]",
         multiple=True,
-        callback=_parse_all,
+        callback=parse_tiers,
         help="A lower tier, such as host=64GiB or disk=150000:int8. SIZE is bytes, or blocks if "
         "it has no unit. Repeat it for more tiers, the fastest first. With generate, engines share "
         "one such as store=valkey://HOST:PORT or pool=shm://NAME?size=4GiB.",
@@ -105,7 +105,7 @@ def note_outages(mover: Mover | None) -> None:
             click.echo(f"Note: the tier {name} gives only misses for now: {store.outage}", err=True)
 
 
-def _parse_all(
+def parse_tiers(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
 ) -> list[TierOption]:
     tiers = [_parse(value.strip()) for value in values]

@@ -1,0 +1,220 @@
+"""`kvcore plan`."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from kvcore.cli.eviction import EvictionOption, eviction_option
+from kvcore.cli.exits import Refusal
+from kvcore.cli.plan_text import format_plan
+from kvcore.cli.plan_tiers import Target, TierPlanner
+from kvcore.cli.replay import _model, _read, _seconds
+from kvcore.cli.tiers import TierOption, check_tiers, parse_tiers
+from kvcore.engine.simulated import MODEL_PRESETS, Roofline, device_names, load_device
+from kvcore.replay import WORKLOADS, Slo
+from kvcore.replay.planning import Sizing, size_up, variants
+from kvcore.replay.planning.sizing import MAX_CONTEXT
+
+_Option = Callable[[Callable[..., None]], Callable[..., None]]
+_DEFAULT_LIMIT = TierOption("host", bytes=2**40)
+_FOR_AN_SLO = ("rate", "slo_ttft", "slo_tpot")
+_FOR_A_TARGET = ("workload", "limit", "tiers", "eviction")
+_MODELLED = (
+    *("blocks", "sequences", "batch", "step_s", "output_tokens_per_s", "prompt_tokens_per_s"),
+    *("cost_per_million_prompt_tokens", "cost_per_million_output_tokens", "slo_attainment"),
+)
+
+
+def _float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _prices(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> dict[str, float]:
+    prices = {}
+    for value in values:
+        name, _, price = value.strip().lower().partition("=")
+        if not 1e-15 <= _float(price) <= 1e15:
+            raise click.BadParameter(f"{value!r} is not NAME=X with X above 0, such as device=2.5")
+        if name in prices:
+            raise click.BadParameter(f"{name!r} has two prices; drop one")
+        prices[name] = float(price)
+    return prices
+
+
+def _share(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
+    if value is None:
+        return None
+    share = _float(f"{value[:-1]}e-2" if value.endswith("%") else value)
+    if not 0 < share <= 1:
+        raise click.BadParameter(f"{value!r} is not a share above 0 and up to 1, as in 0.9 or 90%")
+    return share
+
+
+def _count(name: str, text: str, default: int | None = None, most: int = MAX_CONTEXT) -> _Option:
+    kind = click.IntRange(1, most)
+    return click.option(name, type=kind, metavar="N", default=default, show_default=True, help=text)
+
+
+def _time(name: str, text: str, default: str) -> _Option:
+    return click.option(
+        name, metavar="TIME", default=default, show_default=True, callback=_seconds, help=text
+    )
+
+
+@click.command("plan")
+@click.argument("path", metavar="[TRACE]", required=False)
+@click.option(
+    "--model", required=True, metavar="M", help=f"A config.json, or {', '.join(MODEL_PRESETS)}."
+)
+@click.option(
+    "--hardware",
+    required=True,
+    metavar="H",
+    help=f"A TOML profile, or {', '.join(device_names())}.",
+)
+@_count("--devices", "Devices in tensor parallelism, in place of the profile's number.")
+@_count("--context", "Tokens in a sequence.", 8192)
+@_count("--block-size", "Tokens in a block.", 16)
+@_count("--max-running", "The most sequences that decode at once.", 256, 2**20)
+@_count("--kv-heads", "KV heads of the GQA variant.")
+@_count("--window", "Tokens in the window variant.", 4096)
+@click.option(
+    "--price",
+    "prices",
+    metavar="NAME=X",
+    multiple=True,
+    callback=_prices,
+    help="Your price, in any currency: device=X for a device-hour, or a tier's name for a "
+    "GiB-hour. Repeat it for each.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--hit-rate", metavar="SHARE", callback=_share, help="A target, as in 0.3 or 30%.")
+@click.option(
+    "--slo", metavar="SHARE", callback=_share, help="A target: the requests within both limits."
+)
+@click.option(
+    "--workload",
+    type=click.Choice(list(WORKLOADS)),
+    metavar="NAME",
+    help=f"A generated workload in place of TRACE: {', '.join(WORKLOADS)}.",
+)
+@_count("--limit", "Replay only the first N requests.", most=2**31 - 1)
+@click.option(
+    "--tier",
+    "tiers",
+    metavar="NAME=SIZE[:CODEC]",
+    multiple=True,
+    callback=parse_tiers,
+    help="A tier to size, at its largest. There may be two.  [default: host=1TiB]",
+)
+@eviction_option(sweep=False)
+@click.option(
+    "--rate",
+    type=click.FloatRange(1e-6, 1e9),
+    metavar="X",
+    default=1.0,
+    help="Multiply the arrival rate by X.",
+)
+@_time("--slo-ttft", "The limit on a request's time to first token.", f"{Slo.ttft:g}s")
+@_time("--slo-tpot", "The limit on its mean time per output token.", f"{Slo.tpot * 1000:g}ms")
+def plan_command(
+    path: str | None,
+    model: str,
+    hardware: str,
+    devices: int | None,
+    context: int,
+    block_size: int,
+    max_running: int,
+    kv_heads: int | None,
+    window: int,
+    prices: dict[str, float],
+    as_json: bool,
+    hit_rate: float | None,
+    slo: float | None,
+    workload: str | None,
+    limit: int | None,
+    tiers: list[TierOption],
+    eviction: EvictionOption,
+    rate: float,
+    slo_ttft: float,
+    slo_tpot: float,
+) -> None:
+    """Size a model's KV cache on given hardware, and find the cheapest tiers for a trace.
+
+    Shows bytes per token, blocks, concurrent sequences, speed and cost for the model as it is, with
+    MHA, GQA and MQA, in each codec and with a window. All but the bytes is modelled.
+
+    With --hit-rate or --slo, also replays TRACE or --workload through the manager to find the
+    cheapest tier sizes that meet the target. Exits with status 3 if none do.
+    """
+    command = click.get_current_context()
+    _refuse_idle_options(command)
+    limits = tiers or [_DEFAULT_LIMIT]
+    check_tiers(limits, None, needs_path=False)
+    for name in sorted(prices.keys() - {"device", *(tier.name for tier in limits)}):
+        raise Refusal(f"--price names {name!r}, which is neither device nor a --tier")
+    shape, device = _model(model), load_device(hardware)
+    device = replace(device, devices=devices or device.devices)
+    roofline = Roofline(shape, device)
+    sizings = [
+        size_up(variant, device, context, block_size=block_size, max_running=max_running)
+        for variant in variants(shape, kv_heads=kv_heads, window=window)
+    ]
+    search = None
+    if hit_rate or slo:
+        target = Target(hit_rate, slo, Slo(slo_ttft, slo_tpot), rate)
+        planner = TierPlanner(roofline, block_size, max_running, eviction, limits, prices, target)
+        search = planner.plan(_read(path, workload), limit)
+    plan = {
+        "model": shape.name,
+        "hardware": device.name,
+        "devices": device.devices,
+        "context": context,
+        "block_size": block_size,
+        "prices": prices,
+        "modelled": _MODELLED,
+        "variants": [_priced(sizing, prices, device.devices) for sizing in sizings],
+        "search": search,
+    }
+    click.echo(json.dumps(plan) if as_json else format_plan(plan))
+    if search is not None and not search["met"]:
+        command.exit(3)
+
+
+def _priced(sizing: Sizing, prices: Mapping[str, float], devices: int) -> dict[str, Any]:
+    fields = asdict(sizing)
+    for kind in ("prompt", "output"):
+        speed, price = fields[f"{kind}_tokens_per_s"], prices.get("device")
+        cost = price * devices / 3600 / speed * 1e6 if speed and price else None
+        fields[f"cost_per_million_{kind}_tokens"] = cost
+    return fields
+
+
+def _refuse_idle_options(command: click.Context) -> None:
+    given = command.params
+    has_target = given["hit_rate"] or given["slo"]
+    if given["path"] is not None and given["workload"] is not None:
+        raise Refusal("--workload takes the place of a trace; give one or the other")
+    if has_target and given["path"] is None and given["workload"] is None:
+        raise Refusal("a target needs requests; give a trace or --workload")
+    if given["path"] is not None and not has_target:
+        raise Refusal("a trace is for finding tier sizes; add a target, --hit-rate or --slo")
+    for parameter in command.command.params:
+        if command.get_parameter_source(parameter.name or "") is not ParameterSource.COMMANDLINE:
+            continue
+        if parameter.name in _FOR_AN_SLO and not given["slo"]:
+            raise Refusal(f"{parameter.opts[0]} is for an SLO target; add --slo, as in --slo 99%")
+        if parameter.name in _FOR_A_TARGET and not has_target:
+            raise Refusal(f"{parameter.opts[0]} is for finding tier sizes; add --hit-rate or --slo")

@@ -1,0 +1,125 @@
+"""What one variant of a model holds on a device, and how fast it serves."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kvcore.engine.fit import ruler_for
+from kvcore.engine.simulated import Device, ProfileError, Roofline
+from kvcore.errors import ArgumentError
+from kvcore.group import Group
+from kvcore.replay.planning.variants import Variant
+from kvcore.results import Tables
+from kvcore.storage import get_codec
+
+MAX_CONTEXT = 2**24
+_CHUNK = 2048
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Bytes are exact and for one copy of the KV. From `blocks` on, all is modelled.
+
+    Attributes:
+        bytes_per_token: One token's KV in all attention layers, with its share of a codec's scales.
+        block_bytes: Of what `blocks` counts: with layer groups, a unit.
+        bytes_per_sequence: What a sequence of the context length holds while it decodes.
+        blocks, sequences: What fits beside the weights.
+        batch: The sequences that decode together.
+        step_s, output_tokens_per_s: Of that batch. None if no sequence fits.
+        prompt_tokens_per_s: Of one uncached prompt of the context length.
+    """
+
+    variant: str
+    kv_heads: int
+    codec: str
+    bytes_per_token: int | float
+    block_bytes: int
+    bytes_per_sequence: int
+    blocks: int = 0
+    sequences: int = 0
+    batch: int = 0
+    step_s: float | None = None
+    output_tokens_per_s: float | None = None
+    prompt_tokens_per_s: float | None = None
+
+
+def size_up(
+    variant: Variant, device: Device, context: int, *, block_size: int = 16, max_running: int = 256
+) -> Sizing:
+    """A variant whose weights do not fit has no blocks."""
+    if not 1 <= context <= MAX_CONTEXT:
+        raise ArgumentError(f"context is {context} but must be from 1 to {MAX_CONTEXT} tokens")
+    if max_running < 1:
+        raise ArgumentError(f"max_running is {max_running} but must be at least 1")
+    layout = variant.model.layout(block_size)
+    block_bytes = get_codec(variant.codec).nbytes(layout.unit)
+    shrinkage = block_bytes / layout.unit.nbytes
+    footprint = sum(_footprint(group, block_size, context, shrinkage) for group in layout.groups)
+    units = sum(group.size for group in layout.groups if group.kind != "recurrent")
+    per_token = units * block_bytes / block_size
+    sizing = Sizing(
+        variant.name,
+        variant.model.kv_heads,
+        variant.codec,
+        int(per_token) if per_token.is_integer() else per_token,
+        block_bytes,
+        footprint * block_bytes,
+    )
+    try:
+        roofline = _EncodedPool(variant, device, shrinkage)
+        blocks = roofline.pool_blocks(block_size)
+    except ProfileError:
+        return sizing
+    sequences = blocks // footprint
+    if not (batch := min(sequences, max_running)):
+        return replace(sizing, blocks=blocks)
+    step_s = roofline.step_seconds(_rows(batch, context - 1, context, samples=True))
+    prefill_s = sum(
+        roofline.step_seconds(_rows(1, start, end, samples=end == context))
+        for start in range(0, context, _CHUNK)
+        for end in [min(start + _CHUNK, context)]
+    )
+    return replace(
+        sizing,
+        blocks=blocks,
+        sequences=sequences,
+        batch=batch,
+        step_s=step_s,
+        output_tokens_per_s=batch / step_s,
+        prompt_tokens_per_s=context / prefill_s,
+    )
+
+
+class _EncodedPool(Roofline):
+    """The kernels read the KV in its codec, and decode it for free."""
+
+    def __init__(self, variant: Variant, device: Device, shrinkage: float) -> None:
+        super().__init__(variant.model, device)
+        self.kv_bytes_per_token = math.ceil(self.kv_bytes_per_token * shrinkage)
+        self._read_kv *= shrinkage
+
+
+def _footprint(group: Group, block_size: int, context: int, shrinkage: float) -> int:
+    """Asked of each group alone, since sequences share their slabs."""
+    units = ruler_for([group], block_size).footprint(context)
+    # A state is never quantized, so it takes more of a codec's smaller units.
+    return math.ceil(units / shrinkage) if group.kind == "recurrent" else units
+
+
+def _rows(count: int, start: int, end: int, *, samples: bool) -> Tables:
+    """As much of the tables of equal rows as a roofline reads."""
+    unread = np.empty(0, np.int32)
+    return Tables(
+        input_ids=unread,
+        positions=np.tile(np.arange(start, end), count),
+        slot_mapping=unread,
+        query_start_loc=np.arange(count + 1) * (end - start),
+        seq_lens=np.full(count, end),
+        samples=np.full(count, samples),
+        copies=unread,
+        block_table=unread,
+    )

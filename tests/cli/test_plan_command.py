@@ -1,0 +1,116 @@
+"""`kvcore plan`."""
+
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from kvcore.cli import main
+from kvcore.replay.planning import ladder
+
+LLAMA = "--model", "llama-3.1-8b", "--hardware", "h100"
+# Eight prompts of 256 MiB of KV come round three times, and the pool holds about two.
+TRACE = "".join(
+    json.dumps({"timestamp": i, "tokens": [i % 8] * 2048, "output_length": 2}) + "\n"
+    for i in range(24)
+)
+SMALL = "memory_gib = 17.2\nbandwidth_gb_per_s = 3000\ntflops = 500\n"
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(main, arguments, input=TRACE)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.fixture
+def small(tmp_path):
+    (tmp_path / "small.toml").write_text(SMALL)
+    return "-", "--model", "llama-3.1-8b", "--hardware", str(tmp_path / "small.toml")
+
+
+def test_the_variants_stand_side_by_side_and_no_price_is_assumed():
+    plan = json.loads(run("plan", *LLAMA, "--json"))
+    rows = {row["variant"]: row for row in plan["variants"]}
+    names = ["GQA-8 (own)", "MHA", "MQA", "fp8", "int8", "int4", "k8v4", "window of 4,096"]
+    assert list(rows) == names
+    own = rows["GQA-8 (own)"]
+    assert (own["bytes_per_token"], own["blocks"], own["sequences"]) == (131_072, 29_206, 57)
+    assert own["cost_per_million_output_tokens"] is None
+    assert "step_s" in plan["modelled"] and "bytes_per_token" not in plan["modelled"]
+    text = run("plan", *LLAMA)
+    assert "131,072" in text and "modelled" in text and "output cost" not in text
+
+
+def test_cost_is_the_price_of_the_devices_over_their_speed():
+    options = "plan", *LLAMA, "--devices", "2", "--price", "device=3.6"
+    own = json.loads(run(*options, "--json"))["variants"][0]
+    for kind in ("prompt", "output"):
+        cost = own[f"cost_per_million_{kind}_tokens"]
+        assert cost == pytest.approx(2000 / own[f"{kind}_tokens_per_s"])
+    assert "at your price, 3.6 a device-hour" in run(*options)
+
+
+def test_a_context_that_does_not_fit_has_no_speed():
+    assert re.search(r"\(own\) .* 0 +- +-\n", run("plan", *LLAMA, "--context", "1000000"))
+
+
+def test_replay_meets_the_hit_rate_with_the_tier_found_and_not_with_a_smaller_one(small):
+    search = json.loads(run("plan", *small, "--hit-rate", "60%", "--json"))["search"]
+    size = search["tiers"]["host"]["bytes"]
+
+    def hit_rate(size):
+        options = "--blocks", str(search["blocks"]), "--tier", f"host={size}B", "--json"
+        return json.loads(run("replay", "-", *options))["hit_rate"]
+
+    assert hit_rate(size) == search["hit_rate"] >= 0.6 > hit_rate(ladder(2**27, size)[-2])
+    assert search["met"] and search["cost_per_hour"] is None and len(search["trials"]) < 10
+
+
+@pytest.mark.parametrize(("ttft", "tier"), [("80ms", "disk"), ("25ms", "host")])
+def test_a_tight_slo_needs_the_dearer_tier(small, ttft, tier):
+    slo = "--slo-ttft", ttft
+    tiers = "--tier", "host=8GiB", "--tier", "disk=8GiB"
+    prices = "--price", "host=0.01", "--price", "disk=0.001", "--price", "device=2"
+    text = run("plan", *small, "--slo", "0.6", *slo, *tiers, *prices)
+    found = re.search(r"Cheapest.*: (--tier .*), with .* attainment (.*)%", text)
+    assert f"{tier}=" in found[1] and (tier == "host" or "host" not in found[1])
+    again = json.loads(run("replay", *small, *slo, *found[1].split(), "--json"))
+    assert f"{again['slo_attainment'] * 100:.2f}" == found[2] and again["slo_attainment"] >= 0.6
+    assert "for a million output tokens, modelled" in text
+
+
+def test_no_tier_is_bought_if_the_pool_is_enough():
+    assert "after 1 trial: no tier" in run("plan", "-", *LLAMA, "--hit-rate", "0.6")
+
+
+def test_it_says_when_nothing_meets_the_target(small):
+    text = run("plan", *small, "--hit-rate", "0.9", "--tier", "host=4GiB:int8", status=3)
+    assert "Nothing meets the target. Closest: --tier host=4GiB:int8, with hit rate 66.15%" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-", "add a target"),
+        ("--hit-rate 0.5", "needs requests"),
+        ("- --hit-rate 50", "as in 0.9 or 90%"),
+        ("- --slo nan", "as in 0.9 or 90%"),
+        ("- --workload chat --slo 1", "one or the other"),
+        ("- --hit-rate 0.5 --rate 2", "add --slo"),
+        ("--tier host=1GiB", "add --hit-rate or --slo"),
+        ("--price 2", "NAME=X"),
+        ("--price device=-1", "above 0"),
+        ("--price device=1 --price device=2", "two prices"),
+        ("--price gpu=2", "neither device nor a --tier"),
+        ("- --slo 1 --tier host=1GiB --tier disk=1TiB", "--price host=X"),
+        ("- --slo 1 --tier a=1GiB --tier b=1GiB --tier c=1GiB", "2 tiers at most"),
+        ("- --slo 1 --tier host=1B", "make it larger"),
+        ("--kv-heads 5", "divisor of 32"),
+        ("--context 0", "--context"),
+        ("--model llama-3.1-70b", "--devices 2"),
+    ],
+)
+def test_bad_input_is_refused(options, message):
+    assert message in run("plan", *LLAMA, *options.split(), status=2)
