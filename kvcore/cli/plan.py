@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -17,7 +17,7 @@ from kvcore.cli.plan_text import format_plan
 from kvcore.cli.plan_tiers import Target, TierPlanner
 from kvcore.cli.replay import _model, _read, _seconds
 from kvcore.cli.tiers import TierOption, check_tiers, parse_tiers
-from kvcore.engine.simulated import MODEL_PRESETS, Roofline, device_names, load_device
+from kvcore.engine.simulated import MODEL_PRESETS, Device, device_names, load_hardware
 from kvcore.replay import WORKLOADS, Slo
 from kvcore.replay.planning import Sizing, size_up, variants
 from kvcore.replay.planning.sizing import MAX_CONTEXT
@@ -165,12 +165,15 @@ def plan_command(
     check_tiers(limits, None, needs_path=False)
     for name in sorted(prices.keys() - {"device", *(tier.name for tier in limits)}):
         raise Refusal(f"--price names {name!r}, which is neither device nor a --tier")
-    shape, device = _model(model), load_device(hardware)
-    device = replace(device, devices=devices or device.devices)
-    roofline = Roofline(shape, device)
+    shape = _model(model)
+    roofline = load_hardware(shape, hardware, devices)
+    device = roofline.device
+    roofline.pool_blocks(block_size)  # raises if the model itself has no room
     sizings = [
         size_up(variant, device, context, block_size=block_size, max_running=max_running)
         for variant in variants(shape, kv_heads=kv_heads, window=window)
+        # Memory that computes is modelled only for full attention.
+        if variant.model.mixed is None or type(device) is Device
     ]
     search = None
     if hit_rate or slo:

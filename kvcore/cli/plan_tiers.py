@@ -12,7 +12,7 @@ from kvcore.cli.exits import Refusal
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cli.tiers import TierOption
 from kvcore.engine import Scheduler
-from kvcore.engine.simulated import Roofline, SimulatedMover
+from kvcore.engine.simulated import Roofline, SimulatedMover, StackedDevice
 from kvcore.policy import HotCold
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, replay, simulate
 from kvcore.replay.planning.search import MAX_TIERS, Sizes, cheapest, ladder
@@ -52,6 +52,11 @@ class TierPlanner:
         prices: Mapping[str, float],
         target: Target,
     ) -> None:
+        if isinstance(roofline.device, StackedDevice):
+            raise Refusal(
+                f"the tiers of {roofline.device.name} are its own layers, whose sizes are fixed; "
+                "try the trace with kvcore replay"
+            )
         if len(limits) > MAX_TIERS:
             raise Refusal(f"plan sizes {MAX_TIERS} tiers at most; drop a --tier")
         for tier in limits:
@@ -124,8 +129,10 @@ class TierPlanner:
         return [replace(tier, bytes=size, blocks=None) for tier, size in pairs if size]
 
     def _caches(self, tiers: Sequence[TierOption]) -> Caches:
-        model = self._roofline.model
-        return Caches([self._blocks], [self._eviction], self._block_size, tiers, model, None)
+        roofline, model = self._roofline, self._roofline.model
+        return Caches(
+            [self._blocks], [self._eviction], self._block_size, tiers, model, None, roofline
+        )
 
     def _costs(self, sizes: Sizes, result: _Result) -> dict[str, float | None]:
         used = {tier.name: size / _GIB for tier, size in zip(self._limits, sizes, strict=True)}

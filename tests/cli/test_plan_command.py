@@ -52,6 +52,15 @@ def test_cost_is_the_price_of_the_devices_over_their_speed():
     assert "at your price, 3.6 a device-hour" in run(*options)
 
 
+@pytest.mark.parametrize("hardware", ["amma", "tokenstack"])
+def test_memory_that_computes_has_the_pool_that_replay_gives_it(hardware):
+    options = *LLAMA, "--hardware", hardware, "--json"
+    own, *others = json.loads(run("plan", *options))["variants"]
+    assert own["blocks"] == json.loads(run("replay", "-", *options))["blocks"]
+    assert len(others) == 6 and all(row["output_tokens_per_s"] > 0 for row in others)
+    assert others[-1]["blocks"] > 2 * own["blocks"]
+
+
 def test_a_context_that_does_not_fit_has_no_speed():
     assert re.search(r"\(own\) .* 0 +- +-\n", run("plan", *LLAMA, "--context", "1000000"))
 
@@ -107,6 +116,7 @@ def test_it_says_when_nothing_meets_the_target(small):
         ("- --slo 1 --tier host=1GiB --tier disk=1TiB", "--price host=X"),
         ("- --slo 1 --tier a=1GiB --tier b=1GiB --tier c=1GiB", "2 tiers at most"),
         ("- --slo 1 --tier host=1B", "make it larger"),
+        ("- --slo 1 --hardware tokenstack", "its own layers"),
         ("--kv-heads 5", "divisor of 32"),
         ("--context 0", "--context"),
         ("--model llama-3.1-70b", "--devices 2"),

@@ -81,7 +81,7 @@ def test_a_sweep_has_a_column_for_each_pool(replay):
         ("--blocks 9 --rate 1", "--rate is for a simulation; add --model and --hardware"),
         ("--blocks 9 --no-prefix-cache", "--no-prefix-cache is for a simulation"),
         ("--model nope --hardware h100", "unknown model 'nope'; give the path of a config.json"),
-        ("--model llama-3.1-8b --hardware nope", "or one of a100, attacc, b200, h100, h200"),
+        ("--model llama-3.1-8b --hardware nope", "or one of a100, amma, attacc, b200, h100, h200"),
         ("--model llama-3.1-8b --hardware .", "cannot be read"),
         ("--model llama-3.1-70b --hardware h100", "use --devices 2"),
         ("--model llama-3.1-70b --hardware h100 --devices 3", "cannot share the 64 heads"),

@@ -5,11 +5,12 @@ from kvcore.engine.simulated.clock import Clock
 from kvcore.engine.simulated.device import (
     STACK_POLICIES,
     Device,
+    MeshDevice,
     StackedDevice,
     device_names,
     load_device,
 )
-from kvcore.engine.simulated.hardware import load_hardware
+from kvcore.engine.simulated.hardware import load_hardware, roofline_for
 from kvcore.engine.simulated.links import stored_codec
 from kvcore.engine.simulated.model_config import load_model, model_from_config
 from kvcore.engine.simulated.model_presets import MODEL_PRESETS
@@ -25,6 +26,7 @@ __all__ = [
     "STACK_POLICIES",
     "Clock",
     "Device",
+    "MeshDevice",
     "ModelShape",
     "ProfileError",
     "Roofline",
@@ -38,5 +40,6 @@ __all__ = [
     "load_hardware",
     "load_model",
     "model_from_config",
+    "roofline_for",
     "stored_codec",
 ]

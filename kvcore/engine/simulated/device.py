@@ -46,6 +46,16 @@ _STACK_RANGES = {
     "link_pj_per_bit": (0, 1e3),
     "mac_pj": (0, 1e3),
 }
+_MESH_RANGES = {
+    "cube_gib": (1e-6, 1e6),
+    "cube_gb_per_s": (1e-6, 1e7),
+    "cube_tflops": (1e-6, 1e6),
+    "cube_watts": (0, 1e6),
+    "gpu_watts": (0, 1e6),
+    "mesh_gb_per_s": (1e-6, 1e7),
+    "hop_ns": (0, 1e6),
+}
+_MAX_MESH_SIDE = 16
 _MAY_BE_ABSENT = ("link_gb_per_s", "dma_gb_per_s")
 _MAX_STACKS = 64
 MAX_DEVICES = 1024
@@ -170,6 +180,40 @@ class StackedDevice(Device):
         return self.bandwidth_gb_per_s / self.stacks
 
 
+@dataclass(frozen=True, kw_only=True)
+class MeshDevice(Device):
+    """GPUs beside one square mesh of memory cubes that compute. A profile with `mesh_side` is one.
+
+    Attributes:
+        cube_tflops: A cube's peak 8-bit arithmetic.
+        cube_watts, gpu_watts: What one draws while it has work.
+        mesh_gb_per_s, hop_ns: Between two neighbours, in one direction.
+        reordered: Does the output projection come before the parts are gathered?
+    """
+
+    mesh_side: int
+    cube_gib: float
+    cube_gb_per_s: float
+    cube_tflops: float
+    cube_watts: float
+    gpu_watts: float
+    mesh_gb_per_s: float
+    hop_ns: float
+    reordered: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_whole("mesh_side", self.mesh_side, 1, _MAX_MESH_SIDE)
+        for key, (least, most) in _MESH_RANGES.items():
+            _check_number(key, getattr(self, key), least, most)
+        if not isinstance(self.reordered, bool):
+            raise ProfileError(f"reordered is {shown(self.reordered)} but must be true or false")
+
+    @property
+    def cubes(self) -> int:
+        return self.mesh_side**2
+
+
 def check_policies(names: object) -> None:
     if (
         isinstance(names, str)
@@ -224,7 +268,9 @@ def _parse(text: str, name: str) -> Device:
         entries = {"name": name, **tomllib.loads(text)}
     except (ValueError, RecursionError) as error:
         raise ProfileError(f"is not TOML ({error}); write lines like memory_gib = 80") from None
-    kind = StackedDevice if "stacks" in entries else Device
+    kinds = {"stacks": StackedDevice, "mesh_side": MeshDevice}
+    mark = next((key for key in kinds if key in entries), "")
+    kind: type[Device] = kinds.get(mark, Device)
     keys = [field.name for field in fields(kind)]
     for key, value in entries.items():
         if isinstance(value, dict):
@@ -237,6 +283,6 @@ def _parse(text: str, name: str) -> Device:
             )
     required = (field.name for field in fields(kind) if field.default is MISSING)
     if missing := [key for key in required if key not in entries]:
-        which = "every profile" if kind is Device else "a profile with stacks"
+        which = "every profile" if kind is Device else f"a profile with {mark}"
         raise ProfileError(f"add {' and '.join(missing)}, which {which} needs")
     return kind(**entries)

@@ -7,7 +7,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from kvcore.engine.profile_file import ProfileError
-from kvcore.engine.simulated.device import StackedDevice, check_policies, load_device
+from kvcore.engine.simulated.device import (
+    Device,
+    MeshDevice,
+    StackedDevice,
+    check_policies,
+    load_device,
+)
+from kvcore.engine.simulated.mesh_roofline import MeshRoofline
 from kvcore.engine.simulated.model_shape import ModelShape
 from kvcore.engine.simulated.roofline import Roofline
 from kvcore.engine.simulated.stack_roofline import StackRoofline
@@ -29,7 +36,14 @@ def load_hardware(
         raise ProfileError(
             f"{device.name} has no {absent[0]} policy to switch off; tokenstack has all four"
         )
-    if not isinstance(device, StackedDevice):
-        return Roofline(model, device)
-    kept = tuple(name for name in policies if name not in without)
-    return StackRoofline(model, replace(device, policies=kept))
+    if isinstance(device, StackedDevice):
+        device = replace(device, policies=tuple(name for name in policies if name not in without))
+    return roofline_for(model, device)
+
+
+def roofline_for(model: ModelShape, device: Device) -> Roofline:
+    if isinstance(device, StackedDevice):
+        return StackRoofline(model, device)
+    if isinstance(device, MeshDevice):
+        return MeshRoofline(model, device)
+    return Roofline(model, device)

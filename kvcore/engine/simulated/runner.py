@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kvcore import BlockManager
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.simulated.clock import Clock
+from kvcore.engine.simulated.mesh_roofline import MeshRoofline
 from kvcore.engine.simulated.roofline import Roofline
 from kvcore.engine.simulated.stack_roofline import StackRoofline
 from kvcore.engine.simulated.usage import Usage
@@ -31,7 +32,7 @@ class SimulatedRunner:
 
     def run(self, batch: Batch) -> list[list[int]]:
         """Advances the clock past the batch. Returns what `Scheduler.commit` takes."""
-        if self.manager is not None and isinstance(self.roofline, StackRoofline):
+        if self.manager is not None and isinstance(self.roofline, StackRoofline | MeshRoofline):
             self.clock.now += self.roofline.batch_seconds(batch, self.manager, self.usage)
         else:
             self.clock.now += self.roofline.step_seconds(batch.step.tables())

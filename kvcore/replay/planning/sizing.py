@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvcore.engine.fit import ruler_for
-from kvcore.engine.simulated import Device, ProfileError, Roofline
+from kvcore.engine.simulated import Device, ModelShape, ProfileError, roofline_for
 from kvcore.errors import ArgumentError
 from kvcore.group import Group
 from kvcore.replay.planning.variants import Variant
@@ -70,10 +70,12 @@ def size_up(
         footprint * block_bytes,
     )
     try:
-        roofline = _EncodedPool(variant, device, shrinkage)
+        roofline = roofline_for(_Encoded(**vars(variant.model), shrinkage=shrinkage), device)
         blocks = roofline.pool_blocks(block_size)
     except ProfileError:
         return sizing
+    if variant.model.mixed is not None:  # counted in unquantized units
+        blocks = int(blocks / shrinkage)
     sequences = blocks // footprint
     if not (batch := min(sequences, max_running)):
         return replace(sizing, blocks=blocks)
@@ -94,13 +96,15 @@ def size_up(
     )
 
 
-class _EncodedPool(Roofline):
-    """The kernels read the KV in its codec, and decode it for free."""
+@dataclass(frozen=True, kw_only=True)
+class _Encoded(ModelShape):
+    """The kernels read its KV in a codec, and decode it for free."""
 
-    def __init__(self, variant: Variant, device: Device, shrinkage: float) -> None:
-        super().__init__(variant.model, device)
-        self.kv_bytes_per_token = math.ceil(self.kv_bytes_per_token * shrinkage)
-        self._read_kv *= shrinkage
+    shrinkage: float
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return math.ceil(super().kv_bytes_per_token * self.shrinkage)
 
 
 def _footprint(group: Group, block_size: int, context: int, shrinkage: float) -> int:

@@ -9,6 +9,7 @@ def test_the_built_in_devices():
     devices = map(load_device, device_names())
     assert [(d.name, d.memory_gib, d.bandwidth_gb_per_s, d.tflops) for d in devices] == [
         ("a100", 80, 2039, 312),
+        ("h100 + amma", 80, 3350, 989),
         ("attacc", 48, 3352, 312),
         ("b200", 180, 8000, 2250),
         ("h100", 80, 3350, 989),
