@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from kvcore._hot import Sequence, Step
 from kvcore.group import Group, Stripes
-from kvcore.results import CacheEvent, Match, Pruned, Runs, Stats
+from kvcore.results import CacheEvent, Match, Origin, Pruned, Runs, Stats
 from kvcore.retention import Retention
 from kvcore.tier import Tier
 
@@ -137,6 +137,7 @@ class BlockManager:
         adapter: _Label | None = None,
         media: _Media = (),
     ) -> dict[int, bytes]: ...
+    def origin(self, seq: Sequence) -> Origin: ...
     def clear(self, tier: str) -> None: ...
     def events(self) -> list[CacheEvent]: ...
     def snapshot(self) -> list[CacheEvent]: ...

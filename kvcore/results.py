@@ -31,6 +31,19 @@ class Match:
     """How many of them are not exact."""
 
 
+@dataclass(slots=True)
+class Origin:
+    """What a sequence's KV was computed under, for whoever passes it on."""
+
+    salt: str | bytes | int | None
+    adapter: str | bytes | int | None
+    media: tuple[tuple[int, int, str | bytes | int], ...]
+    store: bool
+    """May all of it be cached?"""
+    current: bool
+    """False once a `reset` or a `drop` has covered it."""
+
+
 @dataclass(slots=True, eq=False)
 class Pruned:
     """What `BlockManager.prune` did."""

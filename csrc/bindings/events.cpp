@@ -22,19 +22,22 @@ py::object to_label(const Label& label) {
   }
 }
 
+py::tuple to_media(const Scope& scope) {
+  py::list media;
+  for (const auto& [start, end, digest] : scope.media)
+    media.append(py::make_tuple(start, end, to_label(digest)));
+  return {media};
+}
+
 py::list to_events(const Manager& manager, const std::vector<CacheEvent>& events) {
   const py::object make = manager.results.attr("CacheEvent");
   py::list listed;
   for (const CacheEvent& event : events) {
-    py::list media;
-    for (const auto& [start, end, digest] : event.scope.media) {
-      media.append(py::make_tuple(start, end, to_label(digest)));
-    }
     listed.append(
         make(kEventKinds.at(static_cast<std::size_t>(event.kind)), tier_name(manager, event.tier),
              py::array_t<std::uint64_t>(std::ssize(event.hashes), event.hashes.data()),
              event.parent, event.start, to_array(event.tokens), to_label(event.scope.salt),
-             to_label(event.scope.adapter), py::tuple(media)));
+             to_label(event.scope.adapter), to_media(event.scope)));
   }
   return listed;
 }
@@ -63,6 +66,16 @@ Once more than that many blocks have queued up, it gives one "overflow" until yo
 --
 
 A "cleared" event, and a "stored" for all that is cached. It replaces the events not yet taken.)");
+
+  cls.def(
+      "origin",
+      [](Manager& manager, py::handle seq) {
+        const auto [scope, store, current] = manager.origin(read_sequence(seq));
+        return manager.results.attr("Origin")(to_label(scope.salt), to_label(scope.adapter),
+                                              to_media(scope), store, current);
+      },
+      py::arg("seq"),
+      "origin(self, seq)\n--\n\nWhat the KV of `seq` was computed under, as an `Origin`.");
 
   cls.def(
       "marks",

@@ -50,6 +50,7 @@ class Core {
   void truncate(Sequence& seq, std::uint32_t length);
   std::uint32_t resume(Sequence& seq);
   void release(SequenceId id);
+  [[nodiscard]] Origin origin(const Sequence& seq) const;
   [[nodiscard]] std::vector<BlockId> block_table(const Sequence& seq, std::uint32_t group) const;
 
   // footprint.cpp

@@ -280,6 +280,11 @@ Progress BlockManager::progress(SequenceId seq) {
           .lossy = found.loss.begin != kNone};
 }
 
+Origin BlockManager::origin(SequenceId seq) {
+  const Locked core(*this);
+  return core->origin(core->at(seq));
+}
+
 std::vector<Token> BlockManager::tokens(SequenceId seq) {
   const Locked core(*this);
   const Tokens tokens = core->at(seq).tokens.view();

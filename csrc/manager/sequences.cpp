@@ -260,6 +260,14 @@ void Core::release(SequenceId id) {
   sequences_.destroy(id.index);
 }
 
+Origin Core::origin(const Sequence& seq) const {
+  const std::uint32_t end = blocks_for(seq.tokens.size());
+  Origin origin{.store = seq.publish_limit >= end, .current = seq.epoch == tree_.epoch()};
+  for (std::uint32_t at = 0; at < end; at = seq.marks.next_after(at, end))
+    decode(seq.marks.at(at), origin.scope);
+  return origin;
+}
+
 std::vector<BlockId> Core::block_table(const Sequence& seq, std::uint32_t group) const {
   check_group(group);
   std::vector<BlockId> blocks;

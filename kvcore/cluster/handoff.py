@@ -7,19 +7,16 @@ common clock.
 
 from __future__ import annotations
 
-import operator
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import kvcore
 from kvcore.cluster.handoff_messages import (
     HandoffError,
-    Label,
     Offer,
     Plan,
     check_identity,
@@ -94,32 +91,22 @@ class Exporter(_Side):
         """The exports that hold blocks."""
         return len(self._exports)
 
-    def export(
-        self,
-        seq: kvcore.Sequence,
-        *,
-        salt: Label | None = None,
-        adapter: Label | None = None,
-        media: Iterable[tuple[int, int, Label]] = (),
-        store: bool = True,
-    ) -> Offer:
-        """Holds the computed blocks of `seq`, which may then go on or be released. The options
-        must be those that it was admitted with."""
+    def export(self, seq: kvcore.Sequence) -> Offer:
+        """Holds the computed blocks of `seq`, which may then go on or be released."""
         self._check_fresh()
         if seq.lossy or seq.pruned:
             raise HandoffError(
                 f"the sequence's KV is {'lossy' if seq.lossy else 'pruned'}, and would pass for "
                 "exact on the other side; admit it with exact=True and do not prune it"
             )
-        tokens, size, media = seq.tokens.tolist(), self.manager.block_size, list(media)
-        computed = min(seq.computed, len(tokens) - 1)
-        scope: dict[str, Any] = {"salt": salt, "adapter": adapter}
-        cached = self.manager.lookup(tokens, exact=True, media=media, **scope).tokens
-        if store and cached < computed // size * size:
+        origin = self.manager.origin(seq)
+        if not origin.current:
             raise HandoffError(
-                "the sequence's blocks are not cached under this scope; give export() the salt, "
-                "adapter, media and store that admit() had, and no sequence from before a reset"
+                "the sequence is from before a reset or a drop, so its KV may be of other weights "
+                "than its names say; admit its tokens again"
             )
+        tokens, size = seq.tokens.tolist(), self.manager.block_size
+        computed = min(seq.computed, len(tokens) - 1)
         offer = Offer(
             id=secrets.token_hex(16),
             identity=self.identity,
@@ -128,9 +115,10 @@ class Exporter(_Side):
             computed=computed,
             blocks=tuple(seq.block_table[: -(-computed // size)].tolist()),
             lease=self.lease,
-            media=tuple((int(start), int(end), _plain(digest)) for start, end, digest in media),
-            store=bool(store),
-            **{name: _plain(label) for name, label in scope.items()},
+            salt=origin.salt,
+            adapter=origin.adapter,
+            media=origin.media,
+            store=origin.store,
         )
         export = _Export(offer, self.manager.fork(seq), self.clock() + self.lease)
         with self._lock:
@@ -300,7 +288,7 @@ class Import:
             self._check_idle()
             if self._ended:
                 raise kvcore.StateError("this import was already committed or aborted")
-            if self._importer.stale:  # its own hit is of the old weights too
+            if self._is_outdated():  # its own hit is of the old weights too
                 self._release()
             seq = self._seq
             if seq is None:
@@ -327,9 +315,12 @@ class Import:
         if self._writers:
             raise kvcore.StateError("the import's blocks are being written; leave writing() first")
 
+    def _is_outdated(self) -> bool:
+        return self._seq is not None and not self._importer.manager.origin(self._seq).current
+
     def _is_live(self) -> bool:
         importer, plan = self._importer, self.plan
-        if self._seq is None or importer.clock() >= self._deadline or importer.stale:
+        if self._seq is None or importer.clock() >= self._deadline or self._is_outdated():
             return False
         table = self._seq.block_table[plan.start :][: len(plan.targets)]
         return tuple(table.tolist()) == plan.targets  # a resize may have moved them
@@ -346,8 +337,3 @@ class Import:
             self._importer.manager.release(self._seq)
         self._seq = None
         self._importer._imports.discard(self)
-
-
-def _plain(label: Any) -> Any:
-    """JSON takes no NumPy integer."""
-    return label if label is None or isinstance(label, str | bytes) else operator.index(label)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import time
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -45,10 +44,9 @@ class Handoffs:
     def send(self, job: Job) -> Offer:
         """Sends what is cached of a job's prompt. Call it right after the job's last commit."""
         manager = self._scheduler.manager
-        scope: dict[str, Any] = {"salt": job.salt, "adapter": job.adapter}
-        seq = manager.admit(job.prompt, exact=True, **scope)
+        seq = manager.admit(job.prompt, exact=True, salt=job.salt, adapter=job.adapter)
         try:
-            offer = self.exporter.export(seq, **scope)
+            offer = self.exporter.export(seq)
         finally:
             manager.release(seq)
         self.relay.send(self.exporter, offer)

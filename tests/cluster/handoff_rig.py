@@ -18,7 +18,7 @@ class Side(Rig):
     def offer(self, tokens, **scope):
         seq = self.admit(tokens, **scope)
         self.compute(seq, **scope)
-        offer = self.exporter.export(seq, **scope)
+        offer = self.exporter.export(seq)
         self.manager.release(seq)
         return offer
 

@@ -67,7 +67,7 @@ def test_the_scope_goes_with_the_sequence(prefill, decode):
 def test_what_must_not_be_stored_is_not_stored_on_the_other_side(prefill, decode):
     seq = prefill.manager.admit(ids(14), store=False)
     prefill.compute(seq)
-    offer = prefill.exporter.export(seq, store=False)
+    offer = prefill.exporter.export(seq)
     prefill.manager.release(seq)
     assert decode.finish(hand_off(prefill, decode, offer)[1]) == 13
     assert decode.manager.lookup(ids(14)).tokens == 0
@@ -176,7 +176,7 @@ def test_a_resize_that_moves_either_end_is_a_miss(prefill, decode, resized):
     assert decode.finish(incoming.commit(acknowledged=prefill.exporter.acknowledge(offer.id))) == 0
 
 
-def test_lossy_pruned_and_misscoped_sequences_are_not_exported():
+def test_lossy_pruned_and_dropped_sequences_are_not_exported():
     with Side([MemoryTier(blocks=16, codec="int8")]) as side:
         side.tolerance = 0.1
         side.serve(ids(9))
@@ -189,7 +189,8 @@ def test_lossy_pruned_and_misscoped_sequences_are_not_exported():
         side.compute(pruned)
         side.compute(salted, salt="a")
         side.manager.prune(pruned, [0, 1, 2, 4, 5])
-        for seq, reason in [(lossy, "lossy"), (pruned, "pruned"), (salted, "under this scope")]:
+        side.manager.drop(salt="a")
+        for seq, reason in [(lossy, "lossy"), (pruned, "pruned"), (salted, "a drop")]:
             with pytest.raises(HandoffError, match=reason):
                 side.exporter.export(seq)
             side.manager.release(seq)
@@ -203,6 +204,23 @@ def test_the_importers_lossy_copy_is_replaced(prefill):
         assert decode.serve(ids(9)) == 8
         incoming, seq = hand_off(prefill, decode, prefill.offer(ids(14)))
         assert not seq.lossy and incoming.imported == decode.finish(seq) == 13
+
+
+def test_an_offer_has_its_sequences_scope_even_if_others_have_computed_its_prompt(prefill):
+    prefill.serve(ids(14))
+    offer = prefill.offer(ids(14), **SCOPE)
+    assert (offer.salt, offer.adapter, offer.media) == (b"\0tenant", 7, ((5, 9, "picture"),))
+    assert prefill.exporter.cancel(offer.id)
+
+
+def test_dropping_an_adapter_makes_its_open_imports_misses(prefill, decode):
+    offer = prefill.offer(ids(14), adapter="sql")
+    incoming = decode.importer.accept(offer)
+    pull(prefill.kv, decode, incoming)
+    decode.manager.drop(adapter="sql")
+    seq = incoming.commit(acknowledged=prefill.exporter.acknowledge(offer.id))
+    assert decode.manager.lookup(ids(14), adapter="sql").tokens == 0
+    assert decode.finish(seq, adapter="sql") == 0
 
 
 def test_new_weights_end_hand_offs(prefill, decode):

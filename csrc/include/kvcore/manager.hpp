@@ -106,6 +106,13 @@ struct Progress {
   bool lossy = false;           // does any of its KV stem from a lossy codec?
 };
 
+// What a sequence's KV was computed under, for whoever passes it on.
+struct Origin {
+  Scope scope;
+  bool store = true;    // may all of it be cached?
+  bool current = true;  // false once a reset or a drop has covered it
+};
+
 // `rows` rows of `columns` tokens, each padded with -1. The default gives no row a token.
 struct Sampled {
   const Token* tokens = nullptr;
@@ -190,6 +197,7 @@ class BlockManager {
   void release(SequenceId seq);
 
   [[nodiscard]] Progress progress(SequenceId seq);
+  [[nodiscard]] Origin origin(SequenceId seq);
   [[nodiscard]] std::vector<Token> tokens(SequenceId seq);
   [[nodiscard]] std::vector<std::int64_t> positions(SequenceId seq);  // of those tokens
   [[nodiscard]] std::vector<BlockId> block_table(SequenceId seq, std::uint32_t group = 0);
