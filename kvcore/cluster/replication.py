@@ -14,8 +14,8 @@ class Replication:
     """Bounds on the copies that a `Router` makes on purpose, by sending a request elsewhere.
 
     Attributes:
-        max_replicas: The most workers that a hot prefix is spread to. Once that many have it, its
-            requests stay with them unless `max_load_ratio` forbids it.
+        max_replicas: The most workers that demand alone spreads a hot prefix to. Once that many
+            have it, its requests stay with them unless `max_load_ratio` calls for more.
         hits: A prefix is hot if it was the longest overlap of this many requests in the window.
             It earns another copy when it has this many for each that it has.
         share: Each copy must also be asked for by this share of a worker's even part of the
@@ -53,6 +53,7 @@ class _Seen:
     prefix: Hashable
     tokens: int
     copied: int = 0
+    target: Hashable = None
 
 
 class Replicator:
@@ -72,6 +73,8 @@ class Replicator:
             self._copied -= old.copied
             if old.prefix is not None:
                 self._demand[old.prefix].hits -= 1
+                if old.copied:  # if that copy has not shown by now, it was never made
+                    self._demand[old.prefix].awaited.discard(old.target)
                 if not self._demand[old.prefix].hits:
                     del self._demand[old.prefix]
         self._window.append(_Seen(prefix, tokens))
@@ -89,19 +92,24 @@ class Replicator:
         demand.awaited -= holders
         return holders | demand.awaited
 
-    def copy(self, worker: Hashable, replicas: int, workers: int, tokens: int) -> bool:
-        """Books a copy that costs `tokens`, if the demand has earned it and the budget allows."""
-        seen = self._window[-1]
-        demand = self._demand[seen.prefix]
+    def has_earned(self, replicas: int, workers: int) -> bool:
+        """Is there the demand for one more copy, within `max_replicas`?"""
         each = max(self.bounds.hits, self.bounds.share * len(self._window) / workers)
-        if (
-            demand.hits < each * replicas
-            or self._copied + tokens > self.bounds.budget * self._tokens
-        ):
+        hits = self._demand[self._window[-1].prefix].hits
+        return replicas < self.bounds.max_replicas and hits >= each * replicas
+
+    def crowds(self, replicas: int, workers: int) -> bool:
+        """Does it alone bring each replica more than a worker's even part of the requests?"""
+        return self._demand[self._window[-1].prefix].hits * workers > replicas * len(self._window)
+
+    def copy(self, worker: Hashable, tokens: int) -> bool:
+        """Books a copy that costs `tokens`, if the budget allows."""
+        if self._copied + tokens > self.bounds.budget * self._tokens:
             return False
-        seen.copied = tokens
+        seen = self._window[-1]
+        seen.copied, seen.target = tokens, worker
         self._copied += tokens
-        demand.awaited.add(worker)
+        self._demand[seen.prefix].awaited.add(worker)
         return True
 
     def forget(self, worker: Hashable) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcore.cluster.limits import check_count, check_number
+from kvcore.cluster.limits import check_count, check_number, check_worker
 from kvcore.cluster.replication import Replication, Replicator
 from kvcore.cluster.router import RouterIndex
 from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
@@ -50,13 +51,13 @@ class Router(Generic[Worker]):
         index: What the workers hold. The caller feeds it their events.
         workers: Their names in the index.
         max_load_ratio: A request may not take a worker beyond this multiple of the mean load. If
-            it would take each beyond, it goes where the load ends up least. One that makes a
-            replica need only find its worker within the limit. None sets no limit.
+            it would take each beyond, it goes where the load ends up least. One that copies a
+            hot prefix need only find its worker within the limit. None sets no limit.
         load_weight: The tokens of overlap that are given up for one token less of load.
         credits: The share of a token's work that a hit saves, by tier. It is 1 for "device", 0.75
             for "host" and "pool" and 0.25 for any other, unless given here.
         half_life: Load fades by half in this many requests for each worker.
-        replication: Bounds on copies of hot prefixes. With None, only load spreads a prefix.
+        replication: Bounds on copies of hot prefixes. With None, only the limit spreads one.
     """
 
     def __init__(
@@ -85,7 +86,8 @@ class Router(Generic[Worker]):
             tier: check_number(f"credits[{tier!r}]", credit, 0, 1)
             for tier, credit in (credits or {}).items()
         }
-        self._replicator = None if replication is None else Replicator(replication)
+        self._replicator = Replicator(replication or _REPLICATION)
+        self._replicates = replication is not None
         self._loads: dict[Worker, float] = {}
         self._lock = threading.Lock()
         for worker in workers:
@@ -99,7 +101,7 @@ class Router(Generic[Worker]):
 
     def add_worker(self, worker: Worker) -> None:
         """It starts with the mean load, lest it get every new prompt until it has caught up."""
-        _expect("a worker", worker, Hashable, "hashable, such as a name")
+        check_worker(worker)
         with self._lock:
             self._loads.setdefault(worker, sum(self._loads.values()) / max(len(self._loads), 1))
 
@@ -108,8 +110,7 @@ class Router(Generic[Worker]):
         self.index.remove_worker(worker)
         with self._lock:
             self._loads.pop(worker, None)
-            if self._replicator is not None:
-                self._replicator.forget(worker)
+            self._replicator.forget(worker)
 
     def route(
         self,
@@ -138,20 +139,14 @@ class Router(Generic[Worker]):
             if not busy:
                 raise StateError("there is no worker to route to; add one with add_worker")
             work = {worker: self._work(length, overlaps.get(worker)) for worker in busy}
-            allowed, source = self._within_limit(busy, work), None
-            if self._replicator is not None:
-                blocks = {
-                    worker: sum(overlaps[worker].values()) for worker in busy if worker in overlaps
-                }
-                shared = max(blocks.values(), default=0) * self.index.block_size
-                counts = shared >= self._replicator.bounds.min_tokens
-                prefix = _sample(tokens, shared, salt, adapter) if counts else None
-                self._replicator.observe(prefix, len(tokens))
-                if self._replicator.is_hot():
-                    allowed, source = self._spread(self._replicator, allowed, blocks, busy)
-            worker = min(allowed, key=lambda w: (work[w] + self._load_weight * busy[w], busy[w]))
-            self._charge(worker, work[worker])
-        return Route(worker, overlaps.get(worker, {}), work[worker], source)
+            blocks = {w: sum(overlaps[w].values()) for w in busy if w in overlaps}
+            shared = max(blocks.values(), default=0) * self.index.block_size
+            counts = shared >= self._replicator.bounds.min_tokens
+            prefix = _sample(tokens, shared, salt, adapter) if counts else None
+            self._replicator.observe(prefix, len(tokens))
+            route = self._choose(busy, work, blocks, overlaps)
+            self._charge(route.worker, route.work)
+        return route
 
     def _checked(self, loads: Mapping[Worker, float]) -> dict[Worker, float]:
         _expect("loads", loads, Mapping, "a dict from worker to tokens")
@@ -168,37 +163,51 @@ class Router(Generic[Worker]):
             saved += blocks * self._credits.get(tier, _OTHER_CREDIT)
         return max(length - saved * self.index.block_size, 1.0)
 
-    def _within_limit(self, busy: dict[Worker, float], work: dict[Worker, float]) -> list[Worker]:
-        if self._max_load_ratio is None:
-            return list(busy)
-        after = {worker: load + work[worker] for worker, load in busy.items()}
-        mean = (sum(busy.values()) + min(work.values())) / len(busy)
-        limit = max(self._max_load_ratio * mean, min(after.values()))
-        return [worker for worker, load in after.items() if load <= limit]
-
-    def _spread(
+    def _choose(
         self,
-        replicator: Replicator,
-        allowed: list[Worker],
-        blocks: dict[Worker, int],
         busy: dict[Worker, float],
-    ) -> tuple[list[Worker], Worker | None]:
-        """The workers that a request with a hot prefix may go to, and the source of a new copy."""
-        most = max(blocks.values())
-        holders = [worker for worker, count in blocks.items() if count == most]
-        replicas = replicator.replicas(set(holders))
-        if len(replicas) >= replicator.bounds.max_replicas:
-            return [worker for worker in allowed if worker in replicas] or allowed, None
-        # A copy is an investment, which the budget bounds: it need only start below the limit.
-        ratio = self._max_load_ratio
-        others = [worker for worker in busy if worker not in replicas]
-        if others:
-            target = min(others, key=busy.__getitem__)
-            has_room = ratio is None or busy[target] * len(busy) <= ratio * sum(busy.values())
-            missing = (most - blocks.get(target, 0)) * self.index.block_size
-            if has_room and replicator.copy(target, len(replicas), len(busy), missing):
-                return [target], min(holders, key=busy.__getitem__)
-        return allowed, None
+        work: dict[Worker, float],
+        blocks: dict[Worker, int],
+        overlaps: dict[Hashable, dict[str, int]],
+    ) -> Route[Worker]:
+        least, limit = min(work.values()), math.inf
+        if self._max_load_ratio is not None:
+            limit = self._max_load_ratio * (sum(busy.values()) + least) / len(busy)
+        after = {worker: load + work[worker] for worker, load in busy.items()}
+        reach = max(limit, min(after.values()))
+        allowed = [worker for worker, load in after.items() if load <= reach]
+        if self._replicator.is_hot():
+            most = max(blocks.values())
+            holders = [worker for worker, count in blocks.items() if count == most]
+            replicas = self._replicator.replicas(set(holders))
+            if others := [worker for worker in busy if worker not in replicas]:
+                target = min(others, key=busy.__getitem__)
+                lightest = min(load for worker, load in busy.items() if worker in replicas)
+                # Only the cost of the copy keeps this request from being within the limit.
+                is_stuck = reach > limit and busy[target] + least <= limit < lightest + least
+                if is_stuck or self._is_earned(busy, target, len(replicas), lightest):
+                    missing = (most - blocks.get(target, 0)) * self.index.block_size
+                    if self._replicator.copy(target, missing):
+                        source = min(holders, key=busy.__getitem__) if self._replicates else None
+                        return Route(target, overlaps.get(target, {}), work[target], source)
+            if self._replicates and len(replicas) >= self._replicator.bounds.max_replicas:
+                allowed = [worker for worker in allowed if worker in replicas] or allowed
+        worker = min(allowed, key=lambda w: (work[w] + self._load_weight * busy[w], busy[w]))
+        return Route(worker, overlaps.get(worker, {}), work[worker])
+
+    def _is_earned(
+        self, busy: dict[Worker, float], target: Worker, replicas: int, lightest: float
+    ) -> bool:
+        """Is a hot prefix worth a copy on `target`? `lightest` is the least load of a replica."""
+        if not self._replicates:
+            return False
+        if (ratio := self._max_load_ratio) is not None:
+            if busy[target] * len(busy) > ratio * sum(busy.values()):
+                return False
+            # A limit on the busiest alone would leave the last few workers idle.
+            if lightest > ratio * busy[target] and self._replicator.crowds(replicas, len(busy)):
+                return True
+        return self._replicator.has_earned(replicas, len(busy))
 
     def _charge(self, worker: Worker, work: float) -> None:
         kept = 0.5 ** (1 / (self._half_life * len(self._loads)))

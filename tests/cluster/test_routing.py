@@ -158,6 +158,44 @@ def test_one_long_system_prompt_still_spreads_the_load(replication, is_warm):
     assert max(served.values()) <= 1.15 * 1600 / len(served)
 
 
+def costly_routes(workers, prompts, requests, lag=1, **options):
+    """Each prompt costs far more than a worker's whole load. Returns (prompt, route) pairs."""
+    router, routes = make(range(workers), half_life=8, **options), []
+    for number in range(requests):
+        salt = str(number % prompts)
+        routes.append((salt, router.route(np.arange(402), salt=salt)))
+        if number % lag == 0:
+            for salt, worker in {(salt, route.worker) for salt, route in routes[-lag:]}:
+                give(router, worker, 400, salt=salt)
+    return routes
+
+
+@pytest.mark.parametrize(
+    ("workers", "prompts", "lag"), [(32, 1, 1), (32, 1, 50), (66, 1, 1), (32, 3, 1)]
+)
+def test_a_prompt_that_costs_more_than_any_load_reaches_all_workers(workers, prompts, lag):
+    routes = costly_routes(workers, prompts, 80 * workers, lag)
+    served = Counter(route.worker for _, route in routes[-30 * workers :])
+    assert len(served) == workers and max(served.values()) <= 1.15 * 30
+    assert len({(salt, route.worker) for salt, route in routes}) <= 2 * workers
+
+
+def test_the_limit_spreads_a_costly_prompt_without_replication():
+    routes = [route for _, route in costly_routes(16, 1, 3000, replication=None)]
+    assert max(Counter(route.worker for route in routes[-1600:]).values()) <= 1.15 * 100 + 2
+    assert not any(route.source is not None for route in routes)
+
+
+def test_copies_for_the_sake_of_load_keep_to_the_budget():
+    routes = costly_routes(32, 1, 400, replication=Replication(budget=0.01))
+    assert sum(route.source is not None for _, route in routes) == 4
+
+
+def test_a_copy_that_never_shows_is_made_again():
+    routes = hot_routes(100, lag=True, max_replicas=2, hits=10, window=50, budget=1)
+    assert [n for n, route in enumerate(routes) if route.source is not None] == [9, 59]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -165,6 +203,9 @@ def test_one_long_system_prompt_still_spreads_the_load(replication, is_warm):
         (lambda router: Router(router.index, "gpu0"), "a list of names"),
         (lambda router: Router(router.index, 8), "a list of names"),
         (lambda router: make([[]]), "hashable"),
+        (lambda router: router.add_worker((1, [])), "hashable"),
+        (lambda router: router.route(PROMPT, loads={"a": 10**400}), "finite"),
+        (lambda router: router.route(PROMPT, output_tokens=10**5000), "output_tokens is inf"),
         (lambda router: make(max_load_ratio=0.9), "max_load_ratio is 0.9"),
         (lambda router: make(load_weight=float("nan")), "load_weight is nan"),
         (lambda router: make(half_life="1"), "half_life must be a number"),
