@@ -24,6 +24,7 @@ _MAX_REPLAY_MESSAGES = 1_000_000
 _SNAPSHOT_ROOM = 10_000  # messages; a whole replay must fit the socket's queue
 _MAX_REQUEST_BYTES = 1024
 _LINGER_MS = 200
+_SNAPSHOT_REST = 9  # times the processor time of the last, so that they take a tenth at most
 _LONGEST_NAP = 0.05  # so that `close` is prompt
 
 
@@ -78,6 +79,7 @@ class Publisher:
         self._kept_bytes = 0
         self._snapshot_start = self._snapshot_messages = self._snapshot_bytes = 0
         self._needs_snapshot = True
+        self._rests_until = -math.inf  # the thread starts no snapshot of its own before then
         self._lock = threading.Lock()  # over all of the above, and `_live`
         self._closed = threading.Event()
 
@@ -134,7 +136,7 @@ class Publisher:
                 with self._lock:
                     if time.monotonic() >= due:
                         due = time.monotonic() + self._interval
-                        self._publish()
+                        self._publish(may_wait=True)
                     if request := sockets.receive(self._replay):
                         self._answer(request)
             except Exception:
@@ -142,25 +144,34 @@ class Publisher:
                 self._stats.errors += 1
                 self._closed.wait(_LONGEST_NAP)
 
-    def _publish(self) -> None:
+    def _publish(self, may_wait: bool = False) -> None:
         events = [] if self._needs_snapshot else self._manager.events()
         snapshot = self._needs_snapshot or (bool(events) and events[0].kind == "overflow")
         # Events that have been taken exist nowhere else, so only a snapshot makes up for a failure.
         self._needs_snapshot = True
-        if snapshot:
-            start, before = self._stats.messages, self._stats.bytes
-            self._send(self._manager.snapshot())
-            self._snapshot_start, self._snapshot_bytes = start, self._stats.bytes - before
-            self._snapshot_messages = self._stats.messages - start
-            self._stats.snapshots += 1
-        else:
+        if not snapshot:
             self._send(events)
+        elif may_wait and time.monotonic() < self._rests_until:
+            return
+        else:
+            self._send_snapshot()
         self._needs_snapshot = False
         # The allowance is on top of the last snapshot, or a large cache could never be replayed.
         while len(self._kept) > self._replay_messages + self._snapshot_messages or (
             len(self._kept) > 1 and self._kept_bytes > self._replay_bytes + self._snapshot_bytes
         ):
             self._kept_bytes -= len(self._kept.popleft())
+
+    def _send_snapshot(self) -> None:
+        start, before, began = self._stats.messages, self._stats.bytes, time.thread_time()
+        try:
+            self._send(self._manager.snapshot())
+        finally:
+            if start:  # the one that opens the stream is no sign of overload
+                self._rests_until = time.monotonic() + _SNAPSHOT_REST * (time.thread_time() - began)
+        self._snapshot_start, self._snapshot_bytes = start, self._stats.bytes - before
+        self._snapshot_messages = self._stats.messages - start
+        self._stats.snapshots += 1
 
     def _send(self, events: list[CacheEvent]) -> None:
         for payload in self._writer.encode(events):

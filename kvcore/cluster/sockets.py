@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from numbers import Real
 
+from kvcore.cluster.limits import as_float, shown
 from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.extras import require
 
@@ -38,11 +39,12 @@ def attach(socket: Socket, endpoint: str, *, bind: bool) -> str:
         (socket.bind if bind else socket.connect)(endpoint)
     except BaseException as error:
         socket.close(linger=0)
-        if not isinstance(error, zmq.ZMQError):
+        if not isinstance(error, zmq.ZMQError | UnicodeError):
             raise
+        reason = zmq.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else "not UTF-8"
         raise ArgumentError(
             f"cannot {'bind' if bind else 'connect to'} {endpoint!r} "
-            f"({zmq.strerror(error.errno or 0)}); give an address such as 'tcp://127.0.0.1:5557'"
+            f"({reason}); give an address such as 'tcp://127.0.0.1:5557'"
         ) from error
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
@@ -58,12 +60,15 @@ def receive(socket: Socket) -> list[bytes] | None:
 def topic_frame(topic: str) -> bytes:
     if not isinstance(topic, str):
         raise ArgumentTypeError(f"topic is {topic!r} but must be a str")
-    return topic.encode()
+    try:
+        return topic.encode()
+    except UnicodeEncodeError:
+        raise ArgumentError(f"topic is {topic!r} but must be text that UTF-8 can encode") from None
 
 
 def check_positive(**values: float) -> None:
     for name, value in values.items():
         if not isinstance(value, Real):
             raise ArgumentTypeError(f"{name} is {value!r} but must be a number")
-        if not 0 < value < math.inf:
-            raise ArgumentError(f"{name} is {value!r} but must be above 0 and finite")
+        if not 0 < as_float(value) < math.inf:
+            raise ArgumentError(f"{name} is {shown(value)} but must be above 0 and finite")

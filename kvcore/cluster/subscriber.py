@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from kvcore.cluster import sockets
 from kvcore.cluster.feed import Feed, FeedStats, Index
+from kvcore.cluster.limits import check_worker
 from kvcore.cluster.sockets import zmq
 from kvcore.errors import ArgumentError, StateError
 
@@ -62,6 +63,7 @@ class Subscriber:
     ) -> None:
         """Follows a worker, which need not be up yet. Without a replay socket, gaps stay."""
         self._check_open()
+        check_worker(worker)
         if worker in self._links:
             raise ArgumentError(f"worker {worker!r} is already followed; remove it first")
         link = _Link(self._context, self._limits, endpoint, replay_endpoint, topic)
@@ -127,6 +129,7 @@ class Subscriber:
             raise StateError("the subscriber is closed")
 
     def _link(self, worker: Hashable) -> _Link:
+        check_worker(worker)
         if worker not in self._links:
             raise ArgumentError(f"worker {worker!r} is not followed; add it first")
         return self._links[worker]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import zmq
@@ -58,6 +59,30 @@ def test_an_overflow_becomes_a_snapshot():
         assert summary(ask_for_replay(publisher.replay_endpoint, 1)) == [
             (1, [("cleared", 0), ("stored", 4), ("stored", 1)]),
             (2, [("stored", 1)]),
+        ]
+
+
+def test_snapshots_after_overflows_take_a_tenth_of_the_time(monkeypatch):
+    now, spent = [0.0], iter(range(10**6))  # each snapshot takes a second
+    clock = SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: next(spent))
+    monkeypatch.setattr("kvcore.cluster.publisher.time", clock)
+    manager = new_manager(events=2)
+
+    def overflow(token, at):
+        serve(manager, [token] * 16)
+        now[0] = at
+        for _ in range(2):  # the thread takes the events, if they are due, before it answers
+            ask_for_replay(publisher.replay_endpoint, 0)
+        return publisher.stats().snapshots
+
+    with Publisher(manager) as publisher:
+        assert [overflow(1, at=1), overflow(2, at=2), overflow(3, at=9)] == [2, 2, 2]
+        now[0] = 10
+        wait_until(lambda: publisher.stats().snapshots == 3)
+        assert overflow(4, at=11) == 3
+        publisher.flush()
+        assert summary(ask_for_replay(publisher.replay_endpoint, 3)) == [
+            (3, [("cleared", 0)] + [("stored", 4)] * 4)
         ]
 
 
@@ -119,6 +144,10 @@ def test_a_failure_to_publish_is_made_up_for_by_a_snapshot(monkeypatch):
         ({"endpoint": "5557"}, "cannot bind '5557'"),
         ({"replay_endpoint": 5558}, "must be a str"),
         ({"topic": b"kv"}, "must be a str"),
+        ({"topic": "\ud800"}, "UTF-8"),
+        ({"endpoint": "\ud800"}, "UTF-8"),
+        ({"mediums": ["CPU"]}, "must be a dict"),
+        ({"interval": 10**400}, "finite"),
         ({"rank": -1}, "rank is -1"),
         ({"interval": 0}, "interval is 0"),
         ({"replay_bytes": "1MB"}, "must be a number"),

@@ -14,7 +14,7 @@ import msgspec
 
 from kvcore.cluster.wire.copies import Copies
 from kvcore.cluster.wire.labels import spell
-from kvcore.errors import ArgumentError
+from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.results import CacheEvent
 
 _MEDIUMS = {"device": "GPU", "host": "CPU", "cpu": "CPU", "pool": "CPU"}
@@ -38,6 +38,8 @@ class Writer:
         rank: int = 0,
         max_tokens: int = 1 << 16,
     ) -> None:
+        if not isinstance(mediums, Mapping | None):
+            raise ArgumentTypeError(f"mediums is {mediums!r} but must be a dict from tier to name")
         self._mediums = {tier: _MEDIUMS.get(tier, "STORAGE") for tier in tiers}
         for tier, medium in (mediums or {}).items():
             if tier not in self._mediums:
