@@ -116,13 +116,7 @@ class Segment:
             self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
             self._check_access(mode)
             self.nbytes, self.page_bytes = self._read_header()
-            wanted = (nbytes or self.nbytes, page_bytes or self.page_bytes)
-            if wanted != (self.nbytes, self.page_bytes):
-                raise StateError(
-                    f"the pool {path} has {self.nbytes} bytes in pages of {self.page_bytes}, not "
-                    f"{wanted[0]} in pages of {wanted[1]}; give every process the same size, model "
-                    "and codec, use another name, or remove_pool() it"
-                )
+            self._check_sizes(nbytes, page_bytes)
             # Touching a page that the file system cannot supply would be SIGBUS. Every process
             # does this, as the one that made the file may have been killed before it could.
             os.posix_fallocate(self._descriptor, 0, self.nbytes)
@@ -193,6 +187,20 @@ class Segment:
                 f"the pool {self.path} belongs to user {found.st_uid} with mode "
                 f"{stat.S_IMODE(found.st_mode):o}, so others could read or change the KV; use "
                 "another name, or allow that with mode="
+            )
+
+    def _check_sizes(self, nbytes: int | None, page_bytes: int | None) -> None:
+        if page_bytes not in (None, self.page_bytes):
+            raise StateError(
+                f"the pool {self.path} has pages of {self.page_bytes} bytes, not {page_bytes}: it "
+                "was made by a SharedMemory, such as a hand-off's, or by a tier whose records are "
+                "not the same size; join it as it is by giving no size, use another name, or "
+                "remove_pool() it"
+            )
+        if nbytes not in (None, self.nbytes):
+            raise StateError(
+                f"the pool {self.path} has {self.nbytes} bytes, not {nbytes}; give every process "
+                "the same size or none, use another name, or remove_pool() it"
             )
 
     def _read_header(self) -> tuple[int, int]:

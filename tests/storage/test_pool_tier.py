@@ -56,6 +56,13 @@ def test_other_weights_miss_and_another_size_is_refused(path):
     assert serve(path, ids(13)) == 12
 
 
+def test_a_tier_is_told_how_to_join_the_pool_of_a_hand_off(path):
+    with SharedMemory(path, 2**20):
+        with pytest.raises(kvcore.StateError, match=r"pages of 65536 .* hand-off.* giving no size"):
+            serve(path, ids(13), blocks=None, nbytes=2**20)
+        assert [serve(path, ids(13), blocks=None) for _ in range(2)] == [0, 12]
+
+
 def test_nbytes_bounds_the_file(path):
     serve(path, ids(13), blocks=None, nbytes=50_000)
     assert path.stat().st_size == 50_000
