@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvcore
-from kvcore.storage.probe import Probe, Search
+from kvcore.storage.probe import Probe, Search, SearchQueue
 from kvcore.storage.route import DEVICE
 from kvcore.storage.shared import Found
 from kvcore.storage.storage import Storage
@@ -48,6 +48,7 @@ class Mover:
         self._persistent = {tier.name for tier in manager.tiers if tier.persistent}
         self._named_at = manager.stats().resets
         self._searches: set[Search] = set()  # until the engine's thread has seen them end
+        self._queues = {name: SearchQueue() for name in storage.shared}
         self._changed = threading.Condition()  # guards the next two
         self._running: set[object] = set()
         self._ended: deque[tuple[kvcore.Transfer, int, BaseException | None]] = deque()
@@ -95,7 +96,8 @@ class Mover:
                 search = Search(store, Found(prompt, marks), time.monotonic())
                 searches.append(search)
                 self._searches.add(search)
-                self._submit((name, "probe"), partial(self._search, search))
+                self._queues[name].put(search)
+                self._submit((name, "probe"), partial(self._search, name))
         return Probe(self.manager, searches)
 
     def publish(self, seq: kvcore.Sequence, release: bool = False) -> None:
@@ -242,18 +244,25 @@ class Mover:
         except RuntimeError:  # the interpreter is exiting, or can start no more threads
             once()
 
-    def _search(self, search: Search) -> None:
-        failure = None
-        try:
-            if not search.is_pending():
-                raise TimeoutError(f"a probe of {search.store.tier.name} waited too long to start")
-            search.store.search(search.found)
-        except BaseException as error:
-            failure = error
+    def _search(self, tier: str) -> None:
+        """It runs once for each search, and finds none if an earlier run has taken several."""
+        batch, late = self._queues[tier].take()
+        if late:
+            self._end_searches(late, TimeoutError(f"a probe of {tier} waited too long to start"))
+        if batch:
+            failure = None
+            try:
+                self.storage.shared[tier].search([search.found for search in batch])
+            except BaseException as error:
+                failure = error
+            self._end_searches(batch, failure)
+
+    def _end_searches(self, searches: list[Search], failure: BaseException | None) -> None:
         with self._changed:
             if failure is not None:
-                self.failed_probes, self.last_error = self.failed_probes + 1, failure
-            search.ended = True
+                self.failed_probes, self.last_error = self.failed_probes + len(searches), failure
+            for search in searches:
+                search.ended = True
             self._changed.notify()
 
     def _run(

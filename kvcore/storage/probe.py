@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import kvcore
 from kvcore.storage.shared import Found, SharedStore
+
+_BATCH_NAMES = 1024  # what Valkey is sent in one round trip
 
 
 @dataclass(slots=True, eq=False)
@@ -22,14 +26,43 @@ class Search:
 
     @property
     def deadline(self) -> float:
-        """It moves on with each answer, so that a queue of long prompts is not an outage."""
-        return max(self.asked, self.store.answered) + self.store.spec.timeout
+        """One timeout for the calls ahead of it, if they are answered, and one for its own."""
+        timeout = self.store.spec.timeout
+        return min(max(self.asked, self.store.answered), self.asked + timeout) + timeout
 
     def is_pending(self) -> bool:
         """Once false, it stays so."""
         if time.monotonic() >= self.deadline:
             self._expired = True
         return not (self.ended or self._expired)
+
+
+class SearchQueue:
+    """One tier's searches that no worker has started. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Search] = deque()
+        self._lock = threading.Lock()
+
+    def put(self, search: Search) -> None:
+        self._waiting.append(search)
+
+    def take(self) -> tuple[list[Search], list[Search]]:
+        """The oldest that fit in one call, and those on the way whose time is up."""
+        batch: list[Search] = []
+        late, names = [], 0
+        with self._lock:
+            while self._waiting:
+                search = self._waiting[0]
+                if search.is_pending():
+                    names += search.store.count_names(search.found)
+                    if batch and names > _BATCH_NAMES:
+                        break
+                    batch.append(search)
+                else:
+                    late.append(search)
+                self._waiting.popleft()
+        return batch, late
 
 
 class Probe:

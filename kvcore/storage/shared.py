@@ -65,17 +65,20 @@ class SharedTier(TierSpec):
             raise kvcore.ArgumentTypeError(
                 f"the shard is {self.shard!r} but must be an integer or a string"
             )
-        for option in ("timeout", "retry", *["ttl"] * (self.ttl is not None)):
-            seconds = getattr(self, option)
-            if not isinstance(seconds, Real) or not 0 < float(seconds) <= _LONGEST_SECONDS:
-                raise kvcore.ArgumentError(
-                    f"the {option} of the tier {self.name} is {seconds!r} but must be a number of "
-                    f"seconds above 0, up to {_LONGEST_SECONDS}"
-                )
+        self._check_seconds()
         sized = self
         if self.nbytes is None and self.blocks is None:
             sized = replace(self, blocks=max(_VIEW_BLOCKS, 2 * device.num_blocks))
         return SharedStore(sized, device.shape, codecs, groups)
+
+    def _check_seconds(self) -> None:
+        for option in ("timeout", "retry", *["ttl"] * (self.ttl is not None)):
+            seconds: float = getattr(self, option)
+            if not isinstance(seconds, int | float | Real) or not 0 < seconds <= _LONGEST_SECONDS:
+                raise kvcore.ArgumentError(
+                    f"the {option} of the tier {self.name} is {seconds!r} but must be a number of "
+                    f"seconds above 0, up to {_LONGEST_SECONDS}"
+                )
 
 
 @dataclass(slots=True)
@@ -135,18 +138,37 @@ class SharedStore(Store):
         """Why the backend is out of reach, or None."""
         return self._breaker.outage
 
-    def search(self, found: Found) -> None:
-        """Asks the backend about a prompt. If that raises, `found` says that it has nothing."""
-        size, forms = self._shape.block_size, self._forms
-        blocks = list(self._blocks(found.tokens, found.marks, 0))
-        wanted = [(g, block) for g in range(len(self._groups)) for block in blocks]
-        names = [self._name(block.key, g, *form) for g, block in wanted for form in forms]
-        # Before asking, or a write that lands meanwhile would look like a record that was lost.
-        expected = [name in self._in_view for name in names]
-        found.outdates = any(expected)
-        with self._breaker.reach(names) as backend:
-            present = backend.has(names)
+    def count_names(self, found: Found) -> int:
+        """How many names a search for it asks about."""
+        return len(found.tokens) // self._shape.block_size * len(self._groups) * len(self._forms)
+
+    def search(self, prompts: Sequence[Found]) -> None:
+        """Asks the backend about them in one call. If that raises, each has found nothing."""
+        questions = []
+        for found in prompts:
+            blocks = list(self._blocks(found.tokens, found.marks, 0))
+            wanted = [(g, block) for g in range(len(self._groups)) for block in blocks]
+            names = [self._name(block.key, g, *form) for g, block in wanted for form in self._forms]
+            # Before asking, or a write that lands meanwhile would look like a record that was lost.
+            expected = [name in self._in_view for name in names]
+            found.outdates = any(expected)
+            questions.append((found, wanted, names, expected))
+        # Each once, where it is first: a pool takes later names for older, and evicts them sooner.
+        asked = list(dict.fromkeys(name for _, _, names, _ in questions for name in names))
+        with self._breaker.reach(asked) as backend:
+            answers = dict(zip(asked, backend.has(asked), strict=True))
         self.answered = time.monotonic()
+        for found, wanted, names, expected in questions:
+            self._conclude(found, wanted, expected, [answers[name] for name in names])
+
+    def _conclude(
+        self,
+        found: Found,
+        wanted: list[tuple[int, Header]],
+        expected: list[bool],
+        present: list[bool],
+    ) -> None:
+        size, forms = self._shape.block_size, self._forms
         outdates = any(known and not there for known, there in zip(expected, present, strict=True))
         records: list[list[Header]] = [[] for _ in self._groups]
         for first, (group, block) in zip(itertools.count(0, len(forms)), wanted):

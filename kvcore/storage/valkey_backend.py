@@ -76,6 +76,8 @@ class ValkeyBackend:
                 host, _, port = str(reply).split()[-1].rpartition(":")
                 places[index] = node = (host or places[index][0], int(port))
                 replies[index] = self._exchange([node] * 2, [("ASKING",), commands[index]])[1]
+            if _is_error(replies[index], "WRONGTYPE "):  # a list, say: a value that is no record
+                replies[index] = b""
         for node, reply in zip(places, replies, strict=True):
             if _is_error(reply, ""):
                 kind = ConnectionError if _is_error(reply, *_OUTAGES) else OSError

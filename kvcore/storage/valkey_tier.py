@@ -19,6 +19,7 @@ class _Url:
 @dataclass(frozen=True, kw_only=True)
 class ValkeyTier(SharedTier, _Url):
     def connect(self) -> Backend:
+        self._check_seconds()
         endpoint = parse_url(self.url)
         require("valkey", "valkey")
         from kvcore.storage.valkey_backend import ValkeyBackend

@@ -1,6 +1,8 @@
 import random
 import threading
+import time
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -354,3 +356,33 @@ def test_engines_with_small_views_of_unreliable_backends_read_only_right_bytes(s
 def test_bad_options_are_refused(backend, options):
     with pytest.raises(kvcore.ArgumentError, match=next(iter(options))):
         rig(backend, **options)
+
+
+@pytest.mark.parametrize(("names", "most_calls"), [(1024, 4), (20, 12)])
+def test_queued_probes_share_calls_and_get_their_own_answers(
+    backend, monkeypatch, names, most_calls
+):
+    monkeypatch.setattr("kvcore.storage.probe._BATCH_NAMES", names)
+    write(backend)
+    with rig(backend) as engine:
+        backend.has = Mock(wraps=backend.has)
+        with hanging(backend, "has"):
+            probes = [
+                engine.mover.probe([*PROMPT[: n % 21], *[99 + n] * (21 - n % 21)])
+                for n in range(32)
+            ]
+        engine.mover.drain()
+        assert [probe.tokens["store"] for probe in probes] == [n % 21 // 4 * 4 for n in range(32)]
+        asked = [call.args[0] for call in backend.has.call_args_list]
+        assert len(asked) <= most_calls
+        assert all(len(keys) == len(set(keys)) <= names for keys in asked)
+
+
+def test_answers_to_others_keep_a_probe_waiting_for_two_timeouts_at_most(backend, monkeypatch):
+    with rig(backend, timeout=60) as engine, hanging(backend, "has"):
+        probe, start = engine.mover.probe(PROMPT), time.monotonic()
+        for later, done in [(50, False), (100, False), (121, True)]:
+            now = engine.storage.shared["store"].answered = start + later
+            clock = SimpleNamespace(monotonic=Mock(return_value=now))
+            monkeypatch.setattr("kvcore.storage.probe.time", clock)
+            assert probe.done == done

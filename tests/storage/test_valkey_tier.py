@@ -76,6 +76,22 @@ def test_a_prompt_may_be_longer_than_a_pipeline(valkey_server, monkeypatch):
     assert hit(valkey_server.url, ids(61)) == 60
 
 
+def test_a_key_of_another_type_is_a_miss_and_is_replaced(valkey_server):
+    write(valkey_server.url, ids(5))
+    key = valkey_server.call("RANDOMKEY")
+    valkey_server.call("DEL", key)
+    valkey_server.call("RPUSH", key, "item")
+    assert [hit(valkey_server.url, ids(5)) for _ in range(2)] == [0, 4]
+
+
+@pytest.mark.parametrize(
+    "timeout", [-1, 0, None, "1", float("nan"), pytest.param(10**400, id="big")]
+)
+def test_connect_checks_the_timeout(valkey_server, timeout):
+    with pytest.raises(kvcore.ArgumentError, match="the timeout of the tier"):
+        ValkeyTier(valkey_server.url, identity="model", timeout=timeout).connect()
+
+
 def test_records_expire(valkey_server):
     with rig(valkey_server.url, ttl=3600) as writer:
         writer.serve(ids(5))
