@@ -4,6 +4,7 @@ from kvcore.replay.belady import Belady, foretell
 from kvcore.replay.disk_index import DiskIndex
 from kvcore.replay.fleet import ROUTINGS, FleetResult, replay_fleet
 from kvcore.replay.latency import Slo
+from kvcore.replay.recorder import Recorder
 from kvcore.replay.request import Request, Trace
 from kvcore.replay.sequential import ReplayResult, replay
 from kvcore.replay.simulation import SimulationResult, simulate
@@ -16,6 +17,7 @@ __all__ = [
     "Belady",
     "DiskIndex",
     "FleetResult",
+    "Recorder",
     "ReplayResult",
     "Request",
     "SimulationResult",

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 import kvcore
 from kvcore.policy import Eviction
+from kvcore.replay.block_hashes import prefix_hashes
 from kvcore.replay.request import Request
 
 # Above the default, so that blocks which are never used again go first.
@@ -44,7 +45,7 @@ def foretell(requests: Sequence[Request], manager: kvcore.BlockManager) -> list[
         dtype=np.int64,
     )
     bounds = np.concatenate([[0], np.cumsum(lengths // block_size)])
-    hashes = _prefix_hashes(requests, bounds, block_size)
+    hashes = prefix_hashes(requests, bounds, block_size)
     # A hit leaves the last token out. So a block that ends a prompt is computed again, cached or
     # not, and keeping it until then gains nothing.
     recomputed = bounds[1:][(lengths > 0) & (lengths % block_size == 0)] - 1
@@ -59,33 +60,6 @@ def foretell(requests: Sequence[Request], manager: kvcore.BlockManager) -> list[
             zip(requests, pairwise(bounds), strict=True)
         )
     ]
-
-
-def _prefix_hashes(
-    requests: Sequence[Request], bounds: NDArray[np.int64], block_size: int
-) -> NDArray[np.uint64]:
-    """For each whole block, a hash of the scope and of all tokens up to its end."""
-    hashes = np.empty(bounds[-1], np.uint64)
-    longest = int(np.diff(bounds).max(initial=0))
-    if not longest:
-        return hashes
-    keys = _mixed(np.arange(1, block_size + longest + 1, dtype=np.uint64))
-    by_offset, by_position = keys[:block_size] | np.uint64(1), keys[block_size:]
-    scopes: dict[object, int] = {}
-    for request, (start, end) in zip(requests, pairwise(bounds), strict=True):
-        if count := end - start:
-            blocks = request.tokens()[: count * block_size].reshape(count, block_size)
-            contents = blocks.astype(np.uint64) @ by_offset + by_position[:count]
-            scope = scopes.setdefault((request.salt, request.adapter), len(scopes))
-            hashes[start:end] = np.cumsum(_mixed(contents)) + np.uint64(scope)
-    return hashes
-
-
-def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finalizer."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
 
 
 def _waits(

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from itertools import cycle
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvcore.errors import ArgumentError
 from kvcore.extras import require
+from kvcore.replay.output_file import writable
 from kvcore.replay.report import Results
 from kvcore.replay.request import Trace
 from kvcore.replay.traces.errors import printable
@@ -25,19 +24,9 @@ class CurvePlot:
     """Made before a replay, so that a missing extra or a bad path does not waste one."""
 
     def __init__(self, path: str) -> None:
-        self._path = Path(os.path.expanduser(path))
-        if self._path.suffix.lower() not in _SUFFIXES:
+        if os.path.splitext(path)[1].lower() not in _SUFFIXES:
             raise ArgumentError(f"the plot is {path!r}, but must end in {', '.join(_SUFFIXES)}")
-        try:
-            if self._path.exists():
-                self._path.open("ab").close()
-            else:
-                tempfile.TemporaryFile(dir=self._path.parent).close()
-        except OSError as error:
-            raise ArgumentError(
-                f"cannot write the plot to {path!r} ({error.strerror}); give a file in a folder "
-                "that you can write to"
-            ) from error
+        self._path = writable(path, "plot")
         require("plot", "matplotlib")
 
     def save(self, trace: Trace, results: Results) -> None:

@@ -12,6 +12,7 @@ import kvcore
 from kvcore.engine import InstantMover
 from kvcore.engine.simulated import Clock
 from kvcore.errors import StateError
+from kvcore.replay.measure.replay_watch import ReplayWatch
 from kvcore.replay.request import Request, Tokens
 
 
@@ -49,15 +50,18 @@ class ReplayResult:
 
 
 def replay(
-    requests: Iterable[Request], manager: kvcore.BlockManager, clock: Clock | None = None
+    requests: Iterable[Request],
+    manager: kvcore.BlockManager,
+    clock: Clock | None = None,
+    watch: ReplayWatch | None = None,
 ) -> ReplayResult:
     """Admits each request, loads what lower tiers have, computes the rest and releases it.
 
     Only the manager's calls are timed, and transfers end at once. The manager may hold cached
     blocks, but no sequence. `clock` is set to each arrival: give the manager the same one, so that
-    durations pass in the trace's time.
+    durations pass in the trace's time. `watch` takes notes for a report.
     """
-    server = Server(manager, clock)
+    server = Server(manager, clock, watch)
     for request in requests:
         # Asked before expanding, since a length in a file can be more than memory holds.
         if request.prompt_length > manager.max_tokens:
@@ -70,8 +74,10 @@ def replay(
 class Server:
     """One manager that serves a request at a time, and its counts."""
 
-    def __init__(self, manager: kvcore.BlockManager, clock: Clock | None) -> None:
-        self.manager, self._clock = manager, clock
+    def __init__(
+        self, manager: kvcore.BlockManager, clock: Clock | None, watch: ReplayWatch | None = None
+    ) -> None:
+        self.manager, self._clock, self._watch = manager, clock, watch
         self.too_big = self.prompt_tokens = self.hit_tokens = 0
         self._step = manager.step()
         self._mover = InstantMover(manager) if manager.tiers else None
@@ -79,7 +85,7 @@ class Server:
         self._nanoseconds: list[int] = []
 
     def serve(self, request: Request, tokens: Tokens) -> None:
-        manager, step, mover = self.manager, self._step, self._mover
+        manager, step, mover, watch = self.manager, self._step, self._mover, self._watch
         salt, adapter = request.salt, request.adapter
         kind, retention = request.type, request.retention
         if self._clock is not None:
@@ -87,16 +93,26 @@ class Server:
 
         start = perf_counter_ns()
         seq = manager.admit(tokens, salt=salt, adapter=adapter, kind=kind, retention=retention)
+        if watch:
+            watch.lap("admit")
         if mover:
             manager.load(seq)
             mover.advance()
+            if watch:
+                watch.loaded(seq)
         hit = seq.computed
         missing = step.add(seq, seq.pending)
+        if watch:
+            watch.lap("allocate and evict")
         if mover:
             mover.advance()  # writes down what the step has evicted
+            if watch:
+                watch.lap("write down")
         step.commit()
         manager.release(seq)
         self._nanoseconds.append(perf_counter_ns() - start)
+        if watch:
+            watch.served(start, self._nanoseconds[-1])
 
         if missing:
             raise StateError(

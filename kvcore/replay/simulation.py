@@ -14,6 +14,7 @@ from kvcore.engine.simulated import Clock, Roofline, SimulatedMover, SimulatedRu
 from kvcore.errors import ArgumentError, StateError
 from kvcore.replay.answers import Answers
 from kvcore.replay.latency import Latency, Slo, median_and_p99
+from kvcore.replay.measure.serving_watch import ServingWatch
 from kvcore.replay.request import Request
 
 _DEFAULT_SLO = Slo()
@@ -89,13 +90,14 @@ def simulate(
     slo: Slo = _DEFAULT_SLO,
     clock: Clock | None = None,
     progress: Callable[[int], object] | None = None,
+    watch: ServingWatch | None = None,
 ) -> SimulationResult:
     """Serves the requests, which arrive `rate` times as fast as they were recorded.
 
     The scheduler must be new; its manager may hold cached blocks. Transfers take time only if its
     mover is a `SimulatedMover`. `progress` is told how many requests are over, each time that one
     ends. `clock` keeps the modelled time: give the manager and the mover the same one, so that
-    durations pass in that time.
+    durations pass in that time. `watch` takes notes for a report.
     """
     if not 0 < rate < math.inf:
         raise ArgumentError(f"rate is {rate} but must be a finite number above 0")
@@ -116,7 +118,7 @@ def simulate(
 
     latencies: list[Latency] = []
     hits = dict.fromkeys(before.tiers, 0)
-    for served in _serve(fitting, scheduler, runner, rate):
+    for served in _serve(fitting, scheduler, runner, rate, watch):
         latencies.append(served.latency)
         for name, tokens in served.hit_tokens_by_tier.items():
             hits[name] += tokens
@@ -165,7 +167,11 @@ def simulate(
 
 
 def _serve(
-    requests: Sequence[Request], scheduler: Scheduler, runner: SimulatedRunner, rate: float
+    requests: Sequence[Request],
+    scheduler: Scheduler,
+    runner: SimulatedRunner,
+    rate: float,
+    watch: ServingWatch | None,
 ) -> Iterator[_Served]:
     answers, upcoming, clock = Answers(requests), deque(requests), runner.clock
     arrivals: dict[Job, float] = {}
@@ -192,14 +198,25 @@ def _serve(
             )
             scheduler.submit(job)
             runner.answers[job], arrivals[job] = answers.tokens(request), request.arrival / rate
+            if watch:
+                watch.submitted(job, arrivals[job])
 
+        if watch:
+            watch.planning(clock.now)
         batch = scheduler.plan()
         if batch is None:
             raise StateError(
                 "no request can run because other sequences hold part of the pool; release them "
                 "before the simulation"
             )
-        finished = scheduler.commit(batch, runner.run(batch))
+        if watch:
+            watch.planned(batch, clock.now)
+        sampled = runner.run(batch)
+        if watch:
+            watch.ran(clock.now)
+        finished = scheduler.commit(batch, sampled)
+        if watch:
+            watch.committed(finished)
         for job in batch.jobs:
             if job not in first_tokens and job.output:
                 first_tokens[job] = clock.now

@@ -13,6 +13,7 @@ BAILIAN = "Qwen-Bailian"
 AZURE = "Azure"
 BURSTGPT = "BurstGPT"
 KVCORE = "kvcore"
+RECORDED = "kvcore recording"
 
 # Qwen-Bailian requires the same columns as Mooncake; its rows tell them apart.
 REQUIRED = {
@@ -20,9 +21,11 @@ REQUIRED = {
     AZURE: ("timestamp", "ContextTokens", "GeneratedTokens"),
     BURSTGPT: ("timestamp", "Request tokens", "Response tokens"),
     KVCORE: ("timestamp", "tokens"),
+    RECORDED: ("kvcore_trace", "timestamp", "block_size", "input_length", "prompt_hashes"),
 }
 _OPTIONAL = (
     "output_tokens",
+    "output_hashes",
     "salt",
     "adapter",
     "type",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
@@ -9,12 +10,15 @@ import numpy as np
 
 from kvcore.replay.request import Request
 from kvcore.replay.traces import columns
-from kvcore.replay.traces.errors import TraceError
+from kvcore.replay.traces.errors import TraceError, quoted
 from kvcore.replay.traces.retention import RetentionColumns
 from kvcore.replay.traces.row import Row
 from kvcore.replay.traces.timeline import MILLISECONDS, SECONDS
 
 _TOKENS_PER_ID = {columns.MOONCAKE: 512, columns.BAILIAN: 16}
+RECORDING_VERSION = 1
+_HASH = re.compile(r"[0-9a-f]{16}")
+MAX_RECORDED_BLOCK = 2**20
 
 
 class Format(ABC):
@@ -34,6 +38,8 @@ class Format(ABC):
 
 def recognise(first: Row) -> Format:
     """The format of the file that starts with this row."""
+    if "kvcore_trace" in first.values or "prompt_hashes" in first.values:
+        return _Recorded()
     name, missing = columns.nearest_format(first.values)
     if first.is_list("tokens") or name == columns.KVCORE:
         return _Kvcore()
@@ -78,6 +84,64 @@ class _Kvcore(Format):
             type=row.label("type"),
             retention=self._retention.read(row, tokens),
         )
+
+
+class _Recorded(Format):
+    """What a `Recorder` writes. Each distinct hash becomes a token id that fills its block."""
+
+    name = columns.RECORDED
+
+    def __init__(self) -> None:
+        self._retention = RetentionColumns()
+        self._numbers: dict[object, int] = {}
+        self._block_size = 0
+
+    def read(self, row: Row) -> Request:
+        if row.count("kvcore_trace") != RECORDING_VERSION:
+            fault = f"but this kvcore reads only version {RECORDING_VERSION}; upgrade it"
+            raise row.error("kvcore_trace", fault)
+        size = row.count("block_size", minimum=1)
+        if size > MAX_RECORDED_BLOCK:
+            raise row.error("block_size", f"but it must be at most {MAX_RECORDED_BLOCK}")
+        self._block_size = self._block_size or size
+        if size != self._block_size:
+            raise row.error("block_size", f"but the rows above have {self._block_size}")
+        prompt, answer = row.count("input_length", minimum=1), row.count("output_length")
+        whole, rest = divmod(prompt, size)
+        ids = self._ids(row, "prompt_hashes", whole)
+        if has_answer := row.has("output_hashes"):
+            ids += self._ids(row, "output_hashes", (rest + answer) // size)
+        # A block that is not full has no hash, and is like no other.
+        ids.append(self._numbers.setdefault(object(), len(self._numbers)))
+        blocks = np.array(ids, dtype=np.int32)
+        request = Request(
+            0.0,
+            prompt,
+            answer,
+            blocks[: whole + bool(rest)],
+            span=size,
+            output_tokens=blocks[np.arange(prompt, prompt + answer) // size]
+            if has_answer
+            else None,
+            type=row.label("type"),
+        )
+        return replace(request, retention=self._retention.read(row, request.tokens()))
+
+    def _ids(self, row: Row, column: str, needed: int) -> list[int]:
+        hashes, numbers = row.items(column, "hashes"), self._numbers
+        if len(hashes) != needed:
+            raise TraceError(
+                f"the lengths need {needed} {column} at {self._block_size} tokens a block, but "
+                f"the row has {len(hashes)}",
+                row.line,
+            )
+        for index, item in enumerate(hashes):
+            if not (isinstance(item, str) and (item in numbers or _HASH.fullmatch(item))):
+                cause = (
+                    f"{column}[{index}] is {quoted(item)}, not 16 lower-case hex digits in quotes"
+                )
+                raise TraceError(cause, row.line)
+        return [numbers.setdefault(item, len(numbers)) for item in hashes]
 
 
 class _Hashed(Format):

@@ -1,0 +1,117 @@
+"""Puts the measurements of a run together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from kvcore.engine.fit import has_groups
+from kvcore.engine.simulated import SimulatedMover
+from kvcore.replay.latency import Slo
+from kvcore.replay.measure import cache_sections, time_sections, trace_sections
+from kvcore.replay.measure.figures import VERSION, Measurements, Section
+from kvcore.replay.measure.findings import findings
+from kvcore.replay.measure.replay_watch import ReplayWatch
+from kvcore.replay.measure.reuse import Reuse
+from kvcore.replay.measure.serving_watch import ServingWatch
+from kvcore.replay.request import Request
+from kvcore.replay.sequential import ReplayResult
+from kvcore.replay.simulation import SimulationResult
+
+_LONGEST = 2**26
+
+
+class Survey:
+    """Measures runs of the same requests, which it analyses only once."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+        self._reuses: dict[tuple[int, int, bool], Reuse] = {}
+
+    def of_replay(
+        self, watch: ReplayWatch, result: ReplayResult, setup: Mapping[str, str]
+    ) -> Measurements:
+        samples, reuse = watch.samples, self._reuse(self._requests, result.block_size, False)
+        fitting = [r for r in self._requests if r.prompt_length <= watch.manager.max_tokens]
+        seconds = np.array(list(watch.phases.values()) or [[]]).sum(axis=0)
+        per = "in the manager a request"
+        sections = {
+            "capacity": self._capacity(watch, result, fitting, setup, answers=False),
+            "occupancy": cache_sections.occupancy(samples),
+            "latency": time_sections.NO_LATENCY,
+            "remote_access": cache_sections.remote_access(samples, watch.loads, {}),
+            "metadata": cache_sections.metadata(samples, result.block_size, seconds, per),
+            "synchronization": time_sections.replay_synchronization(watch),
+            "reuse": trace_sections.lifetime(
+                reuse, cache_sections.mean_stay(samples, "measured"), 1
+            ),
+            "prefetch_slack": time_sections.NO_SLACK,
+            "tail": time_sections.replay_tail(watch),
+            "trace": trace_sections.trace(self._requests, reuse),
+        }
+        return Measurements(VERSION, dict(setup), findings(sections, result, True), sections)
+
+    def of_simulation(
+        self,
+        watch: ServingWatch,
+        results: Mapping[float, SimulationResult],
+        setup: Mapping[str, str],
+        *,
+        slo: Slo,
+        rate: float = 1.0,
+        prefix_cache: bool = True,
+    ) -> Measurements:
+        """`results` is by multiple of the arrival rate. The watched one is at 1."""
+        samples, result, mover = watch.samples, results[1], watch.scheduler.mover
+        costs = (
+            mover.links.costs()
+            if isinstance(mover, SimulatedMover) and mover.manager.tiers
+            else None
+        )
+        reuse = self._reuse(self._requests, result.block_size, True)
+        longest = watch.manager.max_tokens + 1
+        fitting = [
+            r for r in self._requests if r.prompt_length + max(r.output_length, 1) <= longest
+        ]
+        hits, seconds = [life.hits for life in watch.lives], np.asarray(watch.step_costs)
+        per, stay = "in scheduler and manager a step", cache_sections.mean_stay(samples, "modelled")
+        sections = {
+            "capacity": self._capacity(watch, result, fitting, setup, answers=True),
+            "occupancy": cache_sections.occupancy(samples),
+            "latency": time_sections.latency(results, slo),
+            "remote_access": cache_sections.remote_access(samples, hits, result.moved_bytes),
+            "metadata": cache_sections.metadata(samples, result.block_size, seconds, per),
+            "synchronization": time_sections.synchronization(watch, result, costs),
+            "reuse": trace_sections.lifetime(reuse, stay, rate),
+            "prefetch_slack": time_sections.prefetch_slack(watch, costs),
+            "tail": time_sections.serving_tail(watch),
+            "trace": trace_sections.trace(self._requests, reuse),
+        }
+        return Measurements(
+            VERSION, dict(setup), findings(sections, result, prefix_cache), sections
+        )
+
+    def _capacity(
+        self,
+        watch: ReplayWatch | ServingWatch,
+        result: ReplayResult | SimulationResult,
+        fitting: Sequence[Request],
+        setup: Mapping[str, str],
+        answers: bool,
+    ) -> Section:
+        whole, served = (
+            self._reuse(x, result.block_size, answers) for x in (self._requests, fitting)
+        )
+        blocks = sum(tier.capacity for tier in watch.manager.stats().tiers.values())
+        policy, grouped = setup.get("eviction", "this run"), has_groups(watch.manager)
+        return trace_sections.capacity(whole, served, blocks, policy, result.hit_rate, grouped)
+
+    def _reuse(self, requests: Sequence[Request], block_size: int, answers: bool) -> Reuse:
+        # A length in a file can be more than memory holds.
+        requests = [r for r in requests if r.prompt_length + r.output_length * answers < _LONGEST]
+        # The requests that fit one pool include those that fit a smaller one.
+        key = (len(requests), block_size, answers)
+        if key not in self._reuses:
+            self._reuses[key] = Reuse(requests, block_size, answers)
+        return self._reuses[key]

@@ -1,0 +1,35 @@
+"""Files that a replay writes when it ends."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from kvcore.errors import ArgumentError
+
+
+def writable(path: str | os.PathLike[str], what: str) -> Path:
+    """Checks the path now, so that a bad one does not waste a replay."""
+    target = Path(os.path.expanduser(path))
+    try:
+        if target.exists():
+            target.open("ab").close()
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise ArgumentError(
+            f"cannot write the {what} to {os.fspath(path)!r} ({error.strerror}); give a file in a "
+            "folder that you can write to"
+        ) from error
+    return target
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Leaves the old file as it was, unless all of the new one is written."""
+    part = path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        part.write_text(text, "utf-8")
+        os.replace(part, path)
+    finally:
+        part.unlink(missing_ok=True)
