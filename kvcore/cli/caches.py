@@ -49,6 +49,7 @@ class Caches:
     ) -> None:
         self._pool_sizes, self._evictions, self._block_size = pool_sizes, evictions, block_size
         self._model, self._disk_path, self._restored = model, disk_path, 0
+        self._index: DiskIndex | None = None
         self._layout = layout = model.layout(block_size)
         if model.mixed is not None and disk_path is not None:
             raise Refusal(
@@ -68,16 +69,19 @@ class Caches:
 
     def sweep(self, trace: Trace, replayed: Sequence[Request]) -> Iterator[Cache]:
         """Each manager starts from the disk tier as it was found. The last one's is saved."""
-        index = None
         for blocks, eviction in product(self._pool_sizes, self._evictions):
-            cache = self._new(blocks, eviction, Clock())
-            manager = cache.manager
-            if self._disk_path is not None:
-                index = index or self._open_index(self._disk_path, trace, manager)
-                self._restored = index.restore(manager)
+            cache = self.start(trace, blocks, eviction)
             yield cache
-        if index is not None:
-            index.save(manager, replayed)
+        if self._index is not None:
+            self._index.save(cache.manager, replayed)
+
+    def start(self, trace: Trace, blocks: int, eviction: EvictionOption) -> Cache:
+        """One manager, with the disk tier as it was found."""
+        cache = self._new(blocks, eviction, Clock())
+        if self._disk_path is not None:
+            self._index = self._index or self._open_index(self._disk_path, trace, cache.manager)
+            self._restored = self._index.restore(cache.manager)
+        return cache
 
     def fleets(self, workers: int, *, events: bool) -> Iterator[list[Cache]]:
         """The same sweep with that many managers at a time, on one clock."""

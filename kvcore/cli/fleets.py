@@ -69,7 +69,7 @@ def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--workers",
             metavar="N[,N...]",
-            callback=_listed(click.IntRange(1, _MAX_WORKERS)),
+            callback=listed(click.IntRange(1, _MAX_WORKERS)),
             help="Replay through a fleet of N workers, each with --blocks and the tiers.",
         ),
         click.option(
@@ -77,7 +77,7 @@ def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
             metavar="R[,R...]",
             default=ROUTINGS[0],
             show_default=True,
-            callback=_listed(click.Choice(ROUTINGS)),
+            callback=listed(click.Choice(ROUTINGS)),
             help=f"How a fleet's requests are dealt out: {', '.join(ROUTINGS)}.",
         ),
         click.option(
@@ -102,7 +102,7 @@ def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _listed(kind: Any) -> Callable[[click.Context, click.Parameter, str | None], list[Any]]:
+def listed(kind: Any) -> Callable[[click.Context, click.Parameter, str | None], list[Any]]:
     def parse(context: click.Context, parameter: click.Parameter, value: str | None) -> list[Any]:
         items = [] if value is None else value.split(",")
         return list(dict.fromkeys(kind.convert(x.strip(), parameter, context) for x in items))

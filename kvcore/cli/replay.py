@@ -13,6 +13,7 @@ from kvcore.cli.caches import Caches
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.exits import Refusal
 from kvcore.cli.fleets import Fleets, fleet_options, sweep_fleets
+from kvcore.cli.reports import Report, report_options
 from kvcore.cli.stacks import chosen_eviction, stack_options
 from kvcore.cli.sweeps import Simulation, sweep_replay, sweep_simulation
 from kvcore.cli.tiers import TierOption, check_tiers, tier_options
@@ -26,6 +27,7 @@ from kvcore.engine.simulated import (
 )
 from kvcore.replay import WORKLOADS, Slo, Trace, read_trace
 from kvcore.replay.curves import CurvePlot
+from kvcore.replay.traces.columns import RECORDED
 
 _MAX_SIZE = 2**31 - 1
 _DEFAULT_MODEL = "llama-3.1-8b"
@@ -98,6 +100,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> 
     metavar="FILE",
     help="Draw hit rate against capacity, a line for each policy, as .png, .svg or .pdf.",
 )
+@report_options
 @fleet_options
 @tier_options
 @click.option(
@@ -200,11 +203,15 @@ def replay_command(
     Either form takes --tier. No KV is stored: --disk-path keeps only a list of what is cached, so
     that the next replay starts warm.
 
-    TRACE is a Mooncake, Qwen-Bailian, Azure, BurstGPT or kvcore trace, plain or gzipped, or - for
-    standard input. Without it or --workload, the generated chat workload is replayed.
+    TRACE is a Mooncake, Qwen-Bailian, Azure, BurstGPT, kvcore or recorded trace, plain or
+    gzipped, or - for standard input. Without it or --workload, the generated chat workload is
+    replayed.
     """
     fleets = Fleets(**{field.name: simulation.pop(field.name) for field in fields(Fleets)})
     fleets.check(click.get_current_context())
+    report = Report(**{f.name: simulation.pop(f.name) for f in fields(Report) if f.init})
+    report.prepare(click.get_current_context())
+    measured = report if report.wanted else None
     check_tiers(tiers, disk_path, needs_path=False)
     if tiers and not simulation["prefix_cache"]:
         raise Refusal("--no-prefix-cache would leave the tiers empty; drop it or --tier")
@@ -222,11 +229,11 @@ def replay_command(
             note = "without --hardware, every layer is counted as full attention"
             click.echo(f"Note: the model: {note}", err=True)
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path)
-        trace = _read(path, workload)
+        trace = _read(path, workload, block_size)
         if fleets.workers:
             sweep_fleets(trace, limit, caches, as_json, fleets)
             return
-        results = sweep_replay(trace, limit, caches, as_json)
+        results = sweep_replay(trace, limit, caches, as_json, measured)
     else:
         _refuse_foresight(eviction)
         options = Simulation(**simulation)
@@ -235,8 +242,9 @@ def replay_command(
         eviction = chosen_eviction(eviction, roofline)
         pool_sizes = pool_sizes or [roofline.pool_blocks(block_size)]
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path, roofline)
-        trace = _read(path, workload)
-        results = sweep_simulation(trace, limit, caches, as_json, options, roofline)
+        trace = _read(path, workload, block_size)
+        results = sweep_simulation(trace, limit, caches, as_json, options, roofline, measured)
+    report.save()
     if plot is not None:
         plot.save(trace, results)
 
@@ -272,8 +280,13 @@ def _model(name: str) -> ModelShape:
     return model
 
 
-def _read(path: str | None, workload: str | None) -> Trace:
+def _read(path: str | None, workload: str | None, block_size: int) -> Trace:
     trace = WORKLOADS[workload or "chat"]() if path is None else read_trace(path)
-    for note in trace.notes:
+    notes, span = list(trace.notes), trace.requests[0].span
+    if trace.format == RECORDED and block_size % span:
+        notes.append(
+            f"recorded in blocks of {span} tokens; for the same hits, give --block-size {span}"
+        )
+    for note in notes:
         click.echo(f"Note: {trace.name}: {note}", err=True)
     return trace

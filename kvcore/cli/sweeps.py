@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -10,10 +11,14 @@ import click
 
 from kvcore.cli.caches import Cache, Caches
 from kvcore.cli.progress import progress_bar, tracked
+from kvcore.cli.reports import Report
 from kvcore.engine import Scheduler
 from kvcore.engine.simulated import Roofline, SimulatedMover, StackedDevice
 from kvcore.policy import HotCold
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, foretell, replay, simulate
+from kvcore.replay.measure.replay_watch import ReplayWatch
+from kvcore.replay.measure.serving_watch import ServingWatch
+from kvcore.replay.measure.survey import Survey
 from kvcore.replay.report import Results, format_report, format_simulation_report
 
 
@@ -35,16 +40,25 @@ class Simulation:
     without: tuple[str, ...] = ()
 
 
-def sweep_replay(trace: Trace, limit: int | None, caches: Caches, as_json: bool) -> Results:
+def sweep_replay(
+    trace: Trace, limit: int | None, caches: Caches, as_json: bool, report: Report | None = None
+) -> Results:
     requests = trace.requests[:limit]
     results: dict[str, list[ReplayResult]] = {}
+    survey = Survey(requests)
     for cache in caches.sweep(trace, requests):
+        watch = ReplayWatch(cache.manager, requests) if report else None
         with progress_bar(str(cache), len(requests)) as progress:
             given = foretell(requests, cache.manager) if cache.eviction.foresees else requests
-            result = replay(tracked(given, progress), cache.manager, cache.clock)
+            result = replay(tracked(given, progress), cache.manager, cache.clock, watch)
         results.setdefault(cache.eviction.name, []).append(result)
+        fields = {**_fields(trace, cache, result), **caches.settings()}
+        if report and watch:
+            fields |= report.add(
+                survey.of_replay(watch, result, _setup(trace, limit, cache, caches))
+            )
         if as_json:
-            click.echo(json.dumps({**_fields(trace, cache, result), **caches.settings()}))
+            click.echo(json.dumps(fields))
     if not as_json:
         click.echo(format_report(trace, caches.lines(), results))
     return results
@@ -57,26 +71,54 @@ def sweep_simulation(
     as_json: bool,
     options: Simulation,
     roofline: Roofline,
+    report: Report | None = None,
 ) -> Results:
     slo = Slo(options.slo_ttft_s, options.slo_tpot_s)
     settings = {**asdict(options), "devices": roofline.device.devices, "times": "modelled"}
     requests = trace.requests[:limit]
     results: dict[str, list[SimulationResult]] = {}
-    for cache in caches.sweep(trace, requests):
-        scheduler = _scheduler(cache, options, roofline)
-        with progress_bar(str(cache), len(requests)) as progress:
-            result = simulate(
+    survey = Survey(requests)
+
+    def run(
+        cache: Cache, scheduler: Scheduler, load: float, watch: ServingWatch | None
+    ) -> SimulationResult:
+        title = str(cache) if load == 1 else f"{cache}, load x{load:g}"
+        with progress_bar(title, len(requests)) as progress:
+            return simulate(
                 requests,
                 scheduler,
                 roofline,
-                rate=options.rate,
+                rate=options.rate * load,
                 slo=slo,
                 clock=cache.clock,
                 progress=progress,
+                watch=watch,
             )
+
+    for cache in caches.sweep(trace, requests):
+        scheduler = _scheduler(cache, options, roofline)
+        watch = ServingWatch(scheduler) if report else None
+        result = run(cache, scheduler, 1, watch)
         results.setdefault(cache.eviction.name, []).append(result)
+        fields = {**_fields(trace, cache, result), **caches.settings(), **settings}
+        if report and watch:
+            by_load = {1.0: result}
+            for load in (load for load in report.loads if load != 1):
+                other = caches.start(trace, cache.manager.num_blocks, cache.eviction)
+                by_load[load] = run(other, _scheduler(other, options, roofline), load, None)
+            named = _setup(trace, limit, cache, caches) | _simulated_setup(options, roofline)
+            fields |= report.add(
+                survey.of_simulation(
+                    watch,
+                    by_load,
+                    named,
+                    slo=slo,
+                    rate=options.rate,
+                    prefix_cache=options.prefix_cache,
+                    fixed_tiers=isinstance(roofline.device, StackedDevice),
+                )
+            )
         if as_json:
-            fields = {**_fields(trace, cache, result), **caches.settings(), **settings}
             click.echo(json.dumps(fields))
     if not as_json:
         setup = (
@@ -94,6 +136,39 @@ def _stack_lines(roofline: Roofline) -> list[str]:
         return []
     policies = ", ".join(device.policies) or "none"
     return [f"compute stacks: {device.compute_stacks}; policies: {policies}; energy is modelled"]
+
+
+def _setup(trace: Trace, limit: int | None, cache: Cache, caches: Caches) -> dict[str, str]:
+    """What tells a run from others. A report gets passed on, so it names no folder."""
+    manager = cache.manager
+    tiers = [
+        f"{name} {tier['blocks']:,}" + f" in {tier['codec']}" * (tier["codec"] != "none")
+        for name, tier in caches.settings().get("tiers", {}).items()
+    ]
+    return {
+        "trace": os.path.basename(trace.name),
+        "requests": f"{len(trace.requests[:limit]):,} requests",
+        "pool": f"{manager.capacity:,} blocks",
+        "block_size": f"{manager.block_size:,} tokens a block",
+        "eviction": os.path.basename(cache.eviction.name),
+        "tiers": ", ".join(tiers) or "no tiers",
+    }
+
+
+def _simulated_setup(options: Simulation, roofline: Roofline) -> dict[str, str]:
+    setup = {
+        "model": os.path.basename(roofline.model.name),
+        "hardware": str(roofline.device),
+        "rate": f"arrival rate x{options.rate:g}",
+        "preemption": f"{options.preemption} preemption of the {options.victims}",
+        "token_budget": f"{options.token_budget:,} tokens a step",
+        "max_running": f"at most {options.max_running:,} running",
+    }
+    if not options.prefix_cache:
+        setup["prefix_cache"] = "no prefix cache"
+    if options.without:
+        setup["without"] = f"without {', '.join(options.without)}"
+    return setup
 
 
 def _fields(

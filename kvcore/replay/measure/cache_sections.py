@@ -54,14 +54,21 @@ def mean_stay(samples: Samples, basis: Basis) -> Figure:
 
 
 def remote_access(
-    samples: Samples, hits: Sequence[Mapping[str, int]], moved_bytes: Mapping[str, int]
+    samples: Samples,
+    hits: Sequence[Mapping[str, int]],
+    moved_bytes: Mapping[str, int],
+    attended_bytes: Mapping[str, int],
 ) -> Section:
     """`hits` has each request's hit tokens by tier."""
     _, stats = samples.all()
     before, after = stats[0].tiers, stats[-1].tiers
-    if len(after) == 1:
+    figures = {
+        f"attended_{place}_bytes": modelled(f"KV that attention read, {place}", size, "bytes")
+        for place, size in attended_bytes.items()
+    }
+    if len(after) == 1 and not figures:
         return Section(missing="Every hit was on the device. Add a tier, as in --tier host=64GiB.")
-    total, figures, lines = sum(sum(each.values()) for each in hits), {}, []
+    total, lines = sum(sum(each.values()) for each in hits), []
     for name in list(after)[1:]:
         loads = [tokens for each in hits if (tokens := each.get(name, 0))]
         read = after[name].read_blocks - before[name].read_blocks

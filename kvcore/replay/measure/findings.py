@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from kvcore.replay.measure import serving_watch as causes
 from kvcore.replay.measure.figures import Finding, Section, written
@@ -14,7 +15,7 @@ from kvcore.replay.simulation import SimulationResult
 _NOTABLE = 0.02
 _SELDOM_READ = 0.05
 _MORE_MEMORY = "Raise --blocks, add --devices, or lower the load."
-_MORE_COMPUTE = "Add --devices or faster --hardware, or lower the load."
+_FIXED_TIERS = "Add --devices, or try other --hardware: its layers set the sizes of the tiers."
 _BY_CAUSE = {
     causes.MEMORY: ("memory", "Device memory limits latency", _MORE_MEMORY),
     causes.PREEMPTED: ("preemption", "Preemption limits latency", _MORE_MEMORY),
@@ -22,7 +23,7 @@ _BY_CAUSE = {
     causes.BUDGET: (
         "prefill",
         "Prefill throughput limits latency",
-        f"Compute less by hitting more, or raise --token-budget. Otherwise: {_MORE_COMPUTE.lower()}",
+        "Raise the hit rate or --token-budget, add --devices, or lower the load.",
     ),
     causes.PREFILL: (
         "prompt",
@@ -55,7 +56,10 @@ class _Figures:
 
 
 def findings(
-    sections: Mapping[str, Section], result: ReplayResult | SimulationResult, prefix_cache: bool
+    sections: Mapping[str, Section],
+    result: ReplayResult | SimulationResult,
+    prefix_cache: bool = True,
+    fixed_tiers: bool = False,
 ) -> list[Finding]:
     """Faults first, then what is in order. There is always at least one."""
     figure = _Figures(sections)
@@ -70,7 +74,14 @@ def findings(
     if result.prompt_tokens:
         hits = _hits(figure, result, prefix_cache)
         (fine if hits.code in ("sharing", "no_reuse") else found).append(hits)
-    return [*found, *_tiers(figure, result), *fine]
+    found += _tiers(figure, result)
+    if fixed_tiers:
+        found = [
+            replace(each, change=_FIXED_TIERS) if "--tier" in each.change else each
+            for each in found
+            if each.code != "idle_tier"
+        ]
+    return found + fine
 
 
 def _faults(result: ReplayResult | SimulationResult) -> Iterator[Finding]:
@@ -117,9 +128,10 @@ def _met_slo(figure: _Figures, result: SimulationResult) -> Finding:
         )
     else:
         change = f"Nothing, up to {written(load, 'times')} this load. Try higher --loads."
+    cause = figure.sections["tail"].charts["ttft"].categories[0]
     evidence = (
-        f"{result.slo_attainment:.1%} of requests are within it, and the P99 of the first token "
-        f"is {written(result.ttft_p99_s, 'seconds')}."
+        f"{result.slo_attainment:.1%} of requests are within it. The P99 of the first token is "
+        f'{written(result.ttft_p99_s, "seconds")}, and its largest part is "{cause}".'
     )
     return Finding("slo_met", "This set-up meets the SLO", evidence, change)
 

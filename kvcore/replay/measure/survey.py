@@ -40,7 +40,7 @@ class Survey:
             "capacity": self._capacity(watch, result, fitting, setup, answers=False),
             "occupancy": cache_sections.occupancy(samples),
             "latency": time_sections.NO_LATENCY,
-            "remote_access": cache_sections.remote_access(samples, watch.loads, {}),
+            "remote_access": cache_sections.remote_access(samples, watch.loads, {}, {}),
             "metadata": cache_sections.metadata(samples, result.block_size, seconds, per),
             "synchronization": time_sections.replay_synchronization(watch),
             "reuse": trace_sections.lifetime(
@@ -50,7 +50,7 @@ class Survey:
             "tail": time_sections.replay_tail(watch),
             "trace": trace_sections.trace(self._requests, reuse),
         }
-        return Measurements(VERSION, dict(setup), findings(sections, result, True), sections)
+        return Measurements(VERSION, dict(setup), findings(sections, result), sections)
 
     def of_simulation(
         self,
@@ -61,8 +61,12 @@ class Survey:
         slo: Slo,
         rate: float = 1.0,
         prefix_cache: bool = True,
+        fixed_tiers: bool = False,
     ) -> Measurements:
-        """`results` is by multiple of the arrival rate. The watched one is at 1."""
+        """`results` is by multiple of the arrival rate. The watched one is at 1.
+
+        `fixed_tiers` are part of the hardware, so no finding suggests others.
+        """
         samples, result, mover = watch.samples, results[1], watch.scheduler.mover
         costs = (
             mover.links.costs()
@@ -80,7 +84,9 @@ class Survey:
             "capacity": self._capacity(watch, result, fitting, setup, answers=True),
             "occupancy": cache_sections.occupancy(samples),
             "latency": time_sections.latency(results, slo),
-            "remote_access": cache_sections.remote_access(samples, hits, result.moved_bytes),
+            "remote_access": cache_sections.remote_access(
+                samples, hits, result.moved_bytes, result.attended_bytes
+            ),
             "metadata": cache_sections.metadata(samples, result.block_size, seconds, per),
             "synchronization": time_sections.synchronization(watch, result, costs),
             "reuse": trace_sections.lifetime(reuse, stay, rate),
@@ -89,7 +95,7 @@ class Survey:
             "trace": trace_sections.trace(self._requests, reuse),
         }
         return Measurements(
-            VERSION, dict(setup), findings(sections, result, prefix_cache), sections
+            VERSION, dict(setup), findings(sections, result, prefix_cache, fixed_tiers), sections
         )
 
     def _capacity(

@@ -13,8 +13,8 @@ from kvcore.replay.page.comparison import overlays, run_names, shared_setup
 from kvcore.replay.page.markup import Markup, tag
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_OPTION = re.compile(r"(--[a-z][a-z-]*)")
-_MOST_BESIDE_A_CHART = 3
+# An option, with the next word if that looks like its value.
+_OPTION = re.compile(r"(--[a-z][a-z-]*(?: (?=\S*[=\d]|\S*,\S)[\w=:,.-]*\w)?)")
 _SECTIONS = {
     "capacity": (
         "Hit rate against capacity",
@@ -141,5 +141,4 @@ def _table(sections: Sequence[Section], names: Sequence[str]) -> list[Markup]:
     ]
     if len(names) > 1:
         lines.insert(0, tag("tr", tag("td"), (tag("th", name, scope="col") for name in names)))
-    style = "figures wide" if len(names) > _MOST_BESIDE_A_CHART else "figures"
-    return [tag("div", tag("table", lines), class_=style)]
+    return [tag("div", tag("table", lines), class_="figures")]
