@@ -179,7 +179,7 @@ def plan_command(
     if hit_rate or slo:
         target = Target(hit_rate, slo, Slo(slo_ttft, slo_tpot), rate)
         planner = TierPlanner(roofline, block_size, max_running, eviction, limits, prices, target)
-        search = planner.plan(_read(path, workload), limit)
+        search = planner.plan(_read(path, workload, block_size), limit)
     plan = {
         "model": shape.name,
         "hardware": device.name,
