@@ -177,3 +177,8 @@ def test_a_failed_write_leaves_the_old_report(tmp_path, monkeypatch):
     monkeypatch.setattr(reports, "render_page", lambda runs: "new \ud800")
     assert invoke("--blocks 30 --report out.html").exit_code != 0
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_hardware_with_its_own_layers_is_never_told_to_add_a_tier():
+    result = run("--model llama-3.1-8b --hardware attacc --blocks 64 --measure --loads 1")
+    assert "--tier" not in json.dumps(result["measurements"])

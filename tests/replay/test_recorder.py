@@ -1,3 +1,5 @@
+import errno
+import io
 import json
 import re
 from dataclasses import replace
@@ -124,3 +126,18 @@ def test_misuse_raises(tmp_path):
         recorder.record(0, [1], 1)
     with pytest.raises(kvcore.ArgumentError, match="give a new file"):
         Recorder(tmp_path / "trace")
+
+
+def test_a_full_disk_leaves_whole_lines(tmp_path):
+    class Filling(io.FileIO):
+        def write(self, data):
+            super().write(data[:10])
+            raise OSError(errno.ENOSPC, "full")
+
+    with Recorder(tmp_path / "trace") as recorder:
+        recorder.record(0, [1], 1)
+        recorder._file.close()
+        recorder._file = Filling(tmp_path / "trace", "ab")
+        with pytest.raises(OSError, match="full"):
+            recorder.record(1, [1], 1)
+    assert len(read_trace(tmp_path / "trace").requests) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from kvcore.replay.sequential import ReplayResult
 from kvcore.replay.simulation import SimulationResult
 
 _LONGEST = 2**26
+_NO_LAYER = "This hardware has no lower layer. One that has is --hardware tokenstack."
 
 
 class Survey:
@@ -94,6 +96,9 @@ class Survey:
             "tail": time_sections.serving_tail(watch),
             "trace": trace_sections.trace(self._requests, reuse),
         }
+        for name, section in sections.items():
+            if fixed_tiers and "--tier" in (section.missing or ""):
+                sections[name] = replace(section, missing=_NO_LAYER)
         return Measurements(
             VERSION, dict(setup), findings(sections, result, prefix_cache, fixed_tiers), sections
         )

@@ -29,11 +29,12 @@ def run_names(runs: Sequence[Measurements]) -> list[str]:
 def overlays(runs: Sequence[Measurements], section: str) -> list[Chart]:
     """The charts that the runs share. A sweep of pool sizes becomes one series of points."""
     names, sweeps = run_names(runs), labels(runs, without=("pool", "eviction"))
-    found: dict[str, list[tuple[int, Chart]]] = {}
+    found: dict[tuple[str, str], list[tuple[int, Chart]]] = {}
     for number, run in enumerate(runs):
         for key, chart in run.sections[section].charts.items() if section in run.sections else ():
             if chart.overlay and not chart.categories:
-                found.setdefault(key, []).append((number, chart))
+                # Runs with other block sizes count capacity in other units.
+                found.setdefault((key, chart.x_label), []).append((number, chart))
     return [_merged(charts, names, sweeps) for charts in found.values()]
 
 
