@@ -94,7 +94,7 @@ def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
             metavar="N",
             default=Replication.max_replicas,
             show_default=True,
-            help="The most workers that the router spreads a hot prefix to. 0 leaves it to load.",
+            help="The most workers that demand alone spreads a hot prefix to. 0 makes no copies.",
         ),
     ]
     for option in reversed(options):
