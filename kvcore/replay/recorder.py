@@ -19,6 +19,7 @@ import kvcore
 from kvcore.engine.job import check_whole
 from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
 from kvcore.replay.traces.formats import MAX_RECORDED_BLOCK, RECORDING_VERSION
+from kvcore.replay.traces.timeline import MAX_SECONDS
 
 _Tokens = Sequence[int] | NDArray[Any]
 _Label = str | bytes | int
@@ -72,8 +73,11 @@ class Recorder:
         """
         if not isinstance(arrival, Real):
             raise ArgumentTypeError(f"arrival is {arrival!r} but must be a number of seconds")
-        if not 0 <= float(arrival) < math.inf:
-            raise ArgumentError(f"arrival is {arrival} but must be finite and at least 0")
+        if arrival < 0 or not arrival < MAX_SECONDS:
+            raise ArgumentError(
+                f"arrival is {arrival} but must be from 0 to {MAX_SECONDS:.0e}; give seconds, not "
+                "milliseconds or nanoseconds"
+            )
         media = list(media)
         self._judge.lookup(
             prompt, salt=salt, adapter=adapter, media=media, retention=retention, kind=kind

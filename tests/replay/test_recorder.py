@@ -117,6 +117,17 @@ def test_a_bad_request_writes_nothing(arguments, tmp_path):
     assert (tmp_path / "trace").read_bytes() == b""
 
 
+@pytest.mark.parametrize(
+    "arrival", [1.8e12, 1_800_000_000 * 10**9, 10**400], ids=["ms", "ns", "huge"]
+)
+def test_a_time_that_the_reader_would_refuse_is_not_recorded(arrival, tmp_path):
+    with Recorder(tmp_path / "trace") as recorder:
+        recorder.record(1.8e9, [1], 1)
+        with pytest.raises(kvcore.ArgumentError, match="give seconds"):
+            recorder.record(arrival, [1], 1)
+    assert len(read_trace(tmp_path / "trace").requests) == 1
+
+
 def test_misuse_raises(tmp_path):
     with pytest.raises(kvcore.ArgumentError, match="16 to 64 bytes"):
         Recorder(tmp_path / "trace", key=b"short")

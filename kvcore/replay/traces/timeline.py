@@ -17,7 +17,7 @@ _LOOKS_LIKE_DATE = re.compile(
 )
 _NUMBER = re.compile(r"\d+(\.\d*)?([eE][+-]?\d+)?")
 # Unix time passes this in the year 5138, so a larger number is in a smaller unit.
-_MAX_SECONDS = 10**11
+MAX_SECONDS = 10**11
 _UNIX_SECONDS = (10**9, 10**10)
 
 
@@ -113,7 +113,7 @@ def _checked_unit(unit: int | None, largest: Decimal, row: Row) -> int:
             "which could count seconds or a spreadsheet's days; write it like "
             "2024-01-31 18:15:46.68",
         )
-    if largest * unit >= _MAX_SECONDS * NANOSECONDS:
+    if largest * unit >= MAX_SECONDS * NANOSECONDS:
         name = "seconds" if unit == SECONDS else "milliseconds"
         raise row.error("timestamp", f"which is too large to be in {name}; convert it to {name}")
     return unit
