@@ -13,7 +13,7 @@ from kvcore.cli.caches import Cache, Caches
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cli.reports import Report
 from kvcore.engine import Scheduler
-from kvcore.engine.simulated import Roofline, SimulatedMover, StackedDevice
+from kvcore.engine.simulated import ProfileError, Roofline, SimulatedMover, StackedDevice
 from kvcore.policy import HotCold
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, foretell, replay, simulate
 from kvcore.replay.measure.replay_watch import ReplayWatch
@@ -116,6 +116,7 @@ def sweep_simulation(
                     rate=options.rate,
                     prefix_cache=options.prefix_cache,
                     fixed_tiers=isinstance(roofline.device, StackedDevice),
+                    spare_blocks=_spare_blocks(cache, roofline),
                 )
             )
         if as_json:
@@ -128,6 +129,13 @@ def sweep_simulation(
         lines = [setup, *_stack_lines(roofline), *caches.lines()]
         click.echo(format_simulation_report(trace, lines, slo, results))
     return results
+
+
+def _spare_blocks(cache: Cache, roofline: Roofline) -> int:
+    try:
+        return roofline.pool_blocks(cache.manager.block_size) - cache.manager.num_blocks
+    except ProfileError:  # --blocks gave the model a pool that the hardware has no room for
+        return 0
 
 
 def _stack_lines(roofline: Roofline) -> list[str]:
@@ -163,6 +171,7 @@ def _simulated_setup(options: Simulation, roofline: Roofline) -> dict[str, str]:
         "preemption": f"{options.preemption} preemption of the {options.victims}",
         "token_budget": f"{options.token_budget:,} tokens a step",
         "max_running": f"at most {options.max_running:,} running",
+        "slo": f"SLO {options.slo_ttft_s:g} s, then {options.slo_tpot_s * 1e3:g} ms a token",
     }
     if not options.prefix_cache:
         setup["prefix_cache"] = "no prefix cache"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def writable(path: str | os.PathLike[str], what: str) -> Path:
     try:
         if target.exists():
             target.open("ab").close()
-        tempfile.TemporaryFile(dir=target.parent).close()
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(target))).close()
     except OSError as error:
         raise ArgumentError(
             f"cannot write the {what} to {os.fspath(path)!r} ({error.strerror}); give a file in a "
@@ -26,9 +27,16 @@ def writable(path: str | os.PathLike[str], what: str) -> Path:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Leaves the old file as it was, unless all of the new one is written."""
+    """Leaves the old file as it was, unless all of the new one is written.
+
+    A link is followed, and an old file's permissions stay.
+    """
+    path = Path(os.path.realpath(path))
     part = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
+        part.touch()
+        if path.exists():
+            shutil.copymode(path, part)
         part.write_text(text, "utf-8")
         os.replace(part, path)
     finally:

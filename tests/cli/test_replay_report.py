@@ -182,3 +182,36 @@ def test_a_failed_write_leaves_the_old_report(tmp_path, monkeypatch):
 def test_hardware_with_its_own_layers_is_never_told_to_add_a_tier():
     result = run("--model llama-3.1-8b --hardware attacc --blocks 64 --measure --loads 1")
     assert "--tier" not in json.dumps(result["measurements"])
+
+
+@pytest.mark.parametrize("slo", ["50ms", "1ms"])
+def test_a_finding_about_time_says_that_it_is_modelled(slo):
+    first = run(f"{LLAMA} --slo-tpot {slo} --measure --loads 1")["measurements"]["findings"][0]
+    assert "modelled" in first["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "code", "fits"),
+    [("", "memory", False), ("--blocks 12", "memory", True), ("--blocks 12", "capacity", False)],
+)
+def test_no_advice_is_for_more_blocks_than_the_hardware_holds(pool, code, fits, tmp_path):
+    # Beside the weights, this holds about 30 blocks.
+    (tmp_path / "h.toml").write_text("memory_gib = 16.69\nbandwidth_gb_per_s = 3e3\ntflops = 500")
+    options = f"--model llama-3.1-8b --hardware h.toml {pool} --slo-ttft 50ms --measure --loads 1"
+    found = {each["code"]: each["change"] for each in run(options)["measurements"]["findings"]}
+    assert ("--blocks" in found[code]) == fits
+
+
+def test_runs_with_other_slos_are_named_by_them(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(run(f"{LLAMA} --loads 1 --slo-ttft 1s --measure")))
+    assert invoke(f"{LLAMA} --loads 1 --report out.html --compare a.json").exit_code == 0
+    assert ">SLO 1 s, then 50 ms a token</label>" in (tmp_path / "out.html").read_text("utf-8")
+
+
+def test_a_new_report_keeps_the_old_one_s_link_and_permissions(tmp_path):
+    private = tmp_path / "private.html"
+    private.touch(0o600)
+    (tmp_path / "out.html").symlink_to(private)
+    assert invoke("--blocks 30 --report out.html").exit_code == 0
+    assert (tmp_path / "out.html").is_symlink() and private.stat().st_size
+    assert private.stat().st_mode & 0o777 == 0o600

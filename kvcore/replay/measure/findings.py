@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -16,6 +17,17 @@ _NOTABLE = 0.02
 _SELDOM_READ = 0.05
 _MORE_MEMORY = "Raise --blocks, add --devices, or lower the load."
 _FIXED_TIERS = "Add --devices, or try other --hardware: its layers set the sizes of the tiers."
+_SMALLER_TRANSFERS = "Move fewer bytes with a codec, as in --tier host=64GiB:int8"
+_EVICTED = (
+    "Running requests, copies in several tiers or the policy cost the difference. Add room "
+    "with {}, or compare policies with --eviction lru,adaptive."
+)
+_IF_POOL_IS_LARGEST = {
+    "too_big": "The pool takes all the memory there is. Add --devices, or try other --hardware.",
+    **dict.fromkeys(("memory", "preemption"), "Add --devices, or lower the load."),
+    **dict.fromkeys(("transfers", "stalls"), f"{_SMALLER_TRANSFERS}."),
+    "eviction": _EVICTED.format("--tier"),
+}
 _BY_CAUSE = {
     causes.MEMORY: ("memory", "Device memory limits latency", _MORE_MEMORY),
     causes.PREEMPTED: ("preemption", "Preemption limits latency", _MORE_MEMORY),
@@ -40,7 +52,7 @@ _BY_CAUSE = {
     causes.TRANSFERS: (
         "transfers",
         "Transfers limit latency",
-        "Move fewer bytes with a codec, as in --tier host=64GiB:int8, or raise --blocks.",
+        f"{_SMALLER_TRANSFERS}, or raise --blocks.",
     ),
 }
 
@@ -60,6 +72,7 @@ def findings(
     result: ReplayResult | SimulationResult,
     prefix_cache: bool = True,
     fixed_tiers: bool = False,
+    spare_blocks: float = math.inf,
 ) -> list[Finding]:
     """Faults first, then what is in order. There is always at least one."""
     figure = _Figures(sections)
@@ -72,9 +85,11 @@ def findings(
         elif not result.too_big:
             fine.append(_met_slo(figure, result))
     if result.prompt_tokens:
-        hits = _hits(figure, result, prefix_cache)
+        hits = _hits(figure, result, prefix_cache, spare_blocks)
         (fine if hits.code in ("sharing", "no_reuse") else found).append(hits)
     found += _tiers(figure, result)
+    if spare_blocks <= 0:
+        found = [replace(x, change=_IF_POOL_IS_LARGEST.get(x.code, x.change)) for x in found]
     if fixed_tiers:
         found = [
             replace(each, change=_FIXED_TIERS) if "--tier" in each.change else each
@@ -111,7 +126,7 @@ def _missed_slo(figure: _Figures, result: SimulationResult) -> Finding:
     if load := figure("latency", "highest_load"):
         change += f" The SLO holds at {written(load, 'times')} this load."
     evidence = (
-        f"{result.slo_attainment:.1%} of requests meet the SLO. The slowest 1% take "
+        f"As modelled, {result.slo_attainment:.1%} of requests meet the SLO. The slowest 1% take "
         f"{written(sum(slowest), 'seconds')} {'to their first token' if first else 'a token'}, and "
         f'the largest part of that, {slowest[0] / sum(slowest):.0%}, is "{cause}".'
     )
@@ -130,13 +145,18 @@ def _met_slo(figure: _Figures, result: SimulationResult) -> Finding:
         change = f"Nothing, up to {written(load, 'times')} this load. Try higher --loads."
     cause = figure.sections["tail"].charts["ttft"].categories[0]
     evidence = (
-        f"{result.slo_attainment:.1%} of requests are within it. The P99 of the first token is "
-        f'{written(result.ttft_p99_s, "seconds")}, and its largest part is "{cause}".'
+        f"As modelled, {result.slo_attainment:.1%} of requests are within it. The P99 of the first "
+        f'token is {written(result.ttft_p99_s, "seconds")}, and its largest part is "{cause}".'
     )
     return Finding("slo_met", "This set-up meets the SLO", evidence, change)
 
 
-def _hits(figure: _Figures, result: ReplayResult | SimulationResult, prefix_cache: bool) -> Finding:
+def _hits(
+    figure: _Figures,
+    result: ReplayResult | SimulationResult,
+    prefix_cache: bool,
+    spare_blocks: float,
+) -> Finding:
     ceiling, rate = figure("capacity", "ceiling"), result.hit_rate
     have, need = int(figure("capacity", "blocks")), int(figure("capacity", "blocks_needed"))
     evidence = f"{rate:.1%} of prompt tokens hit, and {ceiling:.1%} would if nothing were evicted."
@@ -158,26 +178,25 @@ def _hits(figure: _Figures, result: ReplayResult | SimulationResult, prefix_cach
             change += f" For hits alone, {need:,} blocks would do."
         return Finding("sharing", "What prompts share limits the hit rate", evidence, change)
     if need > have:
-        lower = have > result.blocks
-        change = (
-            f"Grow the largest --tier to about {need:,} blocks, or give it a codec."
-            if lower
-            else f"Raise --blocks to {need:,}, or add --tier host={need}."
-        )
+        if have > result.blocks:
+            change = f"Grow the largest --tier to about {need:,} blocks, or give it a codec."
+        elif need - have > spare_blocks:
+            change = f"The hardware has no room for that many. Add --tier host={need}."
+        else:
+            change = f"Raise --blocks to {need:,}, or add --tier host={need}."
         change += " At this size, compare policies with --eviction lru,adaptive."
         return Finding("capacity", "Cache capacity limits the hit rate", evidence, change)
     return Finding(
         "eviction",
         "Blocks are evicted before they are reused",
         evidence,
-        "Running requests, copies in several tiers or the policy cost the difference. Add room "
-        "with --blocks or --tier, or compare policies with --eviction lru,adaptive.",
+        _EVICTED.format("--blocks or --tier"),
     )
 
 
 def _tiers(figure: _Figures, result: ReplayResult | SimulationResult) -> Iterator[Finding]:
     if (share := figure("synchronization", "wait_share")) > _NOTABLE:
-        evidence = f"They waited for {share:.1%} of the run."
+        evidence = f"As modelled, they waited for {share:.1%} of the run."
         yield Finding(
             "stalls", "Steps wait for transfers", evidence, _BY_CAUSE[causes.TRANSFERS][2]
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -64,10 +65,12 @@ class Survey:
         rate: float = 1.0,
         prefix_cache: bool = True,
         fixed_tiers: bool = False,
+        spare_blocks: float = math.inf,
     ) -> Measurements:
         """`results` is by multiple of the arrival rate. The watched one is at 1.
 
-        `fixed_tiers` are part of the hardware, so no finding suggests others.
+        `fixed_tiers` are part of the hardware, so no finding suggests others. Nor does one suggest
+        a pool that is larger by more than the `spare_blocks` that the hardware has room for.
         """
         samples, result, mover = watch.samples, results[1], watch.scheduler.mover
         costs = (
@@ -99,9 +102,8 @@ class Survey:
         for name, section in sections.items():
             if fixed_tiers and "--tier" in (section.missing or ""):
                 sections[name] = replace(section, missing=_NO_LAYER)
-        return Measurements(
-            VERSION, dict(setup), findings(sections, result, prefix_cache, fixed_tiers), sections
-        )
+        found = findings(sections, result, prefix_cache, fixed_tiers, spare_blocks)
+        return Measurements(VERSION, dict(setup), found, sections)
 
     def _capacity(
         self,
