@@ -13,7 +13,13 @@ from kvcore.cli.caches import Cache, Caches
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cli.reports import Report
 from kvcore.engine import Scheduler
-from kvcore.engine.simulated import ProfileError, Roofline, SimulatedMover, StackedDevice
+from kvcore.engine.simulated import (
+    MeshDevice,
+    ProfileError,
+    Roofline,
+    SimulatedMover,
+    StackedDevice,
+)
 from kvcore.policy import HotCold
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, foretell, replay, simulate
 from kvcore.replay.measure.replay_watch import ReplayWatch
@@ -126,7 +132,7 @@ def sweep_simulation(
             f"{roofline.model.name} on {roofline.device}, arrival rate x{options.rate:g}, "
             f"{options.preemption} preemption{'' if options.prefix_cache else ', no prefix cache'}"
         )
-        lines = [setup, *_stack_lines(roofline), *caches.lines()]
+        lines = [setup, *_hardware_lines(roofline), *caches.lines()]
         click.echo(format_simulation_report(trace, lines, slo, results))
     return results
 
@@ -138,8 +144,10 @@ def _spare_blocks(cache: Cache, roofline: Roofline) -> int:
         return 0
 
 
-def _stack_lines(roofline: Roofline) -> list[str]:
+def _hardware_lines(roofline: Roofline) -> list[str]:
     device = roofline.device
+    if isinstance(device, MeshDevice):
+        return [f"cubes: {device.cubes}; energy is modelled, as power times busy time"]
     if not isinstance(device, StackedDevice):
         return []
     policies = ", ".join(device.policies) or "none"

@@ -138,3 +138,9 @@ def test_the_limits_of_layer_groups_are_named(arguments, status, message):
     result = gemma(*arguments.split())
     assert result.exit_code == status
     assert message in result.stderr
+
+
+def test_a_mesh_s_energy_is_marked_as_modelled():
+    arguments = ["replay", "-", "--model", "llama-3.1-8b", "--hardware", "amma"]
+    text = CliRunner().invoke(main, arguments, input=TRACE).stdout
+    assert "energy per output token" in text and "energy is modelled" in text
