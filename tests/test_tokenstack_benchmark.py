@@ -1,6 +1,7 @@
 """`python -m bench.tokenstack` runs, on a small trace."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -9,21 +10,23 @@ from pathlib import Path
 import pytest
 
 
-def test_it_prints_the_paper_beside_ours_and_shares_that_add_up(tmp_path):
+def test_it_prints_the_paper_beside_ours_and_shares_that_multiply_up(tmp_path):
     rows = (
         {"timestamp": 100 * n, "input_length": 900, "output_length": 3, "hash_ids": [0, 1 + n]}
         for n in range(6)
     )
     trace = tmp_path / "trace"
     trace.write_text("\n".join(map(json.dumps, rows)))
+    options = ["--mooncake", trace, "--azure", trace, "--limit", "4"]
     done = subprocess.run(
-        [sys.executable, "-m", "bench.tokenstack", "--mooncake", trace, "--azure", trace],
+        [sys.executable, "-m", "bench.tokenstack", *options],
         cwd=Path(__file__).parents[1],
         capture_output=True,
         encoding="utf-8",
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("(modelled)") == 4
+    assert done.stdout.count("(modelled)") == 5
     assert "| the paper |  | 1.62x | 1.70x |" in done.stdout
-    shares = re.findall(r"^\| (?:the layers alone|\+ \w+) \| \S+ \((\S+)%\)", done.stdout, re.M)
-    assert (len(shares), sum(map(int, shares))) == (5, pytest.approx(100, abs=3))
+    rows = re.findall(r"^\| (?:the layers alone|\+ \w+) \| (\S+)x \((\S+)%\)", done.stdout, re.M)
+    product = math.prod(1 + float(change) / 100 for _, change in rows)
+    assert (len(rows), product) == (5, pytest.approx(float(rows[-1][0]), rel=0.005))
