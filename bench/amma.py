@@ -28,6 +28,7 @@ ENTRIES = {
 }
 MODEL = replace(model_from_config(ENTRIES), value_bytes=1, layer_weight_bytes=1)
 # The paper's gains in communication time over tensor parallelism: plain order, then reordered.
+# They are second-hand, from public notes on it.
 PAPER = {"8K": (1.3, 2.7), "256K": (10.0, 17.7), "1M": (36.8, 65.4)}
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
 from itertools import cycle
 from typing import TYPE_CHECKING
 
 from kvcore.errors import ArgumentError
 from kvcore.extras import require
-from kvcore.replay.output_file import writable
+from kvcore.replay.output_file import writable, write_whole
 from kvcore.replay.report import Results
 from kvcore.replay.request import Trace
 from kvcore.replay.traces.errors import printable
@@ -33,9 +34,11 @@ class CurvePlot:
         """Draws a line for each policy."""
         import matplotlib
 
+        picture = io.BytesIO()
         # Names are the user's: a $ in one starts no formula. In an SVG they stay text.
         with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-            _figure(trace, results).savefig(self._path, dpi=120)
+            _figure(trace, results).savefig(picture, format=self._path.suffix[1:].lower(), dpi=120)
+        write_whole(self._path, picture.getvalue())
 
 
 def _figure(trace: Trace, results: Results) -> Figure:

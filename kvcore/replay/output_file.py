@@ -26,7 +26,7 @@ def writable(path: str | os.PathLike[str], what: str) -> Path:
     return target
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """Leaves the old file as it was, unless all of the new one is written.
 
     A link is followed, and an old file's permissions stay.
@@ -37,7 +37,7 @@ def write_whole(path: Path, text: str) -> None:
         part.touch()
         if path.exists():
             shutil.copymode(path, part)
-        part.write_text(text, "utf-8")
+        part.write_bytes(content.encode() if isinstance(content, str) else content)
         os.replace(part, path)
     finally:
         part.unlink(missing_ok=True)

@@ -78,6 +78,8 @@ class Recorder:
                 f"arrival is {arrival} but must be from 0 to {MAX_SECONDS:.0e}; give seconds, not "
                 "milliseconds or nanoseconds"
             )
+        if not hasattr(prompt, "__len__") or not isinstance(media, Iterable):
+            raise ArgumentTypeError("prompt must be a list or an array, and media a list of ranges")
         media = list(media)
         self._judge.lookup(
             prompt, salt=salt, adapter=adapter, media=media, retention=retention, kind=kind
@@ -86,7 +88,7 @@ class Recorder:
         if isinstance(output, int | Integral):
             check_whole("output", output, least=0)
             output_length = int(output)
-        elif not hasattr(output, "__len__"):
+        elif isinstance(output, str) or not hasattr(output, "__len__"):
             raise ArgumentTypeError(f"output is {output!r} but must be tokens or their count")
         else:
             if output_length := len(output):
@@ -163,7 +165,7 @@ def _encoded(*labels: _Label | None) -> bytes:
         if label is None:
             data = b"n"
         elif isinstance(label, str):
-            data = b"s" + label.encode()
+            data = b"s" + label.encode("utf-8", "surrogatepass")
         elif isinstance(label, bytes):
             data = b"b" + label
         else:

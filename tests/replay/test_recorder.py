@@ -109,7 +109,16 @@ def test_a_bad_row_is_named(change, message, read):
 
 @pytest.mark.parametrize(
     "arguments",
-    [(np.nan, [1], 1), ("0", [1], 1), (0, [], 1), (0, [-1], 1), (0, [1], -1), (0, [1], [1.5])],
+    [
+        (np.nan, [1], 1),
+        ("0", [1], 1),
+        (0, [], 1),
+        (0, [-1], 1),
+        (0, [1], -1),
+        (0, [1], [1.5]),
+        (0, iter([1]), 1),
+        (0, [1], ""),
+    ],
 )
 def test_a_bad_request_writes_nothing(arguments, tmp_path):
     with Recorder(tmp_path / "trace") as recorder, pytest.raises(kvcore.Error):
