@@ -9,6 +9,13 @@ from kvcore.replay import Belady, foretell, read_trace, replay
 MOONCAKE = Path(__file__).resolve().parents[3] / "shared/traces/mooncake_conversation.jsonl"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "mooncake" in getattr(item, "fixturenames", ()):
+            item.add_marker("traces")
+
+
 @pytest.fixture(scope="session")
 def mooncake():
     if not MOONCAKE.exists():

@@ -189,6 +189,7 @@ def test_a_load_takes_time_unless_it_overlaps_with_other_steps():
     assert beside.transfer_wait_s == pytest.approx(beside.blocking_wait_s)
 
 
+@pytest.mark.traces
 @pytest.mark.skipif(not AZURE.exists(), reason="needs the Azure conversation trace")
 def test_a_host_tier_leaves_nothing_to_recompute_on_the_azure_trace():
     result = run_with_host(read_trace(AZURE).requests[:500], 1000, 32_768)
@@ -196,6 +197,7 @@ def test_a_host_tier_leaves_nothing_to_recompute_on_the_azure_trace():
     assert result.recomputed_tokens == result.over_evicted_blocks == 0
 
 
+@pytest.mark.traces
 @pytest.mark.skipif(not AZURE.exists(), reason="needs the Azure conversation trace")
 def test_partial_eviction_recomputes_under_a_third_on_the_azure_trace():
     requests = read_trace(AZURE).requests[:1000]
