@@ -176,7 +176,8 @@ class Core {
   void reserve_tokens(Sequence& seq, std::size_t length);
 
   // holding.cpp
-  Tables read_hit(const Tree::Found& hit, std::uint32_t blocks);
+  [[nodiscard]] Tables new_tables(std::uint32_t blocks) const;
+  void read_hit(const Tree::Found& hit, Tables& tables);
   void hold_hit(const Tree::Found& hit, Tables& tables, std::uint32_t new_from) noexcept;
   void split(const Table& table, std::uint32_t position);
   Hold share(const Table& table, std::uint32_t begin, std::uint32_t end) noexcept;

@@ -5,18 +5,24 @@
 
 namespace kvcore {
 
-// The ids of a hit, with room for `blocks` in the full lanes. Prepares hold_hit().
-Tables Core::read_hit(const Tree::Found& hit, std::uint32_t blocks) {
+// With room for `blocks` in the full lanes.
+Tables Core::new_tables(std::uint32_t blocks) const {
   Tables tables(lanes_);
+  for (std::uint32_t lane = 0; lane < lanes_.size() && lanes_[lane].is_full(); ++lane) {
+    tables[lane].blocks.reserve(blocks);
+  }
+  return tables;
+}
+
+// Gives new tables the ids of a hit. Prepares hold_hit().
+void Core::read_hit(const Tree::Found& hit, Tables& tables) {
   for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
     const Tree::Found part = Tree::in_lane(hit, lanes_[lane]);
     Table& table = tables[lane];
     table.restart(part.begin);
-    if (lanes_[lane].is_full()) table.blocks.reserve(blocks);
     tree_.read(part, table.blocks.extend(part.end - part.begin));
     tree_.split(part.run, part.begin, part.end);
   }
-  return tables;
 }
 
 // Runs from position `new_from` on count a hit.

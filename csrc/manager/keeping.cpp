@@ -111,7 +111,8 @@ Pinned Core::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
          " blocks would be pinned, but pin_budget is ", options_.pin_budget,
          "; unpin something or raise the budget");
   }
-  Pin pin{.tables = read_hit(found, 0)};
+  Pin pin{.tables = new_tables(0)};
+  read_hit(found, pin.tables);
   pins_.reserve(1);
   // The node first, so that nothing can fail once the pin exists.
   Timers spare;

@@ -71,12 +71,14 @@ SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
   Sequence seq;
   seq.want = want_of(options);
   seq.marks = Marks(options.scope, tokens.size(), options_.block_size);
+  seq.tables =
+      new_tables(blocks_for(static_cast<std::uint32_t>(tokens.size())) + blocks_for(kAnswerRoom));
   copy_tokens(tokens, seq.tokens.extend(tokens.size()));
   sequences_.reserve(1);
   if (options.retention) seq.claims = claims_for(*options.retention, seq.tokens.size());
 
   const Tree::Found hit = find_hit(seq.key(), tokens.size(), options.max_hit, seq.want);
-  seq.tables = read_hit(hit, blocks_for(seq.tokens.size()) + blocks_for(kAnswerRoom));
+  read_hit(hit, seq.tables);
   if (tree_.notebook().is_open()) {
     seq.usage = tree_.observe(
         seq.key(), options.store ? seq.tokens.size() / options_.block_size : 0,
@@ -222,7 +224,8 @@ std::uint32_t Core::resume(Sequence& seq) {
   const std::uint32_t computed = hit.end * options_.block_size;
   if (computed <= seq.computed) return 0;
 
-  Tables tables = read_hit(hit, std::max(hit.end, seq.tables[0].end()));
+  Tables tables = new_tables(std::max(hit.end, seq.tables[0].end()));
+  read_hit(hit, tables);
 
   hold_hit(hit, tables, seq.computed / options_.block_size);
   for (std::uint32_t lane = lanes_.size(); lane-- > 0;) {
