@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scheduler_options import OPTIONS
 from toy_engine import Toy, ToyMover, answer
 
 import kvcore
@@ -25,15 +26,7 @@ JOBS = st.tuples(
     depth=st.integers(1, 3),
     tiers=st.lists(st.integers(1, 20), max_size=2),
     faults=st.tuples(st.integers(0, 3), st.sampled_from([0, 0, 1, 3])),
-    options=st.fixed_dictionaries(
-        {
-            "token_budget": st.sampled_from([64, 7, 1]),
-            "max_running": st.sampled_from([8, 3, 1]),
-            "preemption": st.sampled_from(["partial", "whole"]),
-            "victims": st.sampled_from(list(VICTIM_POLICIES)),
-            "prefix_cache": st.booleans(),
-        }
-    ),
+    options=OPTIONS,
 )
 def test_any_mix_ends_with_the_right_tokens(
     specs, block_size, slack, depth, tiers, faults, options

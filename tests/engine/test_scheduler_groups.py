@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scheduler_options import OPTIONS
 from toy_engine import Toy, ToyMover, answer, next_token
 
 import kvcore
@@ -127,15 +128,7 @@ JOBS = st.tuples(
     depth=st.integers(1, 3),
     tiers=st.lists(st.sampled_from([6, 24, 300]), max_size=1),
     faults=st.tuples(st.integers(0, 3), st.sampled_from([0, 0, 1, 3])),
-    options=st.fixed_dictionaries(
-        {
-            "token_budget": st.sampled_from([64, 7, 1]),
-            "max_running": st.sampled_from([8, 3, 1]),
-            "preemption": st.sampled_from(["partial", "whole"]),
-            "victims": st.sampled_from(list(VICTIM_POLICIES)),
-            "prefix_cache": st.booleans(),
-        }
-    ),
+    options=OPTIONS,
 )
 def test_any_mix_of_groups_reads_the_right_kv_and_ends(
     shape, specs, slabs, depth, tiers, faults, options

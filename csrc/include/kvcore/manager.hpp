@@ -33,7 +33,7 @@ struct ManagerOptions {
   std::uint32_t block_size = 16;
   bool null_block = false;       // never hand out block 0, for kernels that pad with it
   std::uint32_t hash_bits = 32;  // fewer force collisions, which cost time and nothing else
-  // With more than one full group of size 1 there are no domains, and no prune() or resize().
+  // Domains, prune() and resize() need exactly one group, which is full and of size 1.
   std::vector<GroupOptions> groups = {{}};
   // Without a full group: a sequence caches no more than this many tokens, and drops the ids of
   // later ones that have left every window, as prune() does.
