@@ -373,6 +373,15 @@ class kernels:
         /,
     ) -> None: ...
     @staticmethod
+    def move_slots(
+        pool: Pool,
+        moves: NDArray[np.int64],
+        frequencies: tuple[float, ...],
+        interleaved: bool,
+        path: Path,
+        /,
+    ) -> None: ...
+    @staticmethod
     def is_supported(path: Path, /) -> bool: ...
     @staticmethod
     def encoded_size(shape: BlockShape, codec: Codec, /) -> int: ...

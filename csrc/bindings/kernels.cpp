@@ -55,7 +55,7 @@ HeldPool make_pool(const BlockShape& shape, std::uint32_t num_blocks,
   HeldPool held{{shape, num_blocks, {}, first.strides(0), first.strides(1), first.strides(2)},
                 planes};
   for (const py::array& plane : planes) {
-    // Whether it may be written to is checked for each scatter.
+    // Whether it may be written to is checked for each call that does.
     held.pool.planes.push_back(static_cast<std::byte*>(const_cast<void*>(plane.data())));
   }
   return held;
@@ -88,6 +88,18 @@ void recode(const BlockShape& shape, const Bytes& data, const Offsets& data_offs
   const kernels::Target target{writable(out), to, out_codec};
   const py::gil_scoped_release released;
   kernels::recode(shape, source, target, {filled, path});
+}
+
+void move_slots(const HeldPool& held, const Array<std::int64_t>& moves,
+                const std::vector<double>& frequencies, bool interleaved, Path path) {
+  std::vector<kernels::SlotMove> rows(static_cast<std::size_t>(moves.size()) / 3);
+  const std::int64_t* next = moves.data();
+  for (kernels::SlotMove& row : rows) {
+    row = {next[0], next[1], next[2]};
+    next += 3;
+  }
+  const py::gil_scoped_release released;
+  kernels::move_slots(held.pool, rows, {frequencies, interleaved}, path);
 }
 
 Array<BlockId> check_blocks(const HeldPool& held, py::handle blocks, bool is_target) {
@@ -139,6 +151,7 @@ void bind_kernels(py::module_& module) {
   sub.def("scatter", &scatter);
   sub.def("recode", &recode, any, any, any, any, out, py::arg("offsets"), py::arg("codec"),
           py::arg("filled"), py::arg("path"));
+  sub.def("move_slots", &move_slots);
   sub.def("is_supported", &kernels::is_supported);
   sub.def("encoded_size", &kernels::encoded_size);
   sub.def("check_blocks", &check_blocks);

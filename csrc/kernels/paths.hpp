@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/format.hpp"
 #include "kernels/prefetcher.hpp"
@@ -62,11 +63,31 @@ struct PlaneKernels {
   void (*decode_streaming)(const PlaneJob&);
 };
 
+// Keys that all turn by the same angles.
+struct RotateJob {
+  Plane target;
+  const std::byte* source;  // with the target's strides; it may be the target
+  // The numbers of a row that have an angle each: the first of every pair, whose second follows
+  // `width` later; or if the pairs are interleaved, both, with the second's sine negated.
+  std::size_t width;
+  // These have room up to the next multiple of `step`.
+  const float* cosines;
+  const float* sines;
+  Prefetcher ahead;
+};
+
+struct RotateKernels {
+  void (*rotate)(const RotateJob&);
+  // Writes around the cache. The plane is_aligned(), and so is `width`.
+  void (*rotate_streaming)(const RotateJob&);
+};
+
 inline constexpr std::size_t kWidestStep = 32;
 
 struct PathKernels {
   std::size_t step;  // numbers handled at once
   PlaneKernels (*select)(Dtype, Code, Group);
+  RotateKernels (*select_rotation)(Dtype, bool interleaved);
   // Casts `step` floats to fp8.
   void (*cast)(const float* values, std::byte* out);
 };
@@ -77,7 +98,7 @@ extern const PathKernels kAvx2Kernels;
 extern const PathKernels kAvx512Kernels;
 #endif
 
-// Throws if this CPU lacks the path. For kBest, `dim` is the length of the rows to be quantized.
+// Throws if this CPU lacks the path. For kBest, `dim` is the length of the rows to be worked on.
 const PathKernels& kernels_for(Path path, std::size_t dim = 0);
 
 }  // namespace kvcore::kernels

@@ -6,6 +6,7 @@
 
 #include "kernels/numbers.hpp"
 #include "kernels/paths.hpp"
+#include "kernels/rotate.hpp"
 
 namespace kvcore::kernels {
 
@@ -258,7 +259,8 @@ class PathOf {
   }
 
  public:
-  static constexpr PathKernels kKernels = {Numbers<Isa>::kStep, select_plane, cast};
+  static constexpr PathKernels kKernels = {Numbers<Isa>::kStep, select_plane,
+                                           RotatorsOf<Isa>::select_rotation, cast};
 };
 
 }  // namespace kvcore::kernels

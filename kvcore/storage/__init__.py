@@ -6,7 +6,9 @@ from kvcore.storage.disk import DiskTier
 from kvcore.storage.layout import BlockShape, Pool
 from kvcore.storage.memory import MemoryTier
 from kvcore.storage.mover import Mover
+from kvcore.storage.moves import move_slots
 from kvcore.storage.probe import Probe
+from kvcore.storage.rope import Rope
 from kvcore.storage.shared import SharedTier
 from kvcore.storage.shm import SharedMemory
 from kvcore.storage.shm_segment import remove_pool
@@ -25,11 +27,13 @@ __all__ = [
     "Pool",
     "PoolTier",
     "Probe",
+    "Rope",
     "SharedMemory",
     "SharedTier",
     "Storage",
     "TierSpec",
     "ValkeyTier",
     "get_codec",
+    "move_slots",
     "remove_pool",
 ]

@@ -1,4 +1,4 @@
-"""Moves blocks between a pool and byte buffers, with a codec on the way.
+"""Moves blocks between a pool and byte buffers, with a codec on the way, and slots within a pool.
 
 A built-in codec runs in C++, in one pass with the move and without the GIL. A call that raises has
 written nothing. `path` forces one of `paths()`, which all give the same bits.
@@ -17,6 +17,7 @@ from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.storage.buffers import Bytes, as_bytes, as_offsets
 from kvcore.storage.codecs import BuiltinCodec, CodecLike, PythonCodec, get_codec
 from kvcore.storage.layout import BlockShape, Pool, native_shape
+from kvcore.storage.rope import Rope
 
 _PATHS = {
     name: path
@@ -62,9 +63,7 @@ def scatter(
     data: Any, offsets: Any, codec: CodecLike, pool: Pool, blocks: Any, *, path: str | None = None
 ) -> None:
     """Decodes the blocks at these byte offsets of the buffer `data` into `blocks` of the pool."""
-    _check_pool(pool)
-    if not pool.writable:
-        raise ArgumentError("the pool's arrays are read-only; make the Pool from writable ones")
+    _check_pool(pool, writable=True)
     codec, chosen = get_codec(codec), _path(path)
     data, offsets = as_bytes(data, "data"), as_offsets(offsets, "offsets")
     if isinstance(codec, BuiltinCodec):
@@ -122,9 +121,37 @@ def recode(
         _encode(new, shape, packed, out, offsets)
 
 
-def _check_pool(pool: Pool) -> None:
+def move_slots(pool: Pool, moves: Any, rope: Rope | None, *, path: str | None = None) -> None:
+    """Makes `Tables.moves`, which are `(source slot, target slot, shift)` and may be padded with -1.
+
+    Values are copied, and keys are rotated by `shift` positions on the way. A target may be its own
+    source, but no other move's source or target. Without a rope, every shift must be 0.
+    """
+    _check_pool(pool, writable=True)
+    rope = Rope(()) if rope is None else rope
+    if not isinstance(rope, Rope):
+        raise ArgumentTypeError(f"rope must be a Rope, not {type(rope).__name__}")
+    kernels.move_slots(
+        pool.native, _triples(moves), rope.frequencies, rope.interleaved, _path(path)
+    )
+
+
+def _triples(moves: Any) -> NDArray[np.int64]:
+    expected = "moves must be signed integers in rows of (source, target, shift)"
+    try:
+        rows = np.asarray(moves)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{expected}: {error}") from None
+    if rows.size and (rows.shape[1:] != (3,) or rows.dtype.kind != "i"):
+        raise ArgumentTypeError(f"{expected}, not {rows.dtype} of shape {rows.shape}")
+    return np.ascontiguousarray(rows, np.int64)
+
+
+def _check_pool(pool: Pool, writable: bool = False) -> None:
     if not isinstance(pool, Pool):
         raise ArgumentTypeError(f"pool must be a Pool, not {type(pool).__name__}; use Pool(kv)")
+    if writable and not pool.writable:
+        raise ArgumentError("the pool's arrays are read-only; make the Pool from writable ones")
 
 
 def _path(name: str | None) -> Any:

@@ -1,5 +1,6 @@
-// Moves KV blocks between an engine's pool and byte buffers, quantizing on the way. It knows no
-// manager. docs/codecs.md gives the encoded format, which no pool layout and no Path changes.
+// Moves KV blocks between an engine's pool and byte buffers, quantizing on the way, and slots
+// within the pool, rotating on the way. It knows no manager. docs/codecs.md gives the encoded
+// format, which no pool layout and no Path changes.
 //
 // The calls keep no state, so any number of threads may run them on distinct targets. Each checks
 // all its arguments before it writes a byte.
@@ -77,6 +78,26 @@ void recode(const BlockShape& shape, const Source& source, const Target& target,
 void check_blocks(const Pool& pool, Blocks blocks, bool is_target);
 void check_offsets(std::size_t buffer_size, std::span<const std::int64_t> offsets, std::size_t size,
                    bool is_target);
+
+// Pair i of a key turns by frequencies[i] radians a position. It is the numbers i and
+// i + frequencies.size(), or if interleaved, 2i and 2i + 1. The rest of the key stays as it is.
+struct Rope {
+  std::span<const double> frequencies;
+  bool interleaved = false;
+};
+
+// A slot is block * block_size + token. A move from -1 to -1 is padding.
+struct SlotMove {
+  std::int64_t source;
+  std::int64_t target;
+  std::int64_t shift;  // in positions
+};
+
+// Copies each slot's values, and its keys turned by its shift; with a shift of 0, bit for bit. A
+// target may be its own source, but no other move's source or target. Angles are computed in double
+// precision. Paths may differ on keys that are not finite.
+void move_slots(const Pool& pool, std::span<const SlotMove> moves, const Rope& rope,
+                Path path = Path::kBest);
 
 // The cast inside Codec::kFp8, without a scale: to e4m3, ties to even, saturating at +-448. NaN
 // stays NaN. `out` has one byte for each value.
