@@ -6,17 +6,18 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from kvcore import BlockManager
 from kvcore.cli.eviction import EvictionOption, eviction_option
+from kvcore.cli.model_commands import blame, count_option, quiet_transformers
 from kvcore.cli.prompts import Prompt, read_prompts
 from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, note_outages, tier_options
+from kvcore.cli.tokenizing import tokenize
 from kvcore.engine import VICTIM_POLICIES, Job
 from kvcore.engine.fit import blocks_needed, blocks_useful, check_fit, ruler_for
 from kvcore.errors import ArgumentError, CapacityError
@@ -28,35 +29,25 @@ from kvcore.storage import DiskTier, MemoryTier, PoolTier, TierSpec, ValkeyTier
 if TYPE_CHECKING:
     from kvcore.engine.torch import Engine, Request
 
-_MAX_SIZE = 2**31 - 1
 _DEFAULT_POOL_BYTES = 2 * 2**30
 _DTYPES = ("float32", "bfloat16", "float16")
 # What a terminal would act on: control characters but tab and newline, and bidi overrides.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def _count(flag: str, default: int | None, text: str, least: int = 1) -> Callable[[Any], Any]:
-    def check(context: click.Context, parameter: click.Parameter, value: int | None) -> int | None:
-        if value is not None and not least <= value <= _MAX_SIZE:
-            raise click.BadParameter(f"{value} is not from {least} to {_MAX_SIZE}")
-        return value
-
-    return click.option(flag, type=int, metavar="N", default=default, callback=check, help=text)
-
-
 @click.command("generate", context_settings={"show_default": True})
 @click.option("--model", metavar="NAME", required=True, help="A Hugging Face model, or its folder.")
 @click.option("--prompts", "path", metavar="FILE", required=True, help="- is standard input.")
-@_count("--max-tokens", 64, "The longest answer.")
-@_count("--blocks", None, "Blocks in the pool.  [default: all the run can use, up to 2 GiB]")
-@_count("--block-size", 16, "Tokens in a block.")
-@_count("--max-running", 32, "Start no prompt while this many sequences run.")
-@_count("--token-budget", 512, "Tokens in a step. Longer prompts are computed in chunks.")
-@_count("--n", 1, "Answers to each prompt.")
+@count_option("--max-tokens", 64, "The longest answer.")
+@count_option("--blocks", None, "Blocks in the pool.  [default: all the run can use, up to 2 GiB]")
+@count_option("--block-size", 16, "Tokens in a block.")
+@count_option("--max-running", 32, "Start no prompt while this many sequences run.")
+@count_option("--token-budget", 512, "Tokens in a step. Longer prompts are computed in chunks.")
+@count_option("--n", 1, "Answers to each prompt.")
 @click.option("--temperature", type=float, metavar="T", default=0.0, help="0 is greedy.")
-@_count("--seed", 0, "The seed for sampling.", least=0)
-@_count("--beams", 1, "The width of a beam search.")
-@_count("--draft-tokens", 0, "Speculate this far ahead, by prompt lookup.", least=0)
+@count_option("--seed", 0, "The seed for sampling.", least=0)
+@count_option("--beams", 1, "The width of a beam search.")
+@count_option("--draft-tokens", 0, "Speculate this far ahead, by prompt lookup.", least=0)
 @click.option("--overlap", is_flag=True, help="Plan each step while the one before it runs.")
 @click.option(
     "--preemption",
@@ -76,7 +67,7 @@ def _count(flag: str, default: int | None, text: str, least: int = 1) -> Callabl
     type=click.Choice(list(CONTEXT_POLICIES)),
     help="Which tokens keep their KV beyond the context budget. Answers become approximate.",
 )
-@_count("--context-budget", None, "The most tokens of a sequence that have KV.")
+@count_option("--context-budget", None, "The most tokens of a sequence that have KV.")
 @click.option("--device", metavar="DEVICE", default="cpu", help="cpu, cuda or cuda:N.")
 @click.option("--dtype", type=click.Choice(_DTYPES), default="float32", help="Of weights and KV.")
 @tier_options
@@ -110,7 +101,7 @@ def generate_command(
     require("torch", "torch", "transformers")
     from kvcore.engine.torch import Decoding, Engine, Runner, loading, model_identity
 
-    _quiet_transformers()
+    quiet_transformers()
     names = ("max_tokens", "n", "temperature", "seed", "beams", "draft_tokens", "exact")
     decoding = Decoding(context=context, **{name: options.pop(name) for name in names})
     if decoding.n > decoding.beams and decoding.temperature == 0:
@@ -123,8 +114,9 @@ def generate_command(
     ruler = ruler_for(layout.groups, block_size)
     inputs, jobs = [], []
     for prompt in prompts:
-        with _blame(prompt):
-            tokens = _tokenize(prompt, tokenizer)
+        with blame(prompt):
+            parts = tokenize(prompt, tokenizer)
+            tokens = list(chain(parts.prefix, *parts.documents, parts.prompt))
             spec.check_length(len(tokens), decoding.max_tokens, context)
             inputs.append(tokens)
             jobs.append(Job(tokens, decoding.max_tokens, context=context))
@@ -145,7 +137,7 @@ def generate_command(
         note_outages(engine.mover)
         requests = []
         for prompt, tokens in zip(prompts, inputs, strict=True):
-            with _blame(prompt):
+            with blame(prompt):
                 requests.append(engine.submit(tokens, decoding))
 
         started = time.perf_counter()
@@ -203,40 +195,6 @@ def _tier(option: TierOption, disk_path: str | None, identity: str) -> TierSpec:
     if option.persistent and disk_path:
         return DiskTier(disk_path, identity=identity, **common)
     return MemoryTier(**common)
-
-
-def _quiet_transformers() -> None:
-    import transformers
-
-    logging: Any = transformers.logging
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-
-
-@contextmanager
-def _blame(prompt: Prompt) -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise prompt.refusal(error) from error
-
-
-def _tokenize(prompt: Prompt, tokenizer: Any) -> list[int]:
-    if isinstance(prompt.content, str):
-        tokens = tokenizer(prompt.content).input_ids
-    elif not tokenizer.chat_template:
-        raise ArgumentError('the model has no chat template; use "prompt", or a chat model')
-    else:
-        try:
-            tokens = tokenizer.apply_chat_template(
-                prompt.content, add_generation_prompt=True, return_dict=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ArgumentError(f"the chat template refuses these messages: {error}") from error
-    if not tokens:
-        raise ArgumentError("the prompt has no tokens; does the model come with its tokenizer?")
-    return list(tokens)
 
 
 def _check_fit(ruler: BlockManager, job: Job, blocks: int) -> None:

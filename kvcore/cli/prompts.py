@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvcore.replay.traces.errors import TraceError, quoted
@@ -25,8 +25,11 @@ class Prompt:
     line: int
     content: str | list[dict[str, Any]]
     """Text, or chat messages."""
-    unused: tuple[str, ...] = ()
+    unused: dict[str, Any] = field(default_factory=dict)
     """The other fields of its JSON object."""
+    prefix: str = ""
+    documents: tuple[str, ...] = ()
+    """They stand between the prefix and the content, which is then text."""
 
     def refusal(self, cause: object) -> TraceError:
         return TraceError(str(cause), self.line, self.file)
@@ -51,7 +54,9 @@ def _read(numbered: Lines, name: str) -> list[Prompt]:
         prompts = [_from_json(row, name, line) for line, row in _values(_REMARK.sub("", text))]
     else:
         lines = enumerate(text.split("\n"), 1)
-        prompts = [Prompt(name, n, _text(line, "the line", n)) for n, line in lines if line.strip()]
+        prompts = [
+            Prompt(name, n, check_text(line, "the line", n)) for n, line in lines if line.strip()
+        ]
     if not prompts:
         raise TraceError("there are no prompts")
     return prompts
@@ -99,12 +104,30 @@ def _from_json(row: object, name: str, line: int) -> Prompt:
         raise TraceError(f'a row needs either "prompt" or "messages", but this has {has}', line)
     if text == "":
         raise TraceError('"prompt" is empty', line)
+    prefix, documents = row.pop("prefix", None), _documents(row.pop("documents", None), line)
+    prefix = "" if prefix is None else check_text(prefix, '"prefix"', line)
     if text is not None:
-        return Prompt(name, line, _text(text, '"prompt"', line), tuple(row))
+        return Prompt(name, line, check_text(text, '"prompt"', line), row, prefix, documents)
+    if prefix or documents:
+        raise TraceError(
+            '"documents" and "prefix" have no place among "messages"; write the chat\'s text '
+            'before the documents in "prefix", and the rest in "prompt"',
+            line,
+        )
     if not isinstance(messages, list) or not messages:
         raise TraceError('"messages" must be a list of at least one message', line)
     chat = [_message(message, f"message {i}", line) for i, message in enumerate(messages, 1)]
-    return Prompt(name, line, chat, tuple(row))
+    return Prompt(name, line, chat, row)
+
+
+def _documents(value: object, line: int) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, list):
+        raise TraceError(f'"documents" must be a list of strings, but is {quoted(value)}', line)
+    if "" in value:
+        raise TraceError(f"document {value.index('') + 1} is empty; leave it out", line)
+    return tuple(check_text(text, f"document {i}", line) for i, text in enumerate(value, 1))
 
 
 def _message(message: object, label: str, line: int) -> dict[str, Any]:
@@ -114,16 +137,16 @@ def _message(message: object, label: str, line: int) -> dict[str, Any]:
     if isinstance(content, list):  # the OpenAI form, in parts
         if not all(isinstance(part, dict) and "text" in part for part in content):
             raise TraceError(f"{label} has a part that is not text", line)
-        content = "".join(_text(part["text"], f"a part of {label}", line) for part in content)
+        content = "".join(check_text(part["text"], f"a part of {label}", line) for part in content)
     return {
         **message,
         # Most templates would pass " User" on to a model that has only seen "user".
-        "role": _text(message["role"], f"the role of {label}", line).strip().lower(),
-        "content": _text(content, f"the content of {label}", line),
+        "role": check_text(message["role"], f"the role of {label}", line).strip().lower(),
+        "content": check_text(content, f"the content of {label}", line),
     }
 
 
-def _text(value: object, label: str, line: int) -> str:
+def check_text(value: object, label: str, line: int) -> str:
     if not isinstance(value, str):
         raise TraceError(f"{label} must be a string, but is {quoted(value)}", line)
     if _SURROGATE.search(value):

@@ -122,7 +122,7 @@ def recode(
 
 
 def move_slots(pool: Pool, moves: Any, rope: Rope | None, *, path: str | None = None) -> None:
-    """Makes `Tables.moves`, which are `(source slot, target slot, shift)` and may be padded with -1.
+    """Makes `Tables.moves`, rows of `(source slot, target slot, shift)` that may be padded with -1.
 
     Values are copied, and keys are rotated by `shift` positions on the way. A target may be its own
     source, but no other move's source or target. Without a rope, every shift must be 0.

@@ -35,6 +35,13 @@ def test_json_as_other_tools_write_it(tmp_path, text):
     assert read(tmp_path, text) == [(2, "a\nb")]
 
 
+def test_documents_and_a_prefix_come_before_the_prompt(tmp_path):
+    rows = '{"Documents": ["b", "c"], "prompt": "d", "prefix": "a", "id": 1}\n'
+    (tmp_path / "rows").write_text(rows + '{"prompt": "e", "documents": null, "prefix": null}')
+    found = [(p.prefix, p.documents, p.content, p.unused) for p in read_prompts(f"{tmp_path}/rows")]
+    assert found == [("a", ("b", "c"), "d", {"id": 1}), ("", (), "e", {})]
+
+
 @pytest.mark.parametrize("content", ['"ab"', '[{"type": "text", "text": "a"}, {"text": "b"}]'])
 def test_chat_messages(tmp_path, content):
     row = f'{{"messages": [{{"role": "User ", "content": {content}}}]}}'
@@ -54,6 +61,11 @@ def test_chat_messages(tmp_path, content):
         (b'{"prompt": ""}', "is empty"),
         (b'{"prompt": "caf\xe9"}', "save the file as UTF-8"),
         (b'{"prompt": "\\ud800"}', "not valid Unicode"),
+        (b'{"prompt": "a", "documents": "b"}', "must be a list of strings"),
+        (b'{"prompt": "a", "documents": ["b", {"text": "c"}]}', "document 2 must be a string"),
+        (b'{"prompt": "a", "documents": ["b", ""]}', "document 2 is empty"),
+        (b'{"prompt": "a", "prefix": ["b"]}', '"prefix" must be a string'),
+        (b'{"messages": [], "documents": ["b"]}', "have no place among"),
         (b'{"messages": []}', "at least one"),
         (b'{"messages": ["a"]}', "message 1 must be an object"),
         (b'{"messages": [{"role": "user", "content": [{"image": 1}]}]}', "not text"),
