@@ -34,6 +34,7 @@ from kvcore.results import (
     TierStats,
 )
 from kvcore.retention import Retention
+from kvcore.segment import Segment
 from kvcore.tier import Tier
 
 __version__ = "0.1.0"
@@ -60,6 +61,7 @@ __all__ = [
     "Pruned",
     "Retention",
     "Runs",
+    "Segment",
     "Sequence",
     "StateError",
     "Stats",

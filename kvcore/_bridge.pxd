@@ -58,6 +58,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
         int (*progress)(BlockManager*, SequenceId, Progress*) except -1
         object (*tokens)(BlockManager*, SequenceId)
         object (*positions)(BlockManager*, SequenceId)
+        object (*splices)(BlockManager*, SequenceId)
         object (*block_table)(BlockManager*, SequenceId)
         object (*block_tables)(BlockManager*, SequenceId)
         object (*loaded)(BlockManager*, SequenceId)
@@ -67,7 +68,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
 
         int (*add)(
             BlockManager*, StepId, const vector[SequenceId]&, object, const vector[SequenceId]&,
-            uint64_t*
+            const vector[SequenceId]&, uint64_t*
         ) except -1
         int (*shape)(BlockManager*, StepId, View, StepShape*) except -1
         int (*write_tables)(BlockManager*, StepId, const TableBuffers*) except -1

@@ -8,6 +8,7 @@ from kvcore._hot import Sequence, Step
 from kvcore.group import Group, Stripes
 from kvcore.results import CacheEvent, Match, Origin, Pruned, Runs, Stats
 from kvcore.retention import Retention
+from kvcore.segment import Segment
 from kvcore.tier import Tier
 
 class _Array(Protocol):
@@ -22,6 +23,8 @@ _Label: TypeAlias = str | bytes | int
 _Media: TypeAlias = Iterable[tuple[int, int, _Label]]
 
 _Runs: TypeAlias = Runs | _Integers
+
+def _read_integers(values: object, name: str) -> NDArray[np.int32]: ...
 
 class BlockManager:
     def __init__(
@@ -55,7 +58,7 @@ class BlockManager:
     def available(self) -> int: ...
     def admit(
         self,
-        tokens: _Integers,
+        tokens: _Integers | Segment,
         *,
         salt: _Label | None = None,
         adapter: _Label | None = None,
@@ -67,9 +70,23 @@ class BlockManager:
         retention: Retention | None = None,
         kind: str | int | None = None,
     ) -> Sequence: ...
+    def compose(
+        self,
+        parts: Iterable[_Integers | Segment],
+        *,
+        recompute: _Integer = 0,
+        salt: _Label | None = None,
+        adapter: _Label | None = None,
+        max_hit: _Integer | None = None,
+        store: bool = True,
+        exact: bool = False,
+        home: _Integer | None = None,
+        retention: Retention | None = None,
+        kind: str | int | None = None,
+    ) -> Sequence: ...
     def lookup(
         self,
-        tokens: _Integers,
+        tokens: _Integers | Segment,
         *,
         salt: _Label | None = None,
         adapter: _Label | None = None,
@@ -107,7 +124,7 @@ class BlockManager:
     def replicate(self, runs: _Runs, domain: _Integer) -> int: ...
     def prefetch(
         self,
-        tokens: _Integers,
+        tokens: _Integers | Segment,
         *,
         salt: _Label | None = None,
         adapter: _Label | None = None,
@@ -129,14 +146,14 @@ class BlockManager:
         *,
         evict: bool = False,
     ) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
-    def marks(
+    def prefix(
         self,
-        length: _Integer,
+        tokens: _Integers | Segment,
         *,
         salt: _Label | None = None,
         adapter: _Label | None = None,
         media: _Media = (),
-    ) -> dict[int, bytes]: ...
+    ) -> tuple[NDArray[np.int32], dict[int, bytes]]: ...
     def origin(self, seq: Sequence) -> Origin: ...
     def clear(self, tier: str) -> None: ...
     def events(self) -> list[CacheEvent]: ...
@@ -155,7 +172,7 @@ class BlockManager:
     def max_tokens(self) -> int: ...
     def pin(
         self,
-        tokens: _Integers,
+        tokens: _Integers | Segment,
         *,
         ttl: float | None = None,
         salt: _Label | None = None,
@@ -175,7 +192,7 @@ class BlockManager:
     def unpin(self, pin: Pin) -> bool: ...
     def drop(
         self,
-        tokens: _Integers | None = None,
+        tokens: _Integers | Segment | None = None,
         *,
         salt: _Label | None = None,
         adapter: _Label | None = None,

@@ -23,6 +23,8 @@ class Sequence:
     @property
     def pruned(self) -> int: ...
     @property
+    def splices(self) -> NDArray[np.int64]: ...
+    @property
     def positions(self) -> NDArray[np.int64]: ...
     @property
     def loaded(self) -> dict[str, int]: ...
@@ -46,6 +48,7 @@ class Step:
         counts: _Integer | _Integers,
         *,
         victims: Iterable[Sequence] = ...,
+        sources: Sequence | Iterable[Sequence] | None = None,
     ) -> int: ...
     @overload
     def tables(

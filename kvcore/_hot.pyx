@@ -83,13 +83,18 @@ cdef class Sequence:
 
     @property
     def positions(self):
-        """The position of each of those, as an int64 array. Only pruning leaves gaps."""
+        """The position of each of those, as an int64 array. Pruning and extractors leave gaps."""
         return bridge.positions(self._manager, self._id)
 
     @property
     def pruned(self):
-        """How many tokens `BlockManager.prune` has taken out. `len(seq)` does not count them."""
+        """How many tokens pruning or an extractor has taken out. `len(seq)` does not count them."""
         return self._progress().pruned
+
+    @property
+    def splices(self):
+        """For each segment that it is composed of, the `(begin, end)` of the slots that are copied."""
+        return bridge.splices(self._manager, self._id)
 
     @property
     def block_table(self):
@@ -189,20 +194,22 @@ cdef class Step:
         if self._manager != NULL:
             bridge.discard_step(self._manager, self._id)
 
-    def add(self, seqs, counts, *, victims=()):
+    def add(self, seqs, counts, *, victims=(), sources=None):
         """Adds a row for a sequence, or for each of a list, with slots for its next tokens.
 
         `counts` is an int, or one for each sequence. Slots may run ahead of the known tokens.
         Blocks come from the free ones, then from the cache, then from the tails of `victims`, in
         the order given. Returns 0, or the blocks that would be missing even so; then nothing has
-        changed.
+        changed. `sources` are the computed segments that rows of composed sequences copy from.
         """
-        cdef vector[SequenceId] ids, victim_ids
+        cdef vector[SequenceId] ids, victim_ids, source_ids
         cdef uint64_t missing = 0
         cdef list rows = listed(seqs, "seqs")
         unwrap_all(rows, "seqs", &ids)
         unwrap_victims(victims, &victim_ids)
-        bridge.add(self._manager, self._id, ids, counts, victim_ids, &missing)
+        if sources is not None:
+            unwrap_all(listed(sources, "sources"), "sources", &source_ids)
+        bridge.add(self._manager, self._id, ids, counts, victim_ids, source_ids, &missing)
         if missing == 0:
             if self._seqs:
                 self._seqs.extend(rows)

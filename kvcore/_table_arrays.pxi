@@ -18,7 +18,9 @@ from kvcore.results import FlashInferTables, Tables
 cnp.import_array()
 
 cdef tuple NAMES = tuple([kFieldNames[field].decode() for field in range(kFieldCount)])
-cdef dict DTYPES = {"positions": np.int64, "slot_mapping": np.int64, "samples": np.bool_}
+cdef dict DTYPES = {
+    "positions": np.int64, "slot_mapping": np.int64, "moves": np.int64, "samples": np.bool_
+}
 
 
 cdef inline bint in_form(int field, bint dense) noexcept:
@@ -129,10 +131,11 @@ cdef class TableArrays:
     """A step's own buffers. They only grow, and every view keeps its buffer alive."""
 
     cdef list stores
+    cdef list empties  # most steps have no copy and no move
     cdef uint64_t block_table_id
 
     def __cinit__(self):
-        self.stores = [None] * kFieldCount
+        self.stores, self.empties = [None] * kFieldCount, [None] * kFieldCount
 
     cdef list choose(self, const StepShape& shape, bint dense, list given, TableBuffers* buffers):
         """The arrays of a form, in the order of its class, which `buffers` is pointed at."""
@@ -151,6 +154,9 @@ cdef class TableArrays:
         return arrays
 
     cdef cnp.ndarray view(self, int field, FieldShape shape):
+        cdef bint is_empty = shape.rows == 0 and field != <int>Field.kBlockTable
+        if is_empty and self.empties[field] is not None:
+            return <cnp.ndarray>self.empties[field]
         cdef cnp.ndarray store = <cnp.ndarray>self.stores[field]
         cdef FieldShape room
         room.rows = room.columns = 0
@@ -167,6 +173,8 @@ cdef class TableArrays:
             cnp.PyArray_STRIDES(store), cnp.PyArray_DATA(store), 0, flags, None
         )
         cnp.set_array_base(view, store)
+        if is_empty:
+            self.empties[field] = view
         return view
 
     cdef cnp.ndarray grow(self, int field, FieldShape shape, FieldShape room):

@@ -42,6 +42,7 @@ class Origin:
     """May all of it be cached?"""
     current: bool
     """False once a `reset` or a `drop` has covered it."""
+    segment: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -234,6 +235,8 @@ class _SlotTables:
     """For each row, whether it reaches or passes its last known token."""
     copies: NDArray[Any]
     """`(source, target)` blocks, to copy before the forward pass."""
+    moves: NDArray[Any]
+    """`(source slot, target slot, shift)`, to copy after those, with keys rotated by `shift`."""
 
 
 @dataclass(slots=True, eq=False)

@@ -20,6 +20,10 @@ PyObject* positions(BlockManager* manager, SequenceId seq) {
   return guarded_object([&] { return to_array(manager->positions(seq)); });
 }
 
+PyObject* splices(BlockManager* manager, SequenceId seq) {
+  return guarded_object([&] { return to_pairs<std::int64_t>(manager->splices(seq)); });
+}
+
 PyObject* block_table(BlockManager* manager, SequenceId seq) {
   return guarded_object([&] { return to_array(manager->block_table(seq)); });
 }
@@ -50,14 +54,15 @@ int truncate(BlockManager* manager, SequenceId seq, PyObject* length) {
 }
 
 int add(BlockManager* manager, StepId step, const std::vector<SequenceId>& seqs, PyObject* counts,
-        const std::vector<SequenceId>& victims, std::uint64_t* missing) {
+        const std::vector<SequenceId>& victims, const std::vector<SequenceId>& sources,
+        std::uint64_t* missing) {
   return guarded([&] {
     const Ints read(counts, "count", Ints::Shape::kVectorOrScalar);
     if (!read.is_scalar() && read.rows() != seqs.size()) {
       fail(ErrorKind::kArgument, "there are ", seqs.size(), " sequences but ", read.rows(),
            " counts; give an int, or a count for each");
     }
-    *missing = manager->add(step, seqs, read.view(), victims);
+    *missing = manager->add(step, seqs, read.view(), victims, sources);
   });
 }
 
@@ -98,6 +103,7 @@ Bridge& bridge() {
   static Bridge table{.progress = progress,
                       .tokens = tokens,
                       .positions = positions,
+                      .splices = splices,
                       .block_table = block_table,
                       .block_tables = block_tables,
                       .loaded = loaded,

@@ -21,6 +21,7 @@ struct Bridge {
   int (*progress)(BlockManager*, SequenceId, Progress* out);
   PyObject* (*tokens)(BlockManager*, SequenceId);
   PyObject* (*positions)(BlockManager*, SequenceId);
+  PyObject* (*splices)(BlockManager*, SequenceId);
   PyObject* (*block_table)(BlockManager*, SequenceId);
   PyObject* (*block_tables)(BlockManager*, SequenceId);
   PyObject* (*loaded)(BlockManager*, SequenceId);
@@ -29,7 +30,8 @@ struct Bridge {
   void (*discard_sequence)(BlockManager*, SequenceId);
 
   int (*add)(BlockManager*, StepId, const std::vector<SequenceId>& seqs, PyObject* counts,
-             const std::vector<SequenceId>& victims, std::uint64_t* missing);
+             const std::vector<SequenceId>& victims, const std::vector<SequenceId>& sources,
+             std::uint64_t* missing);
   int (*shape)(BlockManager*, StepId, View view, StepShape* out);
   int (*write_tables)(BlockManager*, StepId, const TableBuffers* buffers);
   int (*commit)(BlockManager*, StepId, PyObject* sampled);

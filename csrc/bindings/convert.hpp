@@ -86,13 +86,13 @@ py::array_t<std::int64_t> to_array(std::span<const std::uint64_t> values);
 
 py::array_t<std::int64_t> to_array(std::span<const std::int64_t> values);
 
-// A (source, target) row for each.
-template <class Copy>
-py::array to_pairs(const std::vector<Copy>& copies) {
-  py::array_t<decltype(Copy::source)> array({copies.size(), std::size_t{2}});
-  for (auto* out = array.mutable_data(); const auto& [source, target] : copies) {
-    *out++ = source;
-    *out++ = target;
+// A row for each, of its two members.
+template <class Value, class Pair>
+py::array to_pairs(const std::vector<Pair>& pairs) {
+  py::array_t<Value> array({pairs.size(), std::size_t{2}});
+  for (auto* out = array.mutable_data(); const auto& [first, second] : pairs) {
+    *out++ = first;
+    *out++ = second;
   }
   return array;
 }

@@ -70,28 +70,27 @@ A "cleared" event, and a "stored" for all that is cached. It replaces the events
   cls.def(
       "origin",
       [](Manager& manager, py::handle seq) {
-        const auto [scope, store, current] = manager.origin(read_sequence(seq));
+        const auto [scope, store, current, segment] = manager.origin(read_sequence(seq));
         return manager.results.attr("Origin")(to_label(scope.salt), to_label(scope.adapter),
-                                              to_media(scope), store, current);
+                                              to_media(scope), store, current, segment);
       },
       py::arg("seq"),
       "origin(self, seq)\n--\n\nWhat the KV of `seq` was computed under, as an `Origin`.");
 
   cls.def(
-      "marks",
-      [](Manager& manager, py::handle length, py::handle salt, py::handle adapter,
+      "prefix",
+      [](Manager& manager, py::handle tokens, py::handle salt, py::handle adapter,
          py::handle media) {
-        return to_marks(
-            manager.marks(read_scope(salt, adapter, media), read_count(length, "length")));
+        AdmitOptions options{.scope = read_scope(salt, adapter, media)};
+        const Prefix prefix = manager.prefix(read_tokens(manager, tokens, options).view(), options);
+        return py::make_tuple(to_array(prefix.tokens), to_marks(prefix.marks));
       },
-      py::arg("length"), py::kw_only(), py::arg("salt") = py::none(),
+      py::arg("tokens"), py::kw_only(), py::arg("salt") = py::none(),
       py::arg("adapter") = py::none(), py::arg("media") = py::tuple(),
-      R"(marks(self, length, *, salt=None, adapter=None, media=())
+      R"(prefix(self, tokens, *, salt=None, adapter=None, media=())
 --
 
-The scope of a prompt of `length` tokens, encoded as `Transfer.marks` has it and `restore` takes it.
-
-It covers the prompt's whole blocks.)");
+The `(tokens, marks)` of a prompt's whole blocks, as a `Transfer` has them and `restore` takes them.)");
 }
 
 }  // namespace kvcore::bindings

@@ -12,7 +12,8 @@ constexpr std::array kGroupKinds{"full", "window", "recurrent"};
 
 py::list compact(Manager& manager) {
   py::list groups;
-  for (const std::vector<BlockCopy>& copies : manager.compact()) groups.append(to_pairs(copies));
+  for (const std::vector<BlockCopy>& copies : manager.compact())
+    groups.append(to_pairs<BlockId>(copies));
   return groups;
 }
 

@@ -52,11 +52,11 @@ blocks would then be pinned.)"};
 
 py::object pin(py::handle self, Manager& manager, py::handle tokens, py::handle ttl,
                py::handle salt, py::handle adapter, py::handle media, py::handle exact) {
-  const AdmitOptions options = read_options(salt, adapter, media, {}, {}, exact, {});
+  AdmitOptions options = read_options(salt, adapter, media, {}, {}, exact, {});
   const double seconds = read_seconds(ttl, "ttl");
   py::object object = py::cast(Pin{{}, py::weakref(self)});
   static_cast<Pinned&>(object.cast<Pin&>()) =
-      manager.pin(Ints(tokens, "tokens").view(), options, seconds);
+      manager.pin(read_tokens(manager, tokens, options).view(), options, seconds);
   return object;
 }
 
@@ -73,14 +73,17 @@ bool unpin(const py::object& self, py::handle given) {
 
 std::uint64_t drop(Manager& manager, py::handle tokens, py::handle salt, py::handle adapter,
                    py::handle media) {
-  const Scope scope = read_scope(salt, adapter, media);
-  if (!is_absent(tokens)) return manager.drop(Ints(tokens, "tokens").view(), scope);
+  AdmitOptions options{.scope = read_scope(salt, adapter, media)};
+  if (!is_absent(tokens))
+    return manager.drop(read_tokens(manager, tokens, options).view(), options);
+  const Scope& scope = options.scope;
   if (!scope.media.empty()) fail(ErrorKind::kArgument, "media needs the tokens that it stands in");
   return manager.drop(scope.salt, scope.adapter);
 }
 
 py::array resize(Manager& manager, py::handle num_blocks, py::handle victims) {
-  return to_pairs(manager.resize(read_count(num_blocks, "num_blocks"), read_victims(victims)));
+  return to_pairs<BlockId>(
+      manager.resize(read_count(num_blocks, "num_blocks"), read_victims(victims)));
 }
 
 // The indices of the computed tokens in these blocks of a sequence.
@@ -113,7 +116,7 @@ py::object prune(Manager& manager, py::handle seq, py::handle keep, py::handle b
       is_absent(blocks)
           ? call(Ints(keep, "keep").view())
           : call(tokens_in(blocks, manager.progress(id).computed, manager.options().block_size));
-  return manager.results.attr("Pruned")(pruned.missing, to_pairs(pruned.copies),
+  return manager.results.attr("Pruned")(pruned.missing, to_pairs<std::int64_t>(pruned.copies),
                                         to_array(pruned.positions));
 }
 

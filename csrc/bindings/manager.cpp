@@ -33,17 +33,17 @@ AdmitOptions read_options(py::handle salt, py::handle adapter, py::handle media,
           .home = is_absent(home) ? kAny : read_count(home, "home")};
 }
 
-namespace {
-
-template <class Id, class Wrap>
-py::object wrap(py::handle self, Manager& manager, Id id, Wrap make) {
-  PyObject* object = make(self.ptr(), &manager, id);
-  if (object == nullptr) {
-    manager.discard(id);
-    throw py::error_already_set();
+void read_keeping(const Manager& manager, py::handle retention, py::handle kind,
+                  AdmitOptions& options) {
+  options.retention = read_retention(manager, retention);
+  if (!is_absent(kind)) {
+    if (!PyUnicode_Check(kind.ptr()) && PyIndex_Check(kind.ptr()) == 0)
+      fail_type("kind", "a str or an int", kind);
+    options.kind = py::str(kind).attr("encode")("utf-8", "backslashreplace").cast<std::string>();
   }
-  return py::reinterpret_steal<py::object>(object);
 }
+
+namespace {
 
 std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
                                    py::handle null_block, py::handle groups, py::handle history,
@@ -106,16 +106,6 @@ void expose_references(PyHeapTypeObject* heap_type) {
   };
 }
 
-void read_keeping(const Manager& manager, py::handle retention, py::handle kind,
-                  AdmitOptions& options) {
-  options.retention = read_retention(manager, retention);
-  if (!is_absent(kind)) {
-    if (!PyUnicode_Check(kind.ptr()) && PyIndex_Check(kind.ptr()) == 0)
-      fail_type("kind", "a str or an int", kind);
-    options.kind = py::str(kind).attr("encode")("utf-8", "backslashreplace").cast<std::string>();
-  }
-}
-
 constexpr std::array kPromptParameters{"tokens", "salt",  "adapter", "media",     "max_hit",
                                        "store",  "exact", "home",    "retention", "kind"};
 
@@ -131,7 +121,7 @@ only under the same `salt` and `adapter` (each a str, bytes or int) and the same
 `(start, end, digest)` for placeholder tokens. With `store=False` its blocks, and those of its
 forks, are never cached. With `exact=True` it never gets KV that a lossy codec has touched. It takes
 blocks and replicas from the domain `home` first. `retention` is a `Retention`, and `kind` names
-its class for the eviction policy.
+its class for the eviction policy. `tokens` may be a `Segment`.
 
 Raises `CapacityError` if the prompt could never fit the pool.)"};
 
@@ -140,7 +130,7 @@ py::object admit(py::handle self, Manager& manager, py::handle tokens, py::handl
                  py::handle exact, py::handle home, py::handle retention, py::handle kind) {
   AdmitOptions options = read_options(salt, adapter, media, max_hit, store, exact, home);
   read_keeping(manager, retention, kind, options);
-  const SequenceId id = manager.admit(Ints(tokens, "tokens").view(), options);
+  const SequenceId id = manager.admit(read_tokens(manager, tokens, options).view(), options);
   return wrap(self, manager, id, bridge().wrap_sequence);
 }
 
@@ -156,7 +146,7 @@ py::object lookup(py::handle /*self*/, Manager& manager, py::handle tokens, py::
                   py::handle exact, py::handle home, py::handle retention, py::handle kind) {
   AdmitOptions options = read_options(salt, adapter, media, max_hit, store, exact, home);
   read_keeping(manager, retention, kind, options);
-  const Match match = manager.lookup(Ints(tokens, "tokens").view(), options);
+  const Match match = manager.lookup(read_tokens(manager, tokens, options).view(), options);
   return manager.results.attr("Match")(match.tokens, by_tier(manager, match.by_tier),
                                        match.blocks_needed, match.by_domain, match.lossy_tokens);
 }
@@ -260,6 +250,7 @@ With `events`, it records what is stored and removed, and up to that many blocks
 
   bind_events(cls);
   bind_groups(cls);
+  bind_segments(module, cls);
   bind_tiers(cls);
   bind_keeping(module, cls);
   bind_transfers(module, cls);

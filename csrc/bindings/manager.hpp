@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bindings/classes.hpp"
+#include "bindings/convert.hpp"
 #include "bindings/scorer.hpp"
 #include "kvcore/manager.hpp"
 
@@ -23,6 +24,7 @@ struct Manager : BlockManager {
 
   py::object results = py::module_::import("kvcore.results");
   py::object retention_class = py::module_::import("kvcore.retention").attr("Retention");
+  py::object segment_class = py::module_::import("kvcore.segment").attr("Segment");
   py::tuple tiers;  // as they were given
   py::tuple groups;
   // The user's objects, which may refer back to the manager.
@@ -44,6 +46,28 @@ std::vector<SequenceId> read_victims(py::handle victims);
 // Each is null where def_fast() got no such keyword.
 AdmitOptions read_options(py::handle salt, py::handle adapter, py::handle media, py::handle max_hit,
                           py::handle store, py::handle exact, py::handle home);
+
+void read_keeping(const Manager& manager, py::handle retention, py::handle kind,
+                  AdmitOptions& options);
+
+// The Python object for a new sequence or step.
+template <class Id, class Wrap>
+py::object wrap(py::handle self, Manager& manager, Id id, Wrap make) {
+  PyObject* object = make(self.ptr(), &manager, id);
+  if (object == nullptr) {
+    manager.discard(id);
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(object);
+}
+
+// segments.cpp
+// The tokens of what is given, which sets `segment` if it is one.
+py::object read_segment(const Manager& manager, py::handle given, std::optional<Segment>& segment);
+inline Ints read_tokens(const Manager& manager, py::handle given, AdmitOptions& options) {
+  return {read_segment(manager, given, options.segment), "tokens"};
+}
+void bind_segments(py::module_& module, py::class_<Manager>& cls);
 
 // tiers.cpp
 std::vector<TierOptions> read_tiers(const py::tuple& tiers);

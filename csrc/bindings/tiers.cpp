@@ -71,8 +71,8 @@ Nobody holds them, so they may be evicted again.)"};
 py::object prefetch(py::handle /*self*/, Manager& manager, py::handle tokens, py::handle salt,
                     py::handle adapter, py::handle media, py::handle max_hit, py::handle exact,
                     py::handle home, py::handle tier) {
-  const AdmitOptions options = read_options(salt, adapter, media, max_hit, {}, exact, home);
-  return py::int_(manager.prefetch(Ints(tokens, "tokens").view(), options,
+  AdmitOptions options = read_options(salt, adapter, media, max_hit, {}, exact, home);
+  return py::int_(manager.prefetch(read_tokens(manager, tokens, options).view(), options,
                                    tier ? read_tier(manager, tier) : kDevice));
 }
 

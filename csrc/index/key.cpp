@@ -58,7 +58,7 @@ Marks::Marks(std::span<const Prefix::Mark> marks, std::size_t blocks) {
       fail(ErrorKind::kArgument, "a mark is on block ", position,
            ", but marks must be in order and on the prefix's ", blocks, " blocks");
     }
-    if (text.find_first_of("sam") != 0) {
+    if (text.find_first_of("samg") != 0) {
       fail(ErrorKind::kArgument, "the mark on block ", position, " is not the encoding of a scope");
     }
     fields_.push_back({.block = position, .start = 0, .end = 0, .offset = text_.size()});
@@ -93,6 +93,18 @@ void Marks::add(std::span<const Media> media, std::size_t begin, std::size_t end
     encode(text_, range->start);
     encode(text_, range->end);
     encode(text_, range->digest);
+  }
+}
+
+void Marks::add(const Segment& segment, Tokens document) {
+  fields_.push_back({.block = 0, .start = 0, .end = 0, .offset = text_.size()});
+  text_ += 'g';
+  encode(text_, segment.extractor);
+  encode(text_, document.size());
+  is_segment_ = true;
+  if (segment.positions.empty()) return;  // the slots have the tokens
+  for (const Tokens numbers : {document, Tokens(segment.positions)}) {
+    for (const std::int32_t number : numbers) encode(text_, static_cast<std::size_t>(number));
   }
 }
 
@@ -134,6 +146,12 @@ Owner owner_of(std::string_view mark) noexcept {
   return {.salt = take('s'), .adapter = take('a')};
 }
 
+bool begins_segment(std::string_view mark) noexcept {
+  const auto [salt, adapter] = owner_of(mark);
+  mark.remove_prefix(salt.size() + adapter.size());
+  return mark.starts_with('g');
+}
+
 void decode(std::string_view mark, Scope& scope) {
   const auto take = [&mark](std::size_t size) {
     const std::string_view bytes = mark.substr(0, size);
@@ -147,7 +165,7 @@ void decode(std::string_view mark, Scope& scope) {
     }
     return value;
   };
-  while (!mark.empty()) {
+  while (!mark.empty() && mark[0] != 'g') {
     const char kind = take(1)[0];
     Media field;
     if (kind == 'm') {

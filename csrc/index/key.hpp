@@ -9,6 +9,7 @@
 
 #include "containers/buffer.hpp"
 #include "kvcore/scope.hpp"
+#include "kvcore/segments.hpp"
 #include "kvcore/tiers.hpp"
 #include "kvcore/types.hpp"
 
@@ -20,9 +21,12 @@ inline constexpr std::string_view kFragmentMark = "fragment ";
 // A scope, as marks on the blocks where its parts take effect: salt and adapter on block 0, and
 // each media range on the block of its first token.
 //
-// A mark is a string of fields. A field is a kind byte ('s', 'a' or 'm'), for media its start and
-// end, then the label's type byte, length and value. Numbers are 4 bytes, little-endian. No two
+// A mark is a string of fields. A field is a kind byte ('s', 'a', 'm' or 'g'), for media its start
+// and end, then the label's type byte, length and value. Numbers are 4 bytes, little-endian. No two
 // scopes share an encoding.
+//
+// A segment's first mark ends with a 'g' field, which gives it a root of its own. The label is its
+// extractor, and the document's length follows; with an extractor, so do its tokens and positions.
 class Marks {
  public:
   Marks() = default;
@@ -35,6 +39,10 @@ class Marks {
   // Adds media, which must lie within tokens [begin, end), after every range that is already here.
   void add(std::span<const Media> media, std::size_t begin, std::size_t end,
            std::uint32_t block_size);
+
+  // Makes them a segment's. There must be no media.
+  void add(const Segment& segment, Tokens document);
+  [[nodiscard]] bool is_segment() const noexcept { return is_segment_; }
 
   // Drops the media that start at or after `length`. Returns whether a range is cut in two.
   bool truncate(std::uint32_t length) noexcept;
@@ -55,6 +63,7 @@ class Marks {
 
   std::vector<Field> fields_;  // in order of start
   std::string text_;
+  bool is_segment_ = false;
 };
 
 struct Key {
@@ -69,6 +78,8 @@ struct Owner {
   std::string_view adapter;
 };
 [[nodiscard]] Owner owner_of(std::string_view mark) noexcept;
+
+[[nodiscard]] bool begins_segment(std::string_view mark) noexcept;
 
 // Adds the fields of a mark to `scope`, as far as they are well formed.
 void decode(std::string_view mark, Scope& scope);

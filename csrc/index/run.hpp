@@ -76,7 +76,8 @@ struct Run {
   std::uint32_t hits = 0;
   std::uint32_t used = 0;  // the tree's clock when it was last held
   std::uint8_t priority = kDefaultPriority;
-  bool has_plain_use = false;  // by a request that claimed nothing, which counts as the default
+  bool has_plain_use : 1 = false;  // by a request that claimed nothing; counts as the default
+  bool in_segment : 1 = false;
   // Bit g: a hit may well need its blocks of window group g. Otherwise they are spent: the first to
   // be evicted, and never written down.
   std::uint16_t valued = 0;

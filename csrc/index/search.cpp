@@ -213,7 +213,7 @@ std::uint64_t Tree::presence(RunId id) const noexcept {
     if (traits.group != lanes_[0].group || traits.state == State::kFailed) return;
     tiers |= std::uint64_t{1} << traits.tier;
   });
-  return runs_[id].epoch == epoch_ && !is_fragment(id) ? tiers : 0;
+  return runs_[id].epoch == epoch_ && !is_fragment(id) && !runs_[id].in_segment ? tiers : 0;
 }
 
 RunHandle Tree::handle(RunId run) const noexcept {

@@ -97,6 +97,7 @@ RunId Tree::split(RunId run, std::uint32_t position) {
           .used = tail.used,
           .priority = tail.priority,
           .has_plain_use = tail.has_plain_use,
+          .in_segment = tail.in_segment,
           .valued = tail.valued};
   link(head_id);
   link(tail_id);
@@ -283,7 +284,8 @@ RunId Tree::add_run(RunId parent, Buffer<Token> tokens, std::string_view mark) {
           .begin = begin,
           .end = end,
           .epoch = epoch_,
-          .used = clock_};
+          .used = clock_,
+          .in_segment = parent == kRoot ? begins_segment(mark) : runs_[parent].in_segment};
   reserve_run();
   if (notebook_.is_open()) notebook_.add(run, clock_);
   const RunId id = runs_.make();

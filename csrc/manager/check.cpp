@@ -69,6 +69,15 @@ void Core::check_sequence(const Sequence& seq) const {
         "a sequence could write to blocks that it is loading");
   audit(seq.want.worst != Fidelity::kExact || seq.loss.begin == kNone,
         "a sequence that insists on exact KV has other");
+  audit(!seq.owns_frontier || seq.is_ordinary_from(seq.frontier()),
+        "a sequence would compute slots that are to be copied");
+  for (const Insert& insert : seq.inserts ? *seq.inserts : std::span<const Insert>()) {
+    const auto [begin, end] = insert.slots;
+    audit(end < seq.tokens.size() &&
+              (begin == end ||
+               (seq.max_hit <= begin && seq.publish_limit <= begin / options_.block_size)),
+          "composed KV could pass for a prefix");
+  }
   for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) check_lane(seq, lane);
 
   std::uint32_t frontier = seq.frontier();
@@ -119,6 +128,7 @@ void Core::check() const {
   });
   steps_.for_each([&](std::uint32_t, const Step& step) {
     for (const Copy& copy : step.copies) tally(copy.source);
+    for (const Move& move : step.moves) tally(move.source);
     for (const Row& row : step.rows) {
       linked -= row.seq == nullptr ? 0 : 1;
       for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) {

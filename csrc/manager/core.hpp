@@ -45,6 +45,7 @@ class Core {
   // sequences.cpp
   SequenceId admit(Tokens tokens, const AdmitOptions& options);
   [[nodiscard]] Match lookup(Tokens tokens, const AdmitOptions& options) const;
+  [[nodiscard]] Prefix prefix(Tokens tokens, const AdmitOptions& options) const;
   SequenceId fork(Sequence& seq);
   void append(Sequence& seq, Tokens tokens, std::span<const Media> media);
   void truncate(Sequence& seq, std::uint32_t length);
@@ -53,6 +54,10 @@ class Core {
   [[nodiscard]] Origin origin(const Sequence& seq) const;
   [[nodiscard]] std::vector<BlockId> block_table(const Sequence& seq, std::uint32_t group) const;
 
+  // segments.cpp
+  SequenceId compose(std::span<const Part> parts, const AdmitOptions& options,
+                     std::uint32_t recompute);
+
   // footprint.cpp
   [[nodiscard]] std::uint64_t footprint(std::uint64_t length, std::uint64_t count) const noexcept;
   // About the units that its tables lack for `length` tokens.
@@ -60,7 +65,7 @@ class Core {
 
   // grow.cpp
   std::uint64_t add(Step& step, SequenceIds ids, std::span<const std::int32_t> counts,
-                    SequenceIds victims);
+                    SequenceIds victims, SequenceIds sources);
   std::uint64_t reserve(Sequence& seq, std::uint32_t length, SequenceIds victims);
   std::uint32_t reclaim(std::uint32_t blocks, SequenceIds victims);
 
@@ -94,7 +99,7 @@ class Core {
   bool unpin(PinId id);
   void reset() noexcept;
   std::uint64_t drop_scope(const Label& salt, const Label& adapter);
-  std::uint64_t drop_prefix(Tokens tokens, const Scope& scope);
+  std::uint64_t drop_prefix(Tokens tokens, const AdmitOptions& options);
   [[nodiscard]] const std::vector<std::string>& kinds() const noexcept { return kinds_; }
   Round begin_round(std::uint64_t blocks);
   void end_round(std::span<const RunInfo> runs, std::span<const double> scores);
@@ -139,10 +144,18 @@ class Core {
     Copy copy;
     bool copies = false;
   };
+  // A new row that copies from a segment.
+  struct Splicer {
+    Row* row;
+    const Sequence* source;
+    Move move;
+  };
   // What the new rows of an add() need besides being linked.
   struct Needs {
     Demand blocks{};  // without copies
     std::vector<Writer> writers;
+    std::vector<Sequence*> sources;
+    std::vector<Splicer> splices;
   };
 
   [[nodiscard]] std::uint32_t blocks_for(std::uint32_t tokens) const noexcept {
@@ -167,13 +180,23 @@ class Core {
   [[nodiscard]] Tree::Found find_hit(Key key, std::size_t length, std::uint32_t max_hit,
                                      const Want& want) const noexcept;
   [[nodiscard]] Want want_of(const AdmitOptions& options) const;
-  [[nodiscard]] Marks check_prompt(Tokens tokens, const AdmitOptions& options) const;
+  [[nodiscard]] Prompt check_prompt(Tokens tokens, const AdmitOptions& options) const;
+  SequenceId admit(Tokens tokens, Marks&& marks, const AdmitOptions& options, std::uint32_t exact);
   // May its table be swapped for cached blocks?
   [[nodiscard]] bool may_move(const Sequence& seq) const noexcept {
     return !seq.in_step() && seq.loading == 0 && (seq.epoch == tree_.epoch() || seq.computed == 0);
   }
   SequenceId adopt(Sequence&& seq) noexcept;
   void reserve_tokens(Sequence& seq, std::size_t length);
+
+  // segments.cpp
+  void check_can_splice() const;
+  static void check_not_segment(const Sequence& seq, const char* call);
+  SequenceId admit_segment(Tokens tokens, const AdmitOptions& options, const Segment& segment);
+  static std::shared_ptr<const std::vector<Insert>> inserts_within(const Sequence& seq,
+                                                                   std::uint32_t length);
+  void note_splices(Row& row, Needs& needs) const;
+  void begin_splices(Step& step, Needs& needs) noexcept;
 
   // holding.cpp
   [[nodiscard]] Tables new_tables(std::uint32_t blocks) const;
@@ -301,7 +324,7 @@ class Core {
   Pool<Sequence> sequences_;
   Pool<Step> steps_;
   std::vector<Sequence*> loading_;
-  bool has_gaps_ = false;  // has any sequence been pruned?
+  bool has_gaps_ = false;  // has any sequence had them?
   Pool<Pin> pins_;
   Timers pin_timers_;
   double now_ = std::numeric_limits<double>::lowest();

@@ -209,6 +209,7 @@ void Core::take_from_index(Step& step, const Writer& writer) noexcept {
   row.blocks = blocks_for(row.end);
   if (row.start == row.end) return;
   check_fits(std::max(row.end, seq.tokens.size()), "sequence");
+  if (!seq.is_ordinary_from(row.start)) note_splices(row, needs);
   growing_.push_back(&row);
   const bool may_share = !seq.owns_frontier && row.start % options_.block_size != 0;
   for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) {
@@ -280,7 +281,7 @@ StepShape Core::draft_rows(Step& step, SequenceIds ids, std::span<const std::int
 }
 
 std::uint64_t Core::add(Step& step, SequenceIds ids, std::span<const std::int32_t> counts,
-                        SequenceIds victims) {
+                        SequenceIds victims, SequenceIds sources) {
   if (counts.size() != 1 && counts.size() != ids.size()) {
     fail(ErrorKind::kArgument, "there are ", ids.size(), " sequences but ", counts.size(),
          " counts; give one count, or one for each");
@@ -291,16 +292,20 @@ std::uint64_t Core::add(Step& step, SequenceIds ids, std::span<const std::int32_
   step.rows.resize(first + ids.size());
   growing_.clear();
   Needs needs;
+  for (const SequenceId id : sources) needs.sources.push_back(&at(id));
   StepShape shape = draft_rows(step, ids, counts, needs);
+  for (Sequence* source : needs.sources) source->call = call_;
+  reserve_more(step.moves, needs.splices.size());
   if (const std::uint64_t missing = make_room(step, needs, victims)) return missing;
 
   for (Row* row : growing_) {
     Sequence& seq = *row->seq;
     if (row->start == 0) seq.epoch = tree_.epoch();
     for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) deal(seq, lane, row->blocks);
-    seq.owns_frontier = row->states().empty();
-    if (!seq.owns_frontier) deal_states(*row);
+    seq.owns_frontier = row->states().empty() && seq.is_ordinary_from(row->end);
+    if (!row->states().empty()) deal_states(*row);
   }
+  if (!needs.splices.empty()) begin_splices(step, needs);
   for (Writer& writer : needs.writers) {
     Sequence& seq = *writer.row->seq;
     // A block that is written in place may still be the source of this step's copies.

@@ -93,16 +93,15 @@ void Core::advance(double now) noexcept {
 
 Pinned Core::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
   check_duration(ttl, "ttl");
-  const Marks marks = check_prompt(tokens, options);
-  Tree::Found found = tree_.match({tokens.data(), marks},
-                                  static_cast<std::uint32_t>(tokens.size() / options_.block_size),
-                                  want_of(options));
+  const Prompt prompt = check_prompt(tokens, options);
+  tokens = prompt.tokens();
+  Tree::Found found =
+      tree_.match(prompt.key(), static_cast<std::uint32_t>(tokens.size() / options_.block_size),
+                  want_of(options));
   // These very tokens hit a block less, for which a window or a state needs one more.
   if (std::size_t{found.end} * options_.block_size == tokens.size()) {
     found.slack =
-        find_hit({tokens.data(), marks}, tokens.size(), kMaxCount, found.want).end + 1 == found.end
-            ? 1
-            : 0;
+        find_hit(prompt.key(), tokens.size(), kMaxCount, found.want).end + 1 == found.end ? 1 : 0;
   }
   std::uint64_t total = tree_.pinned_blocks();
   for (const Lane& lane : lanes_) total += tree_.unpinned(Tree::in_lane(found, lane));
@@ -193,8 +192,9 @@ std::uint64_t Core::drop_scope(const Label& salt, const Label& adapter) {
   return blocks;
 }
 
-std::uint64_t Core::drop_prefix(Tokens tokens, const Scope& scope) {
-  const Marks marks = check_prompt(tokens, {.scope = scope});
+std::uint64_t Core::drop_prefix(Tokens tokens, const AdmitOptions& options) {
+  const Prompt prompt = check_prompt(tokens, options);
+  tokens = prompt.tokens();
   const auto whole = static_cast<std::uint32_t>(tokens.size() / options_.block_size);
   if (whole == 0) {
     fail(ErrorKind::kArgument, "a prefix of ", tokens.size(), " tokens has no whole block of ",
@@ -202,10 +202,10 @@ std::uint64_t Core::drop_prefix(Tokens tokens, const Scope& scope) {
   }
   tokens = tokens.first(std::size_t{whole} * options_.block_size);
   const std::function<bool(const Sequence&)> is_affected = [&](const Sequence& seq) {
-    return seq.tokens.size() >= tokens.size() && seq.marks.at(0) == marks.at(0) &&
+    return seq.tokens.size() >= tokens.size() && seq.marks.at(0) == prompt.marks.at(0) &&
            std::ranges::equal(tokens, seq.tokens.view().first(tokens.size()));
   };
-  const RunId top = tree_.own_branch({tokens.data(), marks}, whole);
+  const RunId top = tree_.own_branch(prompt.key(), whole);
   const std::uint64_t blocks =
       top == kNone ? 0 : tree_.forget_below([top](RunId id) { return id == top; });
   disown(is_affected);

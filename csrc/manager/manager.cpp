@@ -124,6 +124,12 @@ Match BlockManager::lookup(Tokens tokens, const AdmitOptions& options) {
   return Locked(*this)->lookup(tokens, options);
 }
 
+SequenceId BlockManager::compose(std::span<const Part> parts, const AdmitOptions& options,
+                                 std::uint32_t recompute) {
+  if (options.retention && expires(*options.retention)) state_->is_timed = true;
+  return Locked(*this)->compose(parts, options, recompute);
+}
+
 SequenceId BlockManager::fork(SequenceId seq) {
   const Locked core(*this);
   return core->fork(core->at(seq));
@@ -178,6 +184,15 @@ std::vector<std::int64_t> BlockManager::positions(SequenceId seq) {
   return positions;
 }
 
+std::vector<Splice> BlockManager::splices(SequenceId seq) {
+  const Locked core(*this);
+  std::vector<Splice> splices;
+  if (const auto& inserts = core->at(seq).inserts) {
+    for (const Insert& insert : *inserts) splices.push_back(insert.slots);
+  }
+  return splices;
+}
+
 Pruned BlockManager::prune(SequenceId seq, std::span<const std::int32_t> keep, bool renumber,
                            SequenceIds victims) {
   consult([&](const Locked&) { return keep.size() / options().block_size; });
@@ -207,7 +222,7 @@ std::uint32_t BlockManager::reclaim(std::uint32_t blocks, SequenceIds victims) {
 StepId BlockManager::step() { return Locked(*this)->step(); }
 
 std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const std::int32_t> counts,
-                                SequenceIds victims) {
+                                SequenceIds victims, SequenceIds sources) {
   consult([&](const Locked& core) {
     std::uint64_t blocks = 0;
     for (std::size_t i = 0; i < seqs.size() && !counts.empty(); ++i) {
@@ -218,7 +233,7 @@ std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const s
     return blocks;
   });
   const Locked core(*this);
-  return core->add(core->at(step), seqs, counts, victims);
+  return core->add(core->at(step), seqs, counts, victims, sources);
 }
 
 StepShape BlockManager::shape(StepId step, View view) {
@@ -301,14 +316,8 @@ Location BlockManager::restore(std::uint32_t tier, std::uint32_t codec, Fidelity
   return Locked(*this)->restore(tier, codec, fidelity, prefix, start, group, evict);
 }
 
-std::vector<Prefix::Mark> BlockManager::marks(const Scope& scope, std::uint32_t length) const {
-  const Marks marks(scope, length, options().block_size);
-  const std::uint32_t end = length / options().block_size;
-  std::vector<Prefix::Mark> found;
-  for (std::uint32_t at = 0; at < end; at = marks.next_after(at, end)) {
-    if (!marks.at(at).empty()) found.push_back({at, std::string(marks.at(at))});
-  }
-  return found;
+Prefix BlockManager::prefix(Tokens tokens, const AdmitOptions& options) {
+  return Locked(*this)->prefix(tokens, options);
 }
 
 void BlockManager::clear(std::uint32_t tier) { Locked(*this)->clear(tier); }
@@ -326,8 +335,8 @@ std::uint64_t BlockManager::drop(const Label& salt, const Label& adapter) {
   return Locked(*this)->drop_scope(salt, adapter);
 }
 
-std::uint64_t BlockManager::drop(Tokens tokens, const Scope& scope) {
-  return Locked(*this)->drop_prefix(tokens, scope);
+std::uint64_t BlockManager::drop(Tokens tokens, const AdmitOptions& options) {
+  return Locked(*this)->drop_prefix(tokens, options);
 }
 
 std::vector<BlockCopy> BlockManager::resize(std::uint32_t num_blocks, SequenceIds victims) {

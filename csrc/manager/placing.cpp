@@ -135,8 +135,8 @@ std::uint64_t Core::move(std::span<const RunHandle> runs, Migration::Order order
 std::uint64_t Core::prefetch(Tokens tokens, const AdmitOptions& options, std::uint32_t tier) {
   check_place(tier);
   const Want want = in_any_tier(want_of(options));
-  const Marks marks = check_prompt(tokens, options);
-  const Tree::Found found = find_hit({tokens.data(), marks}, tokens.size(), options.max_hit, want);
+  const Prompt prompt = check_prompt(tokens, options);
+  const Tree::Found found = find_hit(prompt.key(), prompt.tokens().size(), options.max_hit, want);
   std::uint64_t planned = 0;
   // All are anchored first, lest room for one lane be made at the cost of the next.
   Anchors anchors(tree_);

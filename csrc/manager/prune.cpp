@@ -15,6 +15,9 @@ void check_keep(const Sequence& seq, std::span<const std::int32_t> keep) {
   if (seq.in_step() || seq.loading > 0) {
     fail(ErrorKind::kState, "cannot prune a sequence that is loading or in an open step");
   }
+  if (!seq.is_ordinary_from(0)) {
+    fail(ErrorKind::kState, "cannot prune a segment, or a sequence that is composed of segments");
+  }
   for (std::int32_t last = -1; const std::int32_t& index : keep) {
     if (index <= std::exchange(last, index) || std::cmp_greater_equal(index, seq.computed)) {
       fail(ErrorKind::kArgument, "keep[", &index - keep.data(), "] is ", index,

@@ -10,6 +10,7 @@
 #include "containers/buffer.hpp"
 #include "index/tree.hpp"
 #include "kvcore/tables.hpp"
+#include "manager/prompt.hpp"
 
 namespace kvcore {
 
@@ -122,11 +123,19 @@ struct ClaimFrom {
   Claim claim;
 };
 
-// Where the tokens of a pruned sequence stand. Its indices and slots count only the survivors.
+// Where the tokens stand if some were pruned or compressed away. Indices count only the others.
 struct Gaps {
   std::vector<std::int64_t> positions;  // of its first tokens
   std::int64_t next = 0;                // of the token after those; the rest follow on
   std::uint64_t dropped = 0;
+};
+
+// A segment's place in a composed sequence.
+struct Insert {
+  Prompt segment;
+  Splice slots;
+  std::uint32_t first = 0;  // the segment's slot that slots.begin is a copy of
+  std::int64_t shift = 0;   // the position of the document's first token
 };
 
 struct Pin {
@@ -154,14 +163,15 @@ struct Away {
 //   its rows that are not voided cover slots [computed, frontier()), oldest first
 //   the tables cover the frontier; blocks wholly beyond it are reserved, and nobody else's
 //   a window's table starts no later than `computed` needs; a state's has the one after `computed`
+//   `publish_limit` and `max_hit` end before the first slot that is copied from a segment
 //   every full computed block below `publish_limit` is in the tree, unless `epoch` is stale
 struct Sequence {
   Buffer<Token> tokens;
   Tables tables;
   std::uint32_t computed = 0;
   std::uint32_t scheduled = 0;
-  // The frontier's blocks are known to be its alone, and it has no states. This only spares add()
-  // the look.
+  // The frontier's blocks are known to be its alone, and it has no states, is no segment and has
+  // no slots left to copy. This only spares add() the look.
   bool owns_frontier = false;
   RowRef newest;            // its rows in open steps, linked by Row::older
   std::uint64_t call = 0;   // the last call that listed it, to notice repeats
@@ -175,8 +185,9 @@ struct Sequence {
   Trail trail;  // how far it has published, which spares a checkpoint the way from the root
   Want want;
   Loss loss;
-  std::unique_ptr<Away> away;        // null until it is needed
-  std::shared_ptr<const Gaps> gaps;  // null unless it was pruned
+  std::unique_ptr<Away> away;                          // null until it is needed
+  std::shared_ptr<const Gaps> gaps;                    // null if it has none
+  std::shared_ptr<const std::vector<Insert>> inserts;  // null unless it is composed
   Usage usage;
   std::shared_ptr<const std::vector<ClaimFrom>> claims;  // null if it asked for none
   Marks marks;
@@ -188,6 +199,10 @@ struct Sequence {
     const std::size_t listed = gaps->positions.size();
     return index < listed ? gaps->positions[index]
                           : gaps->next + static_cast<std::int64_t>(index - listed);
+  }
+  // Do its rows from this slot on need no more than those of a prompt?
+  [[nodiscard]] bool is_ordinary_from(std::uint32_t slot) const noexcept {
+    return inserts ? inserts->empty() || inserts->back().slots.end <= slot : !marks.is_segment();
   }
   [[nodiscard]] Key key() const noexcept { return {tokens.data(), marks, &tokens}; }
 };
@@ -277,6 +292,15 @@ struct Copy {
   BlockId target = 0;
 };
 
+// The part of an insert that lies in a row.
+struct Move {
+  Table source;  // all the segment's blocks
+  std::uint32_t row = 0;
+  Splice slots;
+  std::uint32_t first = 0;
+  std::int64_t shift = 0;
+};
+
 // What the step last wrote to a dense block table, so that it need only write the difference.
 struct WrittenTable {
   struct Line {
@@ -293,7 +317,8 @@ struct WrittenTable {
 struct Step {
   std::vector<Row> rows;
   std::vector<Copy> copies;
-  StepShape shape;
+  std::vector<Move> moves;            // by row and slot
+  StepShape shape;                    // as if it computed those too
   std::uint64_t serial = 0;           // transfers before this were planned before its last add()
   std::vector<WrittenTable> written;  // for each view
 };

@@ -25,7 +25,8 @@ void Core::check_size(std::uint32_t num_blocks) const {
   if (num_blocks <= set_aside) {
     fail(ErrorKind::kArgument, "num_blocks is ", num_blocks, ", which leaves none",
          options_.null_block ? " beside the null block" : "",
-         options_.pin_budget > 0 ? compose(" after a pin_budget of ", options_.pin_budget) : "");
+         options_.pin_budget > 0 ? kvcore::compose(" after a pin_budget of ", options_.pin_budget)
+                                 : "");
   }
 }
 

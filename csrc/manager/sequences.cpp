@@ -11,10 +11,6 @@ namespace {
 
 constexpr std::uint32_t kAnswerRoom = 1024;  // tokens
 
-void check_not_empty(Tokens prompt) {
-  if (prompt.empty()) fail(ErrorKind::kArgument, "tokens is empty; a prompt has at least 1 token");
-}
-
 void mark_turn(Sequence& seq, std::uint32_t block_size) noexcept {
   seq.landmarks[1] = (seq.tokens.size() - 1) / block_size;
   seq.landmarks[2] = seq.tokens.size() / block_size;
@@ -32,7 +28,8 @@ std::uint32_t dearest_end(const std::optional<Retention>& retention, std::uint32
 
 Tree::Found Core::find_hit(Key key, std::size_t length, std::uint32_t max_hit,
                            const Want& want) const noexcept {
-  const auto most = static_cast<std::uint32_t>(std::min<std::size_t>(length - 1, max_hit));
+  if (!key.marks.is_segment()) --length;  // a prompt needs the logits of its last token
+  const auto most = static_cast<std::uint32_t>(std::min<std::size_t>(length, max_hit));
   return tree_.match(key, most / options_.block_size, want);
 }
 
@@ -41,12 +38,11 @@ Want Core::want_of(const AdmitOptions& options) const {
   return {.worst = options.exact ? Fidelity::kExact : Fidelity::kQuantized, .home = options.home};
 }
 
-// For a prompt that is only searched for.
-Marks Core::check_prompt(Tokens tokens, const AdmitOptions& options) const {
-  check_not_empty(tokens);
+Prompt Core::check_prompt(Tokens tokens, const AdmitOptions& options) const {
+  if (options.segment) check_can_splice();
   if (tokens.size() > kMaxCount) refuse_length(tokens.size(), "prompt");
   copy_tokens(tokens, nullptr);
-  return {options.scope, tokens.size(), options_.block_size};
+  return {tokens, options.scope, options.segment, options_.block_size};
 }
 
 // Needs sequences_.reserve(1).
@@ -66,25 +62,33 @@ void Core::reserve_tokens(Sequence& seq, std::size_t length) {
 }
 
 SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
-  check_not_empty(tokens);
+  if (options.segment) return admit_segment(tokens, options, *options.segment);
+  return admit(tokens, Prompt(tokens, options.scope, {}, options_.block_size).marks, options,
+               kMaxCount);
+}
+
+// Only the first `exact` tokens may be hit or cached.
+SequenceId Core::admit(Tokens tokens, Marks&& marks, const AdmitOptions& options,
+                       std::uint32_t exact) {
   check_fits(tokens.size(), "prompt");
+  const std::uint32_t size = options_.block_size;
+  const std::uint32_t max_hit = std::min(options.max_hit, exact);
   Sequence seq;
   seq.want = want_of(options);
-  seq.marks = Marks(options.scope, tokens.size(), options_.block_size);
+  seq.marks = std::move(marks);
   seq.tables =
       new_tables(blocks_for(static_cast<std::uint32_t>(tokens.size())) + blocks_for(kAnswerRoom));
   copy_tokens(tokens, seq.tokens.extend(tokens.size()));
   sequences_.reserve(1);
   if (options.retention) seq.claims = claims_for(*options.retention, seq.tokens.size());
 
-  const Tree::Found hit = find_hit(seq.key(), tokens.size(), options.max_hit, seq.want);
+  const Tree::Found hit = find_hit(seq.key(), tokens.size(), max_hit, seq.want);
   read_hit(hit, seq.tables);
   if (tree_.notebook().is_open()) {
     seq.usage = tree_.observe(
-        seq.key(), options.store ? seq.tokens.size() / options_.block_size : 0,
-        tiers_.size() == 1
-            ? hit
-            : find_hit(seq.key(), tokens.size(), options.max_hit, in_any_tier(seq.want)),
+        seq.key(), options.store ? std::min(seq.tokens.size(), exact) / size : 0,
+        tiers_.size() == 1 ? hit
+                           : find_hit(seq.key(), tokens.size(), max_hit, in_any_tier(seq.want)),
         kind_named(options.kind));
   }
   hold_hit(hit, seq.tables, 0);
@@ -93,9 +97,9 @@ SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
   seq.computed = hit.end * options_.block_size;
   seq.epoch = tree_.epoch();
   seq.publish_limit = options.store ? kMaxCount : 0;
-  seq.max_hit = std::min(options.max_hit, options_.history);
+  if (options.store && exact < kMaxCount) seq.publish_limit = exact / size;
+  seq.max_hit = std::min(max_hit, options_.history);
   if (!lanes_.are_plain()) {
-    const std::uint32_t size = options_.block_size;
     seq.publish_limit = std::min(seq.publish_limit, options_.history / size);
     seq.landmarks = {hit.known, 0, 0, dearest_end(options.retention, seq.tokens.size()) / size};
     mark_turn(seq, size);
@@ -108,11 +112,12 @@ SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
 
 Match Core::lookup(Tokens tokens, const AdmitOptions& options) const {
   const Want want = want_of(options);
-  const Marks marks = check_prompt(tokens, options);
+  const Prompt prompt = check_prompt(tokens, options);
+  tokens = prompt.tokens();
   if (options.retention) {  // so that it refuses what admit() would
     static_cast<void>(claims_for(*options.retention, static_cast<std::uint32_t>(tokens.size())));
   }
-  const Key key{tokens.data(), marks};
+  const Key key = prompt.key();
   const Tree::Found hit = find_hit(key, tokens.size(), options.max_hit, want);
   Match match{.tokens = hit.end * options_.block_size,
               .blocks_needed = blocks_needed(hit, static_cast<std::uint32_t>(tokens.size()))};
@@ -120,6 +125,18 @@ Match Core::lookup(Tokens tokens, const AdmitOptions& options) const {
       tiers_.size() == 1 ? hit : find_hit(key, tokens.size(), options.max_hit, in_any_tier(want)),
       match);
   return match;
+}
+
+Prefix Core::prefix(Tokens tokens, const AdmitOptions& options) const {
+  const Prompt prompt = check_prompt(tokens, options);
+  const auto end = static_cast<std::uint32_t>(prompt.tokens().size() / options_.block_size);
+  const Tokens whole = prompt.tokens().first(std::size_t{end} * options_.block_size);
+  Prefix prefix{.tokens = {whole.begin(), whole.end()}};
+  for (std::uint32_t at = 0; at < end; at = prompt.marks.next_after(at, end)) {
+    const std::string_view mark = prompt.marks.at(at);
+    if (!mark.empty()) prefix.marks.push_back({at, std::string(mark)});
+  }
+  return prefix;
 }
 
 SequenceId Core::fork(Sequence& seq) {
@@ -153,6 +170,7 @@ SequenceId Core::fork(Sequence& seq) {
   child.want = seq.want;
   child.usage = seq.usage;
   child.gaps = seq.gaps;
+  child.inserts = seq.inserts;
   child.claims = seq.claims;
   child.loss = seq.loss;
   child.loss.cut(blocks);
@@ -161,6 +179,7 @@ SequenceId Core::fork(Sequence& seq) {
 }
 
 void Core::append(Sequence& seq, Tokens tokens, std::span<const Media> media) {
+  check_not_segment(seq, "append to");
   const std::size_t length = seq.tokens.size() + tokens.size();
   copy_tokens(tokens, nullptr);
   Marks marks;
@@ -187,10 +206,12 @@ void Core::append(Sequence& seq, Tokens tokens, std::span<const Media> media) {
 }
 
 void Core::truncate(Sequence& seq, std::uint32_t length) {
+  check_not_segment(seq, "truncate");
   if (length == 0 || length > seq.tokens.size()) {
     fail(ErrorKind::kArgument, "length is ", length, " but must be from 1 to the sequence's ",
          seq.tokens.size(), " tokens");
   }
+  auto inserts = inserts_within(seq, length);
   const std::uint32_t hoped = std::min(seq.computed, length - 1);
   const Rollback rollback = prepare_rollback(seq, length - 1, seq.computed);
   if (seq.gaps && length <= seq.gaps->positions.size()) {
@@ -198,8 +219,10 @@ void Core::truncate(Sequence& seq, std::uint32_t length) {
     Gaps gaps = *seq.gaps;
     gaps.positions.resize(length);
     gaps.next = gaps.positions.back() + 1;
+    if (inserts) gaps.dropped = static_cast<std::uint64_t>(gaps.next) - length;
     seq.gaps = std::make_shared<const Gaps>(std::move(gaps));
   }
+  seq.inserts = std::move(inserts);
   seq.reserved = 0;
   cancel_load(seq);
   if (seq.away && length <= seq.away->fragment_end) drop_fragment(seq);
@@ -265,7 +288,9 @@ void Core::release(SequenceId id) {
 
 Origin Core::origin(const Sequence& seq) const {
   const std::uint32_t end = blocks_for(seq.tokens.size());
-  Origin origin{.store = seq.publish_limit >= end, .current = seq.epoch == tree_.epoch()};
+  Origin origin{.store = seq.publish_limit >= end,
+                .current = seq.epoch == tree_.epoch(),
+                .segment = seq.marks.is_segment()};
   for (std::uint32_t at = 0; at < end; at = seq.marks.next_after(at, end))
     decode(seq.marks.at(at), origin.scope);
   return origin;

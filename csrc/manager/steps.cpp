@@ -4,6 +4,7 @@
 
 #include "containers/fail.hpp"
 #include "manager/core.hpp"
+#include "manager/spliced_rows.hpp"
 
 namespace kvcore {
 namespace {
@@ -47,6 +48,7 @@ void Core::clear(Step& step) noexcept {
   if (lanes_.have_states()) free_outputs(step);
   step.rows.clear();
   step.copies.clear();
+  step.moves.clear();
   step.shape = {};
   step.serial = 0;
 }
@@ -55,6 +57,7 @@ void Core::clear(Step& step) noexcept {
 // was written in place must lose its other references before it is published.
 void Core::release_own_blocks(Step& step) noexcept {
   for (Copy& copy : step.copies) drop(copy.source, copy.source.base);
+  for (Move& move : step.moves) drop(move.source, 0);
   for (Row& row : step.rows) {
     if (!row.own) [[likely]]
       continue;
@@ -124,7 +127,8 @@ bool Core::publish(Sequence& seq, std::uint32_t lane, std::uint32_t end) noexcep
 
 void Core::commit(Step& step, const Sampled& sampled) {
   const std::span<Row> rows = step.rows;
-  if (sampled.given && sampled.rows != rows.size()) {
+  if (sampled.given && sampled.rows != rows.size() &&
+      (step.moves.empty() || sampled.rows != SplicedRows(step, options_.block_size).shape.rows)) {
     fail(ErrorKind::kArgument, "sampled has ", sampled.rows, " rows but the step has ", rows.size(),
          "; give one for each, also for those that do not sample");
   }

@@ -1,11 +1,13 @@
 // Writing a step's tables.
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <optional>
 #include <type_traits>
 
 #include "containers/fail.hpp"
 #include "manager/core.hpp"
+#include "manager/spliced_rows.hpp"
 
 namespace kvcore {
 namespace {
@@ -97,6 +99,7 @@ void validate(const TableBuffers& buffers, const StepShape& step, std::int64_t s
     if (buffers[field].data == nullptr) continue;
     std::int64_t widest = 0;
     if (field == Field::kIndptr) widest = static_cast<std::int64_t>(step.blocks);
+    if (field == Field::kMoves && step.moves > 0) widest = slots - 1;
     if (field == Field::kSlotMapping) {
       validate(field, buffers[field], step, buffers.pad_slot);
       widest = slots - 1;
@@ -134,6 +137,26 @@ void write_tokens(std::span<const Row> rows, bool has_gaps, const TableBuffers& 
     }
     out.pad(0);
   });
+}
+
+void write_tokens(const SplicedRows& spliced, const TableBuffers& to) {
+  const auto each = [&](Field field, auto value, std::int64_t padding) {
+    write_vector(to[field], [&](auto out) {
+      for (auto row = spliced.owners.begin(); const GroupRow& stretch : spliced.stretches) {
+        for (std::uint32_t i = stretch.start; i < stretch.end; ++i) out.put(value(**row, i));
+        ++row;
+      }
+      out.pad(padding);
+    });
+  };
+  each(
+      Field::kInputIds,
+      [](const Row& row, std::uint32_t slot) {
+        const Tokens known = row.inputs();
+        return slot - row.start < known.size() ? known[slot - row.start] : -1;
+      },
+      to.pad_token);
+  each(Field::kPositions, std::mem_fn(&Row::position_of), 0);
 }
 
 // `R` is Row, for plain lanes, or GroupRow.
@@ -280,6 +303,26 @@ void write_copies(std::span<const Copy> copies, const TableBuffers& to) {
   }
 }
 
+void write_moves(const Step& step, std::uint32_t block_size, const TableBuffers& to) {
+  const TableBuffer& buffer = to[Field::kMoves];
+  if (buffer.data == nullptr) return;
+  const auto slot = [=](const BlockId* ids, std::uint32_t at) {
+    return (std::int64_t{ids[at / block_size]} * block_size) + (at % block_size);
+  };
+  std::size_t index = 0;
+  for (const Move& move : step.moves) {
+    for (std::uint32_t i = 0; i < move.slots.end - move.slots.begin; ++i) {
+      write_matrix_row(buffer, index++, [&](auto out) {
+        out.put(slot(move.source.blocks.data(), move.first + i));
+        out.put(slot(step.rows[move.row].ids(), move.slots.begin + i));
+        out.put(move.shift);
+        out.pad(-1);
+      });
+    }
+  }
+  while (index < buffer.rows) write_matrix_row(buffer, index++, [](auto out) { out.pad(-1); });
+}
+
 }  // namespace
 
 Stripe Core::stripe_of(View view) const {
@@ -297,6 +340,7 @@ Stripe Core::stripe_of(View view) const {
 
 StepShape Core::shape(const Step& step, View view) const {
   const Stripe stripe = stripe_of(view);
+  if (!step.moves.empty()) return SplicedRows(step, options_.block_size).shape;
   if (lanes_.are_plain() && stripe.is_whole()) return step.shape;
   return GroupRows(step, lanes_, view.group, stripe).shape();
 }
@@ -312,11 +356,14 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
   const std::uint32_t size = stripe.size;
   std::optional<GroupRows> seen;
   if (!lanes_.are_plain() || !stripe.is_whole()) seen.emplace(step, lanes_, group, stripe);
-  validate(buffers, seen ? seen->shape() : step.shape, std::int64_t{arena_.id_bound(group)} * size);
+  std::optional<SplicedRows> spliced;
+  if (!step.moves.empty()) spliced.emplace(step, size);
+  const StepShape shape = seen ? seen->shape() : step.shape;
+  validate(buffers, spliced ? spliced->shape : shape, std::int64_t{arena_.id_bound(group)} * size);
   if (const TableBuffer& positions = buffers[Field::kPositions];
       has_gaps_ && positions.data != nullptr) {
     for (const Row& row : step.rows)
-      validate(Field::kPositions, positions, step.shape, row.position_of(row.end));
+      validate(Field::kPositions, positions, {}, row.position_of(row.end));
   }
   const std::span<const GroupRow> listed = seen ? seen->list() : std::span<const GroupRow>();
   // One for each group of the whole, and then of each domain.
@@ -333,13 +380,15 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
     written.lines.resize(std::max(written.lines.size(), table.rows));
   }
 
-  write_tokens(step.rows, has_gaps_, buffers);
+  spliced ? write_tokens(*spliced, buffers) : write_tokens(step.rows, has_gaps_, buffers);
+  write_moves(step, size, buffers);
   write_copies(step.copies, buffers);
   const auto write = [&]<class R>(std::span<const R> rows, bool has_slots) {
     if (has_slots) write_slots(rows, size, buffers);
     write_rows(rows, size, buffers);
     write_block_table(rows, written, buffers);
   };
+  if (spliced) return write(std::span<const GroupRow>(spliced->stretches), true);
   if (!seen) return write(std::span<const Row>(step.rows), true);
   const bool is_recurrent = lanes_.kind_of(group) == GroupKind::kRecurrent;
   if (is_recurrent) write_outputs(listed, buffers);

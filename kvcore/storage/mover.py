@@ -83,15 +83,15 @@ class Mover:
         while self.wait():
             pass
 
-    def probe(self, tokens: Sequence[int] | NDArray[np.int32], **scope: Any) -> Probe:
+    def probe(
+        self, tokens: Sequence[int] | NDArray[np.int32] | kvcore.Segment, **scope: Any
+    ) -> Probe:
         """Asks the shared tiers, in the background, what they have of a prompt with this `salt`,
         `adapter` and `media`. Once the probe is `done`, `apply` it and `load`."""
         self._check_open()
-        self.manager.lookup(tokens, max_hit=0, **scope)  # checks them
-        marks = self.manager.marks(len(tokens), **scope)
+        prompt, marks = self.manager.prefix(tokens, **scope)
         searches = []
-        if self.shares and len(tokens) >= self.manager.block_size and not self._was_reset():
-            prompt = np.array(tokens, np.int32)
+        if self.shares and len(prompt) and not self._was_reset():
             for name, store in self.storage.shared.items():
                 search = Search(store, Found(prompt, marks), time.monotonic())
                 searches.append(search)

@@ -84,7 +84,7 @@ def test_blocks_from_before_a_reset_do_not_take_their_successors_with_them():
 
 def test_a_prefix_from_another_process_evicts_only_if_asked_and_spares_its_own_head():
     manager = kvcore.BlockManager(4, 4, tiers=[kvcore.Tier("store", 4)])
-    marks = manager.marks(16, salt="a")
+    _, marks = manager.prefix(range(16), salt="a")
     manager.restore("store", range(8), marks, 0)
     manager.restore("store", [9] * 8, {}, 0)
     assert manager.restore("store", range(16), marks, 0)[0].tolist() == [-1] * 4

@@ -7,6 +7,7 @@ from group_driver import GROUP_ACTIONS, GroupDriver
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from manager_driver import ACTIONS, Driver
+from segment_driver import SEGMENT_ACTIONS, SegmentDriver
 from tier_driver import TIER_ACTIONS, TierDriver
 
 pytestmark = pytest.mark.filterwarnings("ignore:Erratic.score is passed over")
@@ -49,6 +50,7 @@ def machine(make_driver, actions):
 TestManagerMachine = machine(Driver, weighted(ACTIONS))
 TestTierMachine = machine(TierDriver, weighted(TIER_ACTIONS))
 TestGroupMachine = machine(GroupDriver, weighted(GROUP_ACTIONS))
+TestSegmentMachine = machine(SegmentDriver, weighted(SEGMENT_ACTIONS))
 
 
 def walk(make_driver, actions, last=()):
@@ -113,4 +115,12 @@ def test_long_seeded_walks_with_layer_groups_keep_every_byte_and_reach_the_hard_
         *("accepted a draft", "rejected a draft", "copied", "compacted", "swapped"),
         *("slid", "hit a window that had slid", "hit a checkpoint", "state in place"),
         *("loaded a tail", "no room to load", "row too large", "stranded"),
+    }
+
+
+def test_long_seeded_walks_with_segments_keep_every_byte_and_reach_the_hard_cases():
+    assert walk(SegmentDriver, weighted(SEGMENT_ACTIONS), [TierDriver.verify_nothing_leaks]) >= {
+        *("moved", "moved a compressed slot", "moved a lossy slot", "boundary row"),
+        *("hit a whole segment", "loaded a segment", "dropped a segment"),
+        *("demote", "load", "failed", "quantized", "restored", "unfinished block"),
     }

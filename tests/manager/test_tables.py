@@ -27,6 +27,7 @@ SLOTS = {
     "seq_lens": [3, 7, 5],
     "samples": [False, True, False],
     "copies": [[1, 3]],
+    "moves": [],
 }
 
 
@@ -53,6 +54,7 @@ def test_the_flashinfer_form(step):
 def test_the_callers_buffers_are_filled_and_padded(step, dtype, stride):
     out = {name: np.full(7 * abs(stride), 99, dtype)[::stride] for name in SLOTS}
     out |= {"copies": np.full((2, 2), 99, dtype), "block_table": np.full((3, 4), 99, dtype).T}
+    out["moves"] = np.full((1, 3), 99, dtype)
     tables = step.tables(out, pad_block=7, pad_token=5)
     assert all(getattr(tables, name) is buffer for name, buffer in out.items())
     assert as_lists(tables) == {
@@ -63,6 +65,7 @@ def test_the_callers_buffers_are_filled_and_padded(step, dtype, stride):
         "seq_lens": [3, 7, 5, 0, 0, 0, 0],
         "samples": [0, 1, 0, 0, 0, 0, 0],
         "copies": [[1, 3], [-1, -1]],
+        "moves": [[-1, -1, -1]],
         "block_table": [[2, 7, 7], [0, 3, 7], [0, 1, 7], [7, 7, 7]],
     }
 

@@ -68,6 +68,8 @@ class Seq:
     lost: int | None = None  # from this index on it has been pruned, and nobody may share its KV
     positions: tuple = (0,)  # of its first tokens; the others follow on from the last
     drafts: list = field(default_factory=list)  # of a row
+    slots: range = range(0)  # of a row
+    weights_now: int = 0  # when that row was added
 
     def position(self, index):
         last = len(self.positions) - 1
@@ -298,8 +300,8 @@ class TierDriver(Picker):
         for tier in self.some_of([t for t in self.tiers if not t.persistent], 1):
             self.drain()  # a real store would not be written to in the places that it gets
             tokens, options = self.new_prompt()
-            tokens = tokens[: len(tokens) // self.size * self.size]
-            marks = self.manager.marks(len(tokens), salt=options["salt"])
+            tokens, marks = self.manager.prefix(tokens, salt=options["salt"])
+            tokens = tokens.tolist()
             codec = self.one_of([*tier.codecs])
             start = self.pick(0, len(tokens) // self.size)
             _, offsets = self.manager.restore(tier.name, tokens, marks, start, codec, evict=True)
@@ -370,7 +372,7 @@ class TierDriver(Picker):
             before = seq.real.computed + seq.real.loading
             self.seen["no room to load"] += self.all_or_nothing(self.manager.load, seq.real) > 0
             if (after := seq.real.computed + seq.real.loading) != before:
-                assert before < after < len(seq.real)
+                assert before < after < len(seq.real) + self.manager.origin(seq.real).segment
                 seq.weights = self.weights_of(seq.options)
                 self.seen["loaded a tail"] += after % self.size > 0
 

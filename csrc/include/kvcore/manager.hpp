@@ -17,6 +17,7 @@
 #include "kvcore/eviction.hpp"
 #include "kvcore/groups.hpp"
 #include "kvcore/scope.hpp"
+#include "kvcore/segments.hpp"
 #include "kvcore/tables.hpp"
 #include "kvcore/tiers.hpp"
 #include "kvcore/types.hpp"
@@ -56,6 +57,7 @@ struct ManagerOptions {
 
 struct AdmitOptions {
   Scope scope;
+  std::optional<Segment> segment;     // the tokens are a document, and not a prompt
   std::uint32_t max_hit = kMaxCount;  // in tokens
   bool store = true;                  // may its blocks, and its forks', enter the index?
   bool exact = false;                 // hit nothing that a lossy codec has touched
@@ -102,7 +104,7 @@ struct Progress {
   std::uint32_t scheduled = 0;  // slots in open steps, less voided rows
   std::uint32_t loading = 0;    // tokens on their way from a lower tier
   std::uint32_t pending = 0;    // known tokens that are none of these
-  std::uint64_t pruned = 0;     // tokens that prune() has taken out
+  std::uint64_t pruned = 0;     // tokens that prune() or an extractor has taken out
   bool lossy = false;           // does any of its KV stem from a lossy codec?
 };
 
@@ -111,6 +113,7 @@ struct Origin {
   Scope scope;
   bool store = true;    // may all of it be cached?
   bool current = true;  // false once a reset or a drop has covered it
+  bool segment = false;
 };
 
 // `rows` rows of `columns` tokens, each padded with -1. The default gives no row a token.
@@ -167,6 +170,13 @@ class BlockManager {
   // What admit() would find. Changes nothing, not even recency.
   [[nodiscard]] Match lookup(Tokens tokens, const AdmitOptions& options = {});
 
+  // As admit(), for parts of which the last is no segment. The first `recompute` tokens of each
+  // segment are computed in place, and its other slots are copied by add(), whenever a row covers
+  // them. Lengths count slots, and positions advance by the documents' own lengths. Only what comes
+  // before the first copied slot is hit or cached. It cannot be pruned.
+  [[nodiscard]] SequenceId compose(std::span<const Part> parts, const AdmitOptions& options = {},
+                                   std::uint32_t recompute = 0);
+
   // A second sequence on the same computed blocks. `seq` must not be in an open step.
   [[nodiscard]] SequenceId fork(SequenceId seq);
 
@@ -200,6 +210,7 @@ class BlockManager {
   [[nodiscard]] Origin origin(SequenceId seq);
   [[nodiscard]] std::vector<Token> tokens(SequenceId seq);
   [[nodiscard]] std::vector<std::int64_t> positions(SequenceId seq);  // of those tokens
+  [[nodiscard]] std::vector<Splice> splices(SequenceId seq);  // one for each of its segments
   [[nodiscard]] std::vector<BlockId> block_table(SequenceId seq, std::uint32_t group = 0);
 
   // --- Making room ---
@@ -224,8 +235,11 @@ class BlockManager {
 
   // Adds a row for each sequence, with slots for its next tokens. `counts` has one entry for each,
   // or one for all. Returns 0, or the blocks that would be missing even after trimming `victims`.
+  // `sources` must have a computed segment for each splice that a row reaches. The step holds their
+  // blocks, and they are no victims.
   [[nodiscard]] std::uint64_t add(StepId step, SequenceIds seqs,
-                                  std::span<const std::int32_t> counts, SequenceIds victims = {});
+                                  std::span<const std::int32_t> counts, SequenceIds victims = {},
+                                  SequenceIds sources = {});
 
   [[nodiscard]] StepShape shape(StepId step, View view = {});
   void write_tables(StepId step, const TableBuffers& buffers);
@@ -290,8 +304,8 @@ class BlockManager {
   [[nodiscard]] Location restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity,
                                  const Prefix& prefix, std::uint32_t start, std::uint32_t group = 0,
                                  bool evict = false);
-  // The marks of a prompt's whole blocks.
-  [[nodiscard]] std::vector<Prefix::Mark> marks(const Scope& scope, std::uint32_t length) const;
+  // The whole blocks of a prompt, or of a segment, as restore() takes them.
+  [[nodiscard]] Prefix prefix(Tokens tokens, const AdmitOptions& options = {});
   // A lower tier has lost its contents. Blocks that a transfer is using stay.
   void clear(std::uint32_t tier);
 
@@ -315,7 +329,7 @@ class BlockManager {
   std::uint64_t drop(const Label& salt, const Label& adapter);
   // All that begins with the whole blocks of `tokens`, or what is left of them. A head stays if
   // other cached prompts go on from it, others hold it, or it has a higher priority.
-  std::uint64_t drop(Tokens tokens, const Scope& scope = {});
+  std::uint64_t drop(Tokens tokens, const AdmitOptions& options = {});
 
   [[nodiscard]] std::vector<std::string> kinds();  // by RunInfo::kind; the first is ""
 

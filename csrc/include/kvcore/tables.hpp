@@ -4,6 +4,10 @@
 // kSeqLens counts only their slots. A recurrent row lists the state that it starts from, unless it
 // starts the sequence, and kSlotMapping has the block that takes the state after each token, or
 // padding where none does.
+//
+// Slots that are copied from a segment are only in kMoves. A row then lists what it computes after
+// its last copied slot, and what it computes before is in extra rows, after the step's own. So each
+// layer must write the KV of all rows before it attends.
 #pragma once
 
 #include <array>
@@ -20,15 +24,16 @@ enum class Field : std::uint8_t {
   kSeqLens,        // [rows]; with this step's tokens
   kSamples,        // [rows]; does the row reach or pass its last known token?
   kCopies,         // [copies, 2]; (source, target), to copy before the forward pass
+  kMoves,          // [moves, 3]; (source slot, target slot, shift of position), after kCopies
   kBlockTable,     // [rows, width]; the dense form
   kIndptr,         // [rows + 1]; the FlashInfer form, with the next two
   kIndices,        // [blocks]
   kLastPageLen,    // [rows]; 1 to block_size
 };
-inline constexpr std::size_t kFieldCount = 11;
+inline constexpr std::size_t kFieldCount = 12;
 inline constexpr std::array<const char*, kFieldCount> kFieldNames = {
-    "input_ids", "positions",   "slot_mapping", "query_start_loc", "seq_lens",     "samples",
-    "copies",    "block_table", "indptr",       "indices",         "last_page_len"};
+    "input_ids", "positions", "slot_mapping", "query_start_loc", "seq_lens", "samples",
+    "copies",    "moves",     "block_table",  "indptr",          "indices",  "last_page_len"};
 
 // Context parallelism: every block is spread over heads * positions domains, under the same id in
 // each. Domain d has part d / positions of the KV heads, and part d % positions of the block's
@@ -50,6 +55,7 @@ struct StepShape {
   std::uint32_t rows = 0;
   std::uint32_t tokens = 0;
   std::uint32_t copies = 0;
+  std::uint32_t moves = 0;
   std::uint32_t width = 0;   // blocks in the longest row
   std::uint64_t blocks = 0;  // blocks in all rows
 };
@@ -60,7 +66,7 @@ struct FieldShape {
 };
 
 constexpr bool is_matrix(Field field) noexcept {
-  return field == Field::kCopies || field == Field::kBlockTable;
+  return field == Field::kCopies || field == Field::kMoves || field == Field::kBlockTable;
 }
 
 // The least that a buffer for `field` must hold.
@@ -75,6 +81,8 @@ constexpr FieldShape shape_of(Field field, const StepShape& step) noexcept {
       return {std::size_t{step.rows} + 1, 1};
     case Field::kCopies:
       return {step.copies, 2};
+    case Field::kMoves:
+      return {step.moves, 3};
     case Field::kBlockTable:
       return {step.rows, step.width};
     case Field::kIndices:
@@ -96,7 +104,7 @@ struct TableBuffer {
 
 // Every entry of every buffer is written. Beyond the step's own entries, padding describes rows
 // with no tokens: offsets repeat the last one, lengths, positions and samples are 0, last_page_len
-// is block_size, copies are -1, and the rest take the values below.
+// is block_size, copies and moves are -1, and the rest take the values below.
 struct TableBuffers {
   std::array<TableBuffer, kFieldCount> fields;
   View view;
