@@ -23,7 +23,7 @@ from kvcore.engine.simulated import (
     load_model,
 )
 from kvcore.policy import HotCold
-from kvcore.replay import Request, SimulationResult, Slo, chat_workload, read_trace, simulate
+from kvcore.replay import WORKLOADS, Request, SimulationResult, Slo, read_trace, simulate
 
 TRACES = Path(__file__).parents[2] / "shared" / "traces"
 BLOCK_SIZE = 64
@@ -264,7 +264,7 @@ def main(mooncake: str, azure: str, limit: int, only: Sequence[str]) -> None:
     if "assumptions" in wanted:
         table("Other assumptions, geometric means", "if | throughput | energy", sensitivity(every))
     if "conditions" in wanted:
-        chat = pair("chat", chat_workload(limit).requests[:limit], model)
+        chat = pair("chat", WORKLOADS["chat"](limit).requests[:limit], model)
         table(
             f"Other conditions: throughput and energy against AttAcc, for {model}",
             f"if | {' | '.join(traces)} | generated chat",

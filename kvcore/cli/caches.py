@@ -15,8 +15,11 @@ from kvcore.cli.exits import Refusal
 from kvcore.cli.tiers import TierOption
 from kvcore.engine import LayerGroups
 from kvcore.engine.simulated import Clock, ModelShape, Roofline
-from kvcore.replay import DiskIndex, Request, Trace
+from kvcore.limits import MAX_REPLAY_BLOCKS
+from kvcore.replay import Request, Trace
+from kvcore.replay.disk_index import DiskIndex
 from kvcore.replay.traces.errors import printable
+from kvcore.replay.wording import counted
 from kvcore.storage import MemoryTier
 from kvcore.storage.tier import capacities, held_codecs
 
@@ -31,7 +34,7 @@ class Cache(NamedTuple):
     clock: Clock
 
     def __str__(self) -> str:
-        return f"{self.manager.num_blocks:,} blocks, {printable(self.eviction.name)}"
+        return f"{counted(self.manager.num_blocks, 'block')}, {printable(self.eviction.name)}"
 
 
 class Caches:
@@ -83,6 +86,14 @@ class Caches:
             self._restored = self._index.restore(cache.manager)
         return cache
 
+    def check_fleet(self, workers: int) -> None:
+        blocks = workers * max([*self._pool_sizes, *self._capacities.values()])
+        if workers > 1 and blocks > MAX_REPLAY_BLOCKS:
+            raise Refusal(
+                f"{workers} workers would have {blocks:,} blocks in one tier, but the most in a "
+                f"replay is {MAX_REPLAY_BLOCKS:,}; use fewer workers, or smaller sizes"
+            )
+
     def fleets(self, workers: int, *, events: bool) -> Iterator[list[Cache]]:
         """The same sweep with that many managers at a time, on one clock."""
         for blocks, eviction in product(self._pool_sizes, self._evictions):
@@ -116,11 +127,11 @@ class Caches:
         for name, tier in self.settings().get("tiers", {}).items():
             codec = "unquantized" if tier["codec"] == "none" else f"in {tier['codec']}"
             lines.append(
-                f"{name}: {tier['blocks']:,} blocks, {_in_units(tier['bytes'])} of "
+                f"{name}: {counted(tier['blocks'], 'block')}, {_in_units(tier['bytes'])} of "
                 f"{self._model.name}'s KV {codec}"
             )
         if self._disk_path is not None:
-            lines[-1] += f"; {self._restored:,} blocks restored"
+            lines[-1] += f"; {counted(self._restored, 'block')} restored"
         return lines
 
     def _new(self, blocks: int, eviction: EvictionOption, clock: Clock, events: int = 0) -> Cache:
@@ -136,7 +147,8 @@ class Caches:
         return Cache(manager, eviction, clock)
 
     def _open_index(self, folder: str, trace: Trace, manager: kvcore.BlockManager) -> DiskIndex:
-        index = DiskIndex(folder, trace, repr(self._layout.unit), manager)
+        unit = self._layout.unit
+        index = DiskIndex(folder, trace, "x".join(map(str, [*unit.dims, unit.dtype])), manager)
         if index.damaged:
             path = printable(str(index.path))
             click.echo(f"Note: {path} cannot be read, so the disk tier starts empty", err=True)
@@ -153,6 +165,13 @@ def _sized(options: Sequence[TierOption], layout: LayerGroups) -> Iterator[kvcor
     ]
     for option, spec, codecs in zip(options, specs, held_codecs(specs), strict=True):
         costs = {codec.name: codec.nbytes(layout.unit) for codec in codecs}
+        # Before its size is worked out, which takes a manager with that tier.
+        blocks = option.blocks or (option.bytes or 0) // min(costs.values())
+        if blocks > MAX_REPLAY_BLOCKS:
+            raise Refusal(
+                f"the tier {option.name} would have {blocks:,} blocks, but the most in a replay is "
+                f"{MAX_REPLAY_BLOCKS:,}; make it smaller, or the blocks larger"
+            )
         yield kvcore.Tier(
             spec.name, spec.size(costs, layout.groups), costs, persistent=option.persistent
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any
@@ -13,10 +13,12 @@ from click.core import ParameterSource
 
 from kvcore.cli.caches import Caches
 from kvcore.cli.exits import Refusal
+from kvcore.cli.options import listed, together
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cluster import Replication, Router, RouterIndex
 from kvcore.cluster.routing import MAX_LOAD_RATIO
-from kvcore.replay import ROUTINGS, FleetResult, Trace, replay_fleet
+from kvcore.replay import FleetResult, Trace, replay_fleet
+from kvcore.replay.fleet import ROUTINGS
 from kvcore.replay.report import format_fleet_report
 
 _MAX_WORKERS = 1024
@@ -64,50 +66,38 @@ class Fleets:
         Router(RouterIndex(), **self.router_options())  # for its checks, before the trace is read
 
 
-def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option(
-            "--workers",
-            metavar="N[,N...]",
-            callback=listed(click.IntRange(1, _MAX_WORKERS)),
-            help="Replay through a fleet of N workers, each with --blocks and the tiers.",
-        ),
-        click.option(
-            "--routing",
-            metavar="R[,R...]",
-            default=ROUTINGS[0],
-            show_default=True,
-            callback=listed(click.Choice(ROUTINGS)),
-            help=f"How a fleet's requests are dealt out: {', '.join(ROUTINGS)}.",
-        ),
-        click.option(
-            "--max-load-ratio",
-            type=click.FloatRange(1),
-            metavar="X",
-            default=MAX_LOAD_RATIO,
-            show_default=True,
-            help="The most recent load that the router gives a worker, over the mean.",
-        ),
-        click.option(
-            "--max-replicas",
-            type=click.IntRange(0, _MAX_WORKERS),
-            metavar="N",
-            default=Replication.max_replicas,
-            show_default=True,
-            help="The most workers that demand alone spreads a hot prefix to. 0 makes no copies.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
-def listed(kind: Any) -> Callable[[click.Context, click.Parameter, str | None], list[Any]]:
-    def parse(context: click.Context, parameter: click.Parameter, value: str | None) -> list[Any]:
-        items = [] if value is None else value.split(",")
-        return list(dict.fromkeys(kind.convert(x.strip(), parameter, context) for x in items))
-
-    return parse
+fleet_options = together(
+    click.option(
+        "--workers",
+        metavar="N[,N...]",
+        callback=listed(click.IntRange(1, _MAX_WORKERS)),
+        help="Replay through a fleet of N workers, each with --blocks and the tiers.",
+    ),
+    click.option(
+        "--routing",
+        metavar="R[,R...]",
+        default=ROUTINGS[0],
+        show_default=True,
+        callback=listed(click.Choice(ROUTINGS)),
+        help=f"How a fleet's requests are dealt out: {', '.join(ROUTINGS)}.",
+    ),
+    click.option(
+        "--max-load-ratio",
+        type=click.FloatRange(1),
+        metavar="X",
+        default=MAX_LOAD_RATIO,
+        show_default=True,
+        help="The most recent load that the router gives a worker, over the mean.",
+    ),
+    click.option(
+        "--max-replicas",
+        type=click.IntRange(0, _MAX_WORKERS),
+        metavar="N",
+        default=Replication.max_replicas,
+        show_default=True,
+        help="The most workers that demand alone spreads a hot prefix to. 0 makes no copies.",
+    ),
+)
 
 
 def sweep_fleets(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -13,18 +13,25 @@ from click.core import ParameterSource
 
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.exits import Refusal
+from kvcore.cli.inputs import check_one_trace, named_model, named_trace
+from kvcore.cli.options import (
+    block_size_option,
+    count_option,
+    hardware_options,
+    load_options,
+    model_option,
+    trace_options,
+)
 from kvcore.cli.plan_text import format_plan
 from kvcore.cli.plan_tiers import Target, TierPlanner
-from kvcore.cli.replay import _model, _read, _seconds
 from kvcore.cli.tiers import TierOption, check_tiers, parse_tiers
-from kvcore.engine.simulated import MODEL_PRESETS, Device, device_names, load_hardware
-from kvcore.replay import WORKLOADS, Slo
+from kvcore.engine.simulated import Device, load_hardware
+from kvcore.replay import Slo
 from kvcore.replay.planning import Sizing, size_up, variants
 from kvcore.replay.planning.sizing import MAX_CONTEXT
 
-_Option = Callable[[Callable[..., None]], Callable[..., None]]
 _DEFAULT_LIMIT = TierOption("host", bytes=2**40)
-_FOR_AN_SLO = ("rate", "slo_ttft", "slo_tpot")
+_FOR_AN_SLO = ("rate", "slo_ttft_s", "slo_tpot_s")
 _FOR_A_TARGET = ("workload", "limit", "tiers", "eviction")
 _MODELLED = (
     *("blocks", "sequences", "batch", "step_s", "output_tokens_per_s", "prompt_tokens_per_s"),
@@ -62,34 +69,14 @@ def _share(context: click.Context, parameter: click.Parameter, value: str | None
     return share
 
 
-def _count(name: str, text: str, default: int | None = None, most: int = MAX_CONTEXT) -> _Option:
-    kind = click.IntRange(1, most)
-    return click.option(name, type=kind, metavar="N", default=default, show_default=True, help=text)
-
-
-def _time(name: str, text: str, default: str) -> _Option:
-    return click.option(
-        name, metavar="TIME", default=default, show_default=True, callback=_seconds, help=text
-    )
-
-
 @click.command("plan")
-@click.argument("path", metavar="[TRACE]", required=False)
-@click.option(
-    "--model", required=True, metavar="M", help=f"A config.json, or {', '.join(MODEL_PRESETS)}."
-)
-@click.option(
-    "--hardware",
-    required=True,
-    metavar="H",
-    help=f"A TOML profile, or {', '.join(device_names())}.",
-)
-@_count("--devices", "Devices in tensor parallelism, in place of the profile's number.")
-@_count("--context", "Tokens in a sequence.", 8192)
-@_count("--block-size", "Tokens in a block.", 16)
-@_count("--max-running", "The most sequences that decode at once.", 256, 2**20)
-@_count("--kv-heads", "KV heads of the GQA variant.")
-@_count("--window", "Tokens in the window variant.", 4096)
+@model_option(required=True)
+@hardware_options(required=True)
+@count_option("--context", 8192, "Tokens in a sequence.", most=MAX_CONTEXT)
+@block_size_option
+@count_option("--max-running", 256, "The most sequences that decode at once.", most=2**20)
+@count_option("--kv-heads", None, "KV heads of the GQA variant.", most=MAX_CONTEXT)
+@count_option("--window", 4096, "Tokens in the window variant.", most=MAX_CONTEXT)
 @click.option(
     "--price",
     "prices",
@@ -104,13 +91,7 @@ def _time(name: str, text: str, default: str) -> _Option:
 @click.option(
     "--slo", metavar="SHARE", callback=_share, help="A target: the requests within both limits."
 )
-@click.option(
-    "--workload",
-    type=click.Choice(list(WORKLOADS)),
-    metavar="NAME",
-    help=f"A generated workload in place of TRACE: {', '.join(WORKLOADS)}.",
-)
-@_count("--limit", "Replay only the first N requests.", most=2**31 - 1)
+@trace_options
 @click.option(
     "--tier",
     "tiers",
@@ -120,15 +101,7 @@ def _time(name: str, text: str, default: str) -> _Option:
     help="A tier to size, at its largest. There may be two.  [default: host=1TiB]",
 )
 @eviction_option(sweep=False)
-@click.option(
-    "--rate",
-    type=click.FloatRange(1e-6, 1e9),
-    metavar="X",
-    default=1.0,
-    help="Multiply the arrival rate by X.",
-)
-@_time("--slo-ttft", "The limit on a request's time to first token.", f"{Slo.ttft:g}s")
-@_time("--slo-tpot", "The limit on its mean time per output token.", f"{Slo.tpot * 1000:g}ms")
+@load_options
 def plan_command(
     path: str | None,
     model: str,
@@ -148,8 +121,8 @@ def plan_command(
     tiers: list[TierOption],
     eviction: EvictionOption,
     rate: float,
-    slo_ttft: float,
-    slo_tpot: float,
+    slo_ttft_s: float,
+    slo_tpot_s: float,
 ) -> None:
     """Size a model's KV cache on given hardware, and find the cheapest tiers for a trace.
 
@@ -165,7 +138,7 @@ def plan_command(
     check_tiers(limits, None, needs_path=False)
     for name in sorted(prices.keys() - {"device", *(tier.name for tier in limits)}):
         raise Refusal(f"--price names {name!r}, which is neither device nor a --tier")
-    shape = _model(model)
+    shape = named_model(model)
     roofline = load_hardware(shape, hardware, devices)
     device = roofline.device
     roofline.pool_blocks(block_size)  # raises if the model itself has no room
@@ -177,9 +150,9 @@ def plan_command(
     ]
     search = None
     if hit_rate or slo:
-        target = Target(hit_rate, slo, Slo(slo_ttft, slo_tpot), rate)
+        target = Target(hit_rate, slo, Slo(slo_ttft_s, slo_tpot_s), rate)
         planner = TierPlanner(roofline, block_size, max_running, eviction, limits, prices, target)
-        search = planner.plan(_read(path, workload, block_size), limit)
+        search = planner.plan(named_trace(path, workload, block_size), limit)
     plan = {
         "model": shape.name,
         "hardware": device.name,
@@ -208,8 +181,7 @@ def _priced(sizing: Sizing, prices: Mapping[str, float], devices: int) -> dict[s
 def _refuse_idle_options(command: click.Context) -> None:
     given = command.params
     has_target = given["hit_rate"] or given["slo"]
-    if given["path"] is not None and given["workload"] is not None:
-        raise Refusal("--workload takes the place of a trace; give one or the other")
+    check_one_trace(given["path"], given["workload"])
     if has_target and given["path"] is None and given["workload"] is None:
         raise Refusal("a target needs requests; give a trace or --workload")
     if given["path"] is not None and not has_target:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kvcore.replay.traces.errors import printable
+from kvcore.replay.wording import counted
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
@@ -19,8 +20,8 @@ def format_plan(plan: Mapping[str, Any]) -> str:
     table = [list(rows[0]), *(list(row.values()) for row in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = [
-        f"{plan['model']} on {hardware}, sequences of {plan['context']:,} tokens, blocks of "
-        f"{plan['block_size']:,}",
+        f"{plan['model']} on {hardware}, sequences of {counted(plan['context'], 'token')}, "
+        f"blocks of {plan['block_size']:,}",
         "",
         *("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in table),
         "",
@@ -64,7 +65,7 @@ def _search_lines(search: Mapping[str, Any]) -> Iterator[str]:
             f"{slo['ttft'] * 1e3:,g} ms, then {slo['tpot'] * 1e3:,g} ms a token"
         )
         reached += f", modelled SLO attainment {search['slo_attainment']:.2%}"
-    yield f"{search['trace']}: {search['requests']:,} requests"
+    yield f"{search['trace']}: {counted(search['requests'], 'request')}"
     yield f"Target: {' and '.join(wanted)}"
     tiers = " ".join(
         f"--tier {name}={_size(tier['bytes'])}" + f":{tier['codec']}" * (tier["codec"] != "none")
@@ -72,7 +73,7 @@ def _search_lines(search: Mapping[str, Any]) -> Iterator[str]:
     )
     count, tiers = len(search["trials"]), tiers or "no tier"
     if search["met"]:
-        yield f"Cheapest, after {count} trial{'s' * (count > 1)}: {tiers}, with {reached}"
+        yield f"Cheapest, after {counted(count, 'trial')}: {tiers}, with {reached}"
     else:
         yield f"Nothing meets the target. Closest: {tiers}, with {reached}"
         yield _way_out(search)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,23 +12,25 @@ from kvcore.cli.caches import Caches
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.exits import Refusal
 from kvcore.cli.fleets import Fleets, fleet_options, sweep_fleets
+from kvcore.cli.inputs import check_one_trace, named_model, named_trace
+from kvcore.cli.options import (
+    block_size_option,
+    count_option,
+    hardware_options,
+    load_options,
+    model_option,
+    preemption_options,
+    trace_options,
+)
 from kvcore.cli.reports import Report, report_options
 from kvcore.cli.stacks import chosen_eviction, stack_options
 from kvcore.cli.sweeps import Simulation, sweep_replay, sweep_simulation
 from kvcore.cli.tiers import TierOption, check_tiers, tier_options
-from kvcore.engine import VICTIM_POLICIES
-from kvcore.engine.simulated import (
-    MODEL_PRESETS,
-    ModelShape,
-    device_names,
-    load_hardware,
-    load_model,
-)
-from kvcore.replay import WORKLOADS, Slo, Trace, read_trace
+from kvcore.engine.simulated import ProfileError, Roofline, load_hardware
+from kvcore.limits import MAX_REPLAY_BLOCKS
 from kvcore.replay.curves import CurvePlot
-from kvcore.replay.traces.columns import RECORDED
+from kvcore.replay.wording import counted
 
-_MAX_SIZE = 2**31 - 1
 _DEFAULT_MODEL = "llama-3.1-8b"
 
 
@@ -43,36 +44,17 @@ def _pool_sizes(context: click.Context, parameter: click.Parameter, value: str |
         except ValueError:
             size = 0
         # A leading zero is the rest of a number like 50,000.
-        if not 1 <= size <= _MAX_SIZE or item.startswith("0"):
+        if not 1 <= size <= MAX_REPLAY_BLOCKS or item.startswith("0"):
             raise click.BadParameter(
-                f"{item!r} is not a number of blocks from 1 to {_MAX_SIZE}; commas separate "
-                "pool sizes, as in 50000,200000"
+                f"{item!r} is not a number of blocks from 1 to {MAX_REPLAY_BLOCKS}; commas "
+                "separate pool sizes, as in 50000,200000"
             )
         sizes.append(size)
     return sizes
 
 
-def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> float:
-    number, per_second = (
-        (value[:-2], 1000) if value.endswith("ms") else (value.removesuffix("s"), 1)
-    )
-    try:
-        seconds = float(number) / per_second
-    except ValueError:
-        seconds = 0
-    if not 0 < seconds < math.inf:
-        raise click.BadParameter(f"{value!r} is not a time above 0, such as 2s or 50ms")
-    return seconds
-
-
 @click.command("replay")
-@click.argument("path", metavar="[TRACE]", required=False)
-@click.option(
-    "--workload",
-    type=click.Choice(list(WORKLOADS)),
-    metavar="NAME",
-    help=f"A generated workload in place of TRACE: {', '.join(WORKLOADS)}.",
-)
+@trace_options
 @click.option(
     "--blocks",
     "pool_sizes",
@@ -81,17 +63,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> 
     help="Blocks in the pool. A list replays the trace once for each size. With --model and "
     "--hardware, the default is what fits beside the weights.",
 )
-@click.option(
-    "--block-size",
-    type=click.IntRange(1, _MAX_SIZE),
-    metavar="N",
-    default=16,
-    show_default=True,
-    help="Tokens in a block.",
-)
-@click.option(
-    "--limit", type=click.IntRange(1), metavar="N", help="Replay only the first N requests."
-)
+@block_size_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each result.")
 @eviction_option(sweep=True)
 @click.option(
@@ -103,81 +75,23 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> 
 @report_options
 @fleet_options
 @tier_options
-@click.option(
-    "--model",
-    metavar="M",
-    help=f"A config.json, or {', '.join(MODEL_PRESETS)}. Without --hardware it only gives a "
-    f"block's bytes in a tier, and is {_DEFAULT_MODEL} by default.",
+@model_option(
+    f" Without --hardware it only gives a block's bytes in a tier, and is {_DEFAULT_MODEL} by "
+    "default.",
+    required=False,
 )
-@click.option("--hardware", metavar="H", help=f"A TOML profile, or {', '.join(device_names())}.")
-@click.option(
-    "--devices",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Devices in tensor parallelism, in place of the profile's number.",
-)
+@hardware_options(required=False)
 @stack_options
-@click.option(
-    "--rate",
-    type=click.FloatRange(1e-6, 1e9),
-    metavar="X",
-    default=1.0,
-    help="Multiply the arrival rate by X.",
-)
-@click.option(
-    "--preemption",
-    type=click.Choice(["partial", "whole"]),
-    default="partial",
-    show_default=True,
-    help="Whether a victim loses only the missing blocks, or all that it has.",
-)
+@load_options
+@preemption_options
 @click.option(
     "--prefix-cache/--no-prefix-cache",
     default=True,
     show_default=True,
     help="Whether computed blocks stay cached.",
 )
-@click.option(
-    "--victims",
-    type=click.Choice(list(VICTIM_POLICIES)),
-    default="newest",
-    show_default=True,
-    help="Who loses blocks first.",
-)
-@click.option(
-    "--token-budget",
-    type=click.IntRange(1, _MAX_SIZE),
-    metavar="N",
-    default=2048,
-    show_default=True,
-    help="The most tokens in a step.",
-)
-@click.option(
-    "--max-running",
-    type=click.IntRange(1, _MAX_SIZE),
-    metavar="N",
-    default=256,
-    show_default=True,
-    help="The most requests that run at once.",
-)
-@click.option(
-    "--slo-ttft",
-    "slo_ttft_s",
-    metavar="TIME",
-    default=f"{Slo.ttft:g}s",
-    show_default=True,
-    callback=_seconds,
-    help="The limit on a request's time to first token. A plain number is in seconds.",
-)
-@click.option(
-    "--slo-tpot",
-    "slo_tpot_s",
-    metavar="TIME",
-    default=f"{Slo.tpot * 1000:g}ms",
-    show_default=True,
-    callback=_seconds,
-    help="The limit on a request's mean time per output token.",
-)
+@count_option("--token-budget", 2048, "The most tokens in a step.")
+@count_option("--max-running", 256, "The most requests that run at once.")
 def replay_command(
     path: str | None,
     workload: str | None,
@@ -215,21 +129,21 @@ def replay_command(
     check_tiers(tiers, disk_path, needs_path=False)
     if tiers and not simulation["prefix_cache"]:
         raise Refusal("--no-prefix-cache would leave the tiers empty; drop it or --tier")
-    if path is not None and workload is not None:
-        raise Refusal("--workload takes the place of a trace; give one or the other")
+    check_one_trace(path, workload)
     plot = None if plot_path is None else CurvePlot(plot_path)
     # The trace is read last, since that can take long.
     if simulation["model"] is None or simulation["hardware"] is None:
         _refuse_simulation_options(click.get_current_context())
         if not pool_sizes:
             raise Refusal("give --blocks for a hit rate, or --model and --hardware to simulate")
-        model = _model(_DEFAULT_MODEL if simulation["model"] is None else simulation["model"])
+        model = named_model(_DEFAULT_MODEL if simulation["model"] is None else simulation["model"])
         if model.mixed is not None:
             model = replace(model, mixed=None)
             note = "without --hardware, every layer is counted as full attention"
             click.echo(f"Note: the model: {note}", err=True)
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path)
-        trace = _read(path, workload, block_size)
+        caches.check_fleet(max(fleets.workers, default=1))
+        trace = named_trace(path, workload, block_size)
         if fleets.workers:
             sweep_fleets(trace, limit, caches, as_json, fleets)
             return
@@ -237,12 +151,13 @@ def replay_command(
     else:
         _refuse_foresight(eviction)
         options = Simulation(**simulation)
-        model = _model(options.model)
+        model = named_model(options.model)
         roofline = load_hardware(model, options.hardware, options.devices, options.without)
         eviction = chosen_eviction(eviction, roofline)
         pool_sizes = pool_sizes or [roofline.pool_blocks(block_size)]
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path, roofline)
-        trace = _read(path, workload, block_size)
+        _note_oversized(pool_sizes, roofline, block_size)
+        trace = named_trace(path, workload, block_size)
         results = sweep_simulation(trace, limit, caches, as_json, options, roofline, measured)
     report.save()
     if plot is not None:
@@ -273,20 +188,14 @@ def _refuse_simulation_options(context: click.Context) -> None:
             )
 
 
-def _model(name: str) -> ModelShape:
-    model = load_model(name)
-    for note in model.notes:
-        click.echo(f"Note: the model: {note}", err=True)
-    return model
-
-
-def _read(path: str | None, workload: str | None, block_size: int) -> Trace:
-    trace = WORKLOADS[workload or "chat"]() if path is None else read_trace(path)
-    notes, span = list(trace.notes), trace.requests[0].span
-    if trace.format == RECORDED and block_size % span:
-        notes.append(
-            f"recorded in blocks of {span} tokens; for the same hits, give --block-size {span}"
+def _note_oversized(pool_sizes: list[int], roofline: Roofline, block_size: int) -> None:
+    try:
+        room = roofline.pool_blocks(block_size)
+    except ProfileError:
+        room = 0
+    if max(pool_sizes) > room:
+        click.echo(
+            f"Note: {roofline.device} has room for {counted(room, 'block')} beside the weights; a "
+            "larger pool is simulated as if it fitted",
+            err=True,
         )
-    for note in notes:
-        click.echo(f"Note: {trace.name}: {note}", err=True)
-    return trace

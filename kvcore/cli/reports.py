@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 import click
 from click.core import ParameterSource
 
 from kvcore.cli.exits import Refusal
-from kvcore.cli.fleets import listed
+from kvcore.cli.options import listed, together
 from kvcore.replay.measure.figures import Measurements
 from kvcore.replay.measure.stored import read_measurements
 from kvcore.replay.output_file import writable, write_whole
@@ -19,33 +19,29 @@ from kvcore.replay.page import render_page
 _LEAST_LOAD, _MOST_LOAD = 0.01, 1000
 
 
-def report_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option(
-            "--report",
-            "report_path",
-            metavar="FILE.html",
-            help="Write one page of charts that says what limits the workload.",
-        ),
-        click.option("--measure", is_flag=True, help="Add the report's figures to the JSON."),
-        click.option(
-            "--compare",
-            metavar="FILE",
-            multiple=True,
-            help="Put the runs of an earlier --json --measure in the report too. Repeatable.",
-        ),
-        click.option(
-            "--loads",
-            metavar="X[,X...]",
-            default="0.5,2,4",
-            show_default=True,
-            callback=listed(click.FloatRange(_LEAST_LOAD, _MOST_LOAD)),
-            help="For latency against load, also simulate these multiples of the arrival rate.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+report_options = together(
+    click.option(
+        "--report",
+        "report_path",
+        metavar="FILE.html",
+        help="Write one page of charts that says what limits the workload.",
+    ),
+    click.option("--measure", is_flag=True, help="Add the report's figures to the JSON."),
+    click.option(
+        "--compare",
+        metavar="FILE",
+        multiple=True,
+        help="Put the runs of an earlier --json --measure in the report too. Repeatable.",
+    ),
+    click.option(
+        "--loads",
+        metavar="X[,X...]",
+        default="0.5,2,4",
+        show_default=True,
+        callback=listed(click.FloatRange(_LEAST_LOAD, _MOST_LOAD)),
+        help="For latency against load, also simulate these multiples of the arrival rate.",
+    ),
+)
 
 
 @dataclass

@@ -26,6 +26,7 @@ from kvcore.replay.measure.replay_watch import ReplayWatch
 from kvcore.replay.measure.serving_watch import ServingWatch
 from kvcore.replay.measure.survey import Survey
 from kvcore.replay.report import Results, format_report, format_simulation_report
+from kvcore.replay.wording import counted
 
 
 @dataclass(frozen=True)
@@ -163,9 +164,9 @@ def _setup(trace: Trace, limit: int | None, cache: Cache, caches: Caches) -> dic
     ]
     return {
         "trace": os.path.basename(trace.name),
-        "requests": f"{len(trace.requests[:limit]):,} requests",
-        "pool": f"{manager.capacity:,} blocks",
-        "block_size": f"{manager.block_size:,} tokens a block",
+        "requests": counted(len(trace.requests[:limit]), "request"),
+        "pool": counted(manager.capacity, "block"),
+        "block_size": f"{counted(manager.block_size, 'token')} a block",
         "eviction": os.path.basename(cache.eviction.name),
         "tiers": ", ".join(tiers) or "no tiers",
     }
@@ -177,7 +178,7 @@ def _simulated_setup(options: Simulation, roofline: Roofline) -> dict[str, str]:
         "hardware": str(roofline.device),
         "rate": f"arrival rate x{options.rate:g}",
         "preemption": f"{options.preemption} preemption of the {options.victims}",
-        "token_budget": f"{options.token_budget:,} tokens a step",
+        "token_budget": f"{counted(options.token_budget, 'token')} a step",
         "max_running": f"at most {options.max_running:,} running",
         "slo": f"SLO {options.slo_ttft_s:g} s, then {options.slo_tpot_s * 1e3:g} ms a token",
     }

@@ -112,7 +112,9 @@ def parse_tiers(
     names = [tier.name for tier in tiers]
     for name in names:
         if name == "device":
-            raise click.BadParameter("device is the engine's own pool; size it with --blocks")
+            has_blocks = any("--blocks" in option.opts for option in context.command.params)
+            way = "size it with --blocks" if has_blocks else "--hardware and --devices size it"
+            raise click.BadParameter(f"device is the engine's own pool; {way}")
         if names.count(name) > 1:
             raise click.BadParameter(f"two tiers are named {name}; drop or rename one")
     return sorted(tiers, key=lambda tier: (tier.url is not None, tier.shared, tier.persistent))

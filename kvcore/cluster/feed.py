@@ -177,11 +177,8 @@ class Feed:
         self.stats.position, self.stats.in_step = 0, False
 
     def _parse(self, payload: bytes) -> Message | None:
-        if len(payload) > self._max_bytes:
-            self._refuse(f"it has {len(payload)} bytes, and max_bytes is {self._max_bytes}")
-            return None
         try:
-            return parse(payload, self._index.block_size)
+            return parse(payload, self._index.block_size, self._max_bytes)
         except ArgumentError as error:
             self._refuse(str(error))
             return None
@@ -197,6 +194,7 @@ class Feed:
         try:
             self.stats.unplaced += self._index.apply(self._worker, events)
         except Error as error:
+            self._complete = False
             self._refuse(str(error))
 
     def _refuse(self, why: str) -> None:

@@ -9,11 +9,14 @@ from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 from kvcore.errors import ArgumentError, Error
+from kvcore.json_shape import load_json
+from kvcore.limits import MAX_JSON_CONTAINERS, MAX_MESSAGE_BYTES
 from kvcore.storage.layout import BlockShape
 
 Label = str | bytes | int
 _VERSION = 1
 _LARGEST = 2**31 - 1
+_MAX_MEDIA = MAX_JSON_CONTAINERS // 4  # a range is a list, and its digest may be an object
 
 
 class HandoffError(ArgumentError):
@@ -51,13 +54,15 @@ class Offer:
         count = -(-self.computed // self.shape.block_size)
         _require(len(self.blocks) == len(set(self.blocks)) == count, "blocks", f"{count} ids")
         _require(type(self.store) is bool, "store", "true or false")
-        _require(isinstance(self.media, tuple), "media", "a tuple")
+        few = isinstance(self.media, tuple) and len(self.media) <= _MAX_MEDIA
+        _require(few, "media", f"a tuple of at most {_MAX_MEDIA:,} ranges")
         for item in self.media:
-            whole = isinstance(item, tuple) and len(item) == 3 and isinstance(item[2], Label)
+            whole = isinstance(item, tuple) and len(item) == 3 and _is_label(item[2])
             _require(whole, "media", "(start, end, digest) ranges")
             _check_ids("media", item[:2])
         for name in ("salt", "adapter"):
-            _require(isinstance(getattr(self, name), Label | None), name, "a str, bytes or int")
+            label = getattr(self, name)
+            _require(label is None or _is_label(label), name, "a str, bytes or int")
 
     @property
     def scope(self) -> dict[str, Any]:
@@ -128,6 +133,10 @@ def _require(valid: bool, name: str, what: str) -> None:
         raise HandoffError(f"a hand-off's {name} must be {what}")
 
 
+def _is_label(value: object) -> bool:
+    return isinstance(value, Label) and not isinstance(value, bool)
+
+
 def _check_id(value: object) -> None:
     valid = isinstance(value, str) and re.fullmatch("[0-9a-f]{32}", value) is not None
     _require(valid, "id", "32 hexadecimal digits")
@@ -142,7 +151,17 @@ def _check_ids(name: str, values: Any) -> None:
 def _dump(message: Offer | Plan) -> str:
     body = {field.name: getattr(message, field.name) for field in fields(message)}
     head = {"kvcore": type(message).__name__.lower(), "version": _VERSION}
-    return json.dumps(head | body, separators=(",", ":"), default=_encode)
+    text = json.dumps(head | body, separators=(",", ":"), default=_encode)
+    _check_size(text)
+    return text
+
+
+def _check_size(text: str | bytes) -> None:
+    if len(text) > MAX_MESSAGE_BYTES:
+        raise HandoffError(
+            f"the message has {len(text):,} bytes but the most is {MAX_MESSAGE_BYTES:,}; compute "
+            "the prompt where it is decoded"
+        )
 
 
 def _encode(value: bytes | BlockShape) -> object:
@@ -152,11 +171,12 @@ def _encode(value: bytes | BlockShape) -> object:
 def _load(kind: type[Offer] | type[Plan], text: str | bytes) -> Any:
     name = kind.__name__.lower()
     try:
-        body = json.loads(text)
+        _check_size(text)
+        body = load_json(text if isinstance(text, str) else str(text, "utf-8-sig"))
         if not isinstance(body, dict) or body.pop("kvcore", None) != name:
             raise ValueError("it is some other JSON")
-        if repr(body.pop("version", None)) != str(_VERSION):
-            raise ValueError(f"its version is not {_VERSION}")
+        if type(version := body.pop("version", None)) is not int or version != _VERSION:
+            raise ValueError(f"its version is not {_VERSION}; upgrade the older side's kvcore")
         # A field that has a default may not be left out either: that would change the scope.
         if odd := body.keys() ^ {field.name for field in fields(kind)}:
             raise ValueError(f"it has or lacks the field {min(odd)[:40]!r}")
@@ -164,8 +184,8 @@ def _load(kind: type[Offer] | type[Plan], text: str | bytes) -> Any:
         if kind is Offer:
             body["shape"] = BlockShape(*body["shape"])
         return kind(**body)
-    except (Error, ValueError, TypeError, RecursionError) as error:
-        raise HandoffError(f"this is no valid {name}: {error}") from None
+    except (Error, ValueError, TypeError) as error:
+        raise HandoffError(f"this is no valid {name}: {error!s:.200}") from None
 
 
 def _decode(value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -153,8 +154,9 @@ class Relay:
 
 
 def _keys(offer: Offer) -> list[bytes]:
-    """They depend on all of the offer, so one that was altered on its way finds nothing."""
-    digest = hashlib.sha256(offer.to_json().encode()).hexdigest()[:40]
+    """They depend on the offer, so one that was altered on its way finds nothing. The lease is
+    left out, since programs spell a float in different ways."""
+    digest = hashlib.sha256(replace(offer, lease=1).to_json().encode()).hexdigest()[:40]
     return [f"kvcore:h:{digest}:{index}".encode() for index in range(len(offer.blocks))]
 
 

@@ -13,6 +13,7 @@ from itertools import islice
 
 from kvcore import BlockManager, CacheEvent
 from kvcore.cluster import sockets
+from kvcore.cluster.checks import check_positive
 from kvcore.cluster.sockets import zmq
 from kvcore.cluster.wire import Writer
 from kvcore.errors import ArgumentTypeError, StateError
@@ -66,7 +67,7 @@ class Publisher:
     ) -> None:
         if not isinstance(manager, BlockManager):
             raise ArgumentTypeError(f"manager is {manager!r} but must be a BlockManager")
-        sockets.check_positive(
+        check_positive(
             interval=interval, replay_messages=replay_messages, replay_bytes=replay_bytes
         )
         self._manager, self._interval, self._replay_bytes = manager, interval, replay_bytes

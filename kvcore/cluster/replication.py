@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from kvcore.cluster.limits import check_count, check_number
+from kvcore.cluster.checks import check_count, check_number
 
 
 @dataclass(frozen=True, kw_only=True)

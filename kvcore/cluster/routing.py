@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcore.cluster.limits import check_count, check_number, check_worker
+from kvcore.cluster.checks import check_count, check_number, check_worker
 from kvcore.cluster.replication import Replication, Replicator
 from kvcore.cluster.router import RouterIndex
 from kvcore.errors import ArgumentError, ArgumentTypeError, StateError

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from numbers import Real
-
-from kvcore.cluster.limits import as_float, shown
 from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.extras import require
 
@@ -64,11 +60,3 @@ def topic_frame(topic: str) -> bytes:
         return topic.encode()
     except UnicodeEncodeError:
         raise ArgumentError(f"topic is {topic!r} but must be text that UTF-8 can encode") from None
-
-
-def check_positive(**values: float) -> None:
-    for name, value in values.items():
-        if not isinstance(value, Real):
-            raise ArgumentTypeError(f"{name} is {value!r} but must be a number")
-        if not 0 < as_float(value) < math.inf:
-            raise ArgumentError(f"{name} is {shown(value)} but must be above 0 and finite")

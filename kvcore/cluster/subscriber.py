@@ -9,10 +9,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from kvcore.cluster import sockets
+from kvcore.cluster.checks import check_positive, check_worker
 from kvcore.cluster.feed import Feed, FeedStats, Index
-from kvcore.cluster.limits import check_worker
 from kvcore.cluster.sockets import zmq
 from kvcore.errors import ArgumentError, StateError
+from kvcore.limits import MAX_MESSAGE_BYTES
 
 _BURST = 256  # messages from one worker in one call of `poll`
 _REST = 0.1  # seconds after a broken connection, or a peer that hangs up would keep us busy
@@ -42,9 +43,9 @@ class Subscriber:
         *,
         check_interval: float = 1.0,
         timeout: float = 5.0,
-        max_bytes: int = 64 << 20,
+        max_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
-        sockets.check_positive(check_interval=check_interval, timeout=timeout, max_bytes=max_bytes)
+        check_positive(check_interval=check_interval, timeout=timeout, max_bytes=max_bytes)
         self._index = index
         self._limits = _Limits(check_interval, timeout, min(int(max_bytes), 2**62))
         self._links: dict[Hashable, _Link] = {}
@@ -88,7 +89,7 @@ class Subscriber:
         """
         self._check_open()
         if timeout != 0:
-            sockets.check_positive(timeout=timeout)
+            check_positive(timeout=timeout)
         now = time.monotonic()
         links = [link for link in self._links.values() if link.rests_until <= now]
         times = [link.deadline for link in links]

@@ -8,6 +8,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from kvcore.errors import ArgumentError
+from kvcore.limits import MAX_ANALYSED_BLOCKS
 from kvcore.replay.request import Request
 
 
@@ -18,6 +20,11 @@ def prefix_hashes(
 
     Request `i` gives the hashes from `bounds[i]` to `bounds[i + 1]`.
     """
+    if bounds[-1] > MAX_ANALYSED_BLOCKS:
+        raise ArgumentError(
+            f"the requests have {bounds[-1]:,} blocks, but Belady's rule and a report take at most "
+            f"{MAX_ANALYSED_BLOCKS:,}; replay fewer requests (--limit), or in larger blocks"
+        )
     hashes = np.empty(bounds[-1], np.uint64)
     longest = int(np.diff(bounds).max(initial=0))
     if not longest:

@@ -13,6 +13,7 @@ from kvcore.replay.output_file import writable, write_whole
 from kvcore.replay.report import Results
 from kvcore.replay.request import Trace
 from kvcore.replay.traces.errors import printable
+from kvcore.replay.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,10 +61,10 @@ def _figure(trace: Trace, results: Results) -> Figure:
         axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xlabel(f"capacity, in blocks of {sweep[0].block_size:,} tokens")
+    axes.set_xlabel(f"capacity, in blocks of {counted(sweep[0].block_size, 'token')}")
     axes.set_ylim(0, min(1, max(0.01, axes.get_ylim()[1])))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylabel("prompt tokens hit")
-    axes.set_title(f"{os.path.basename(trace.name)}, {sweep[0].requests:,} requests")
+    axes.set_title(f"{os.path.basename(trace.name)}, {counted(sweep[0].requests, 'request')}")
     axes.grid(alpha=0.3)
     return figure

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +15,11 @@ import numpy as np
 
 import kvcore
 from kvcore.engine.simulated import stored_codec
+from kvcore.json_shape import load_json
+from kvcore.limits import MAX_GZIP_RATIO, MAX_INDEX_IDS, MAX_REQUEST_TOKENS
 from kvcore.replay.request import Request, Trace
 from kvcore.replay.traces import columns
+from kvcore.replay.traces.text import open_lines
 
 _VERSION = 1
 
@@ -37,8 +39,16 @@ class DiskIndex:
     ) -> None:
         self._tier, self._block_size = manager.tiers[-1], manager.block_size
         self._codec = stored_codec(manager.tiers, self._tier)
-        identity = repr((_VERSION, model, self._block_size, self._codec, _vocabulary(trace)))
-        name = f"replay-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json.gz"
+        self._heading = _line(
+            {
+                "kvcore_replay_index": _VERSION,
+                "model": model,
+                "block_size": self._block_size,
+                "codec": self._codec,
+                "ids": _vocabulary(trace),
+            }
+        )
+        name = f"replay-{hashlib.sha256(self._heading.encode()).hexdigest()[:32]}.jsonl.gz"
         self.path, self.damaged = Path(folder).expanduser() / name, False
         try:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -48,7 +58,7 @@ class DiskIndex:
                 f"cannot keep the disk tier's index in {os.fspath(folder)!r} ({error.strerror}); "
                 "give a folder that you can write to"
             ) from error
-        self._prefixes = self._read()
+        self._prefixes = self._read(manager)
 
     def restore(self, manager: kvcore.BlockManager) -> int:
         """Puts the prefixes in a new manager's disk tier. Returns how many blocks that is."""
@@ -61,30 +71,35 @@ class DiskIndex:
         """Keeps what any tier has cached after `requests`; the latest, if not all of it fits."""
         pool_tokens = manager.max_tokens
         served = [r for r in reversed(requests) if r.prompt_length <= pool_tokens]
-        empty = kvcore.BlockManager(manager.num_blocks, self._block_size, tiers=[self._tier])
-        rows = [
-            [prefix.prompt_length, prefix.span, prefix.salt, prefix.adapter, prefix.ids.tolist()]
-            for prefix in self._place(empty, _cached(manager, served + self._prefixes))
-        ]
+        prefixes = self._place(self._empty(manager), _cached(manager, served + self._prefixes))
+        text = (self._heading + "".join(map(_row, prefixes))).encode()
+        packed = gzip.compress(text, 1, mtime=0)
+        if 2 * len(text) > MAX_GZIP_RATIO * len(packed):  # the reader could take it for a bomb
+            packed = gzip.compress(text, 0, mtime=0)
         # Under another name until it is whole, and private, since prompts are in it.
         descriptor, name = tempfile.mkstemp(".part", self.path.name, self.path.parent)
         try:
             with open(descriptor, "wb") as file:
-                file.write(gzip.compress(json.dumps(rows).encode(), compresslevel=1))
+                file.write(packed)
             os.replace(name, self.path)
         finally:
             Path(name).unlink(missing_ok=True)
 
-    def _read(self) -> list[Request]:
+    def _read(self, manager: kvcore.BlockManager) -> list[Request]:
+        """Keeps only what the tier has room for, however long the file is. Placing a prefix also
+        has the manager check its ids and its scope."""
         try:
-            rows = json.loads(gzip.decompress(self.path.read_bytes()))
-            return [
-                Request(0, length, 0, np.array(ids, np.int32), span, salt=salt, adapter=adapter)
-                for length, span, salt, adapter, ids in rows
-            ]
-        except (OSError, EOFError, zlib.error, ValueError, TypeError) as error:
-            self.damaged = not isinstance(error, FileNotFoundError)
+            with open_lines(self.path) as (lines, _):
+                if next(lines, None) != (1, self._heading):
+                    raise ValueError("it is another index")
+                prefixes = (_prefix(line) for _, line in lines)
+                return self._place(self._empty(manager), prefixes)
+        except (ValueError, TypeError, OverflowError):
+            self.damaged = os.path.lexists(self.path)
             return []
+
+    def _empty(self, manager: kvcore.BlockManager) -> kvcore.BlockManager:
+        return kvcore.BlockManager(manager.num_blocks, self._block_size, tiers=[self._tier])
 
     def _place(self, manager: kvcore.BlockManager, prefixes: Iterable[Request]) -> list[Request]:
         """Returns those that added a block, each cut to what the tier had room for."""
@@ -96,9 +111,29 @@ class DiskIndex:
 
     def _tell(self, manager: kvcore.BlockManager, prefix: Request, start: int) -> np.ndarray:
         fidelity = "exact" if self._codec == "none" else "quantized"
-        marks = _marks(prefix.salt, prefix.adapter)
-        tier, tokens = self._tier.name, prefix.tokens()
-        return manager.restore(tier, tokens, marks, start, self._codec, fidelity)[0]
+        tokens, marks = manager.prefix(prefix.tokens(), salt=prefix.salt, adapter=prefix.adapter)
+        return manager.restore(self._tier.name, tokens, marks, start, self._codec, fidelity)[0]
+
+
+def _line(value: object) -> str:
+    return json.dumps(value, separators=(",", ":")) + "\n"
+
+
+def _row(prefix: Request) -> str:
+    length = min(prefix.prompt_length, MAX_REQUEST_TOKENS, MAX_INDEX_IDS * prefix.span)
+    ids = _head(prefix, length).ids.tolist()
+    return _line([length, min(prefix.span, length), prefix.salt, prefix.adapter, ids])
+
+
+def _prefix(line: str) -> Request:
+    length, span, salt, adapter, ids = load_json(line)
+    if not (
+        set(map(type, [length, span, *ids])) == {int}
+        and 1 <= span <= length <= MAX_REQUEST_TOKENS
+        and len(ids) == -(-length // span)
+    ):
+        raise ValueError("the lengths do not agree")
+    return Request(0, length, 0, np.array(ids, np.int32), span, salt=salt, adapter=adapter)
 
 
 def _cached(manager: kvcore.BlockManager, requests: Iterable[Request]) -> Iterator[Request]:
@@ -117,24 +152,13 @@ def _head(request: Request, length: int) -> Request:
     return replace(request, prompt_length=length, ids=request.ids[: -(-length // request.span)])
 
 
-def _marks(salt: str | int | None, adapter: str | int | None) -> dict[int, bytes]:
-    """A scope in the index's own encoding, which only a transfer to a persistent tier shows."""
-    if salt is None and adapter is None:
-        return {}
-    manager = kvcore.BlockManager(1, 1, tiers=[kvcore.Tier("disk", 1, persistent=True)])
-    seq, step = manager.admit([0], salt=salt, adapter=adapter), manager.step()
-    step.add(seq, 1)
-    step.commit()
-    manager.release(seq)
-    manager.demote(manager.runs(), "disk")
-    return manager.transfers()[0].marks
-
-
 def _vocabulary(trace: Trace) -> str:
     """Names what the token ids mean. Most formats' ids are made up while their file is read."""
     if trace.format == columns.KVCORE:
         return trace.format
     digest = hashlib.sha256(trace.format.encode())
     for request in trace.requests:
-        digest.update(request.prompt_length.to_bytes(8, "little") + request.ids.tobytes())
+        digest.update(
+            request.prompt_length.to_bytes(8, "little") + request.ids.astype("<i4").tobytes()
+        )
     return digest.hexdigest()

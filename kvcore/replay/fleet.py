@@ -10,6 +10,7 @@ import kvcore
 from kvcore.cluster import Router, RouterIndex
 from kvcore.engine.simulated import Clock
 from kvcore.errors import ArgumentError
+from kvcore.replay.cache_result import CacheResult
 from kvcore.replay.request import Request
 from kvcore.replay.sequential import Server
 
@@ -17,11 +18,10 @@ ROUTINGS = ("cache-aware", "round-robin", "least-loaded")
 
 
 @dataclass(frozen=True)
-class FleetResult:
-    """What a fleet made of a trace. Counts are totals, and mean what they do in `ReplayResult`.
+class FleetResult(CacheResult):
+    """What a fleet made of a trace. The pool is each worker's, and the counts are totals.
 
     Attributes:
-        blocks, block_size: Each worker's pool.
         requests_by_worker: The requests that each served.
         computed_tokens_by_worker: The prompt tokens that each did not find in its cache.
         max_load_ratio: The most of those over their mean, or 1 if nothing was served.
@@ -30,16 +30,6 @@ class FleetResult:
 
     workers: int
     routing: str
-    blocks: int
-    block_size: int
-    requests: int
-    too_big: int
-    prompt_tokens: int
-    hit_tokens: int
-    hit_tokens_by_tier: dict[str, int]
-    hit_rate: float
-    evicted_blocks: int
-    policy_errors: int
     requests_by_worker: list[int]
     computed_tokens_by_worker: list[int]
     max_load_ratio: float

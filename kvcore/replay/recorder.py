@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.engine.job import check_whole
 from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
-from kvcore.replay.traces.formats import MAX_RECORDED_BLOCK, RECORDING_VERSION
+from kvcore.json_shape import check_shape, has_many_brackets
+from kvcore.limits import MAX_LINE, MAX_RECORDED_BLOCK, MAX_REQUEST_TOKENS
+from kvcore.replay.traces.formats import RECORDING_VERSION
 from kvcore.replay.traces.timeline import MAX_SECONDS
 
 _Tokens = Sequence[int] | NDArray[Any]
@@ -94,6 +96,11 @@ class Recorder:
             if output_length := len(output):
                 self._judge.lookup(output)
             answer = np.asarray(output, "<i4")
+        if (length := max(len(tokens), output_length)) > MAX_REQUEST_TOKENS:
+            raise ArgumentError(
+                f"the prompt or the answer has {length} tokens but the most in a trace is "
+                f"{MAX_REQUEST_TOKENS}; leave this request out"
+            )
 
         known = tokens if answer is None else np.concatenate([tokens, answer])
         hashes = self._hashes(known.tobytes(), _encoded(salt, adapter), media)
@@ -112,7 +119,7 @@ class Recorder:
             row["type"] = f"kind-{self._hash(b'k' + _encoded(kind)).hex()[:8]}"
         if retention is not None:
             row |= _retention_columns(retention)
-        self._write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
+        self._write(_line(row))
 
     def close(self) -> None:
         with self._lock:
@@ -156,6 +163,19 @@ class Recorder:
                 # Half a line would make the whole trace unreadable.
                 file.truncate(file.seek(start))
                 raise
+
+
+def _line(row: dict[str, object]) -> bytes:
+    """One that a reader would refuse would make the whole trace unreadable."""
+    line = json.dumps(row, separators=(",", ":")) + "\n"
+    if len(line) > MAX_LINE:
+        raise ArgumentError(
+            f"the request takes {len(line)} characters but the most is {MAX_LINE}; record with a "
+            "larger block_size"
+        )
+    if has_many_brackets(line):
+        check_shape(line)
+    return line.encode()
 
 
 def _encoded(*labels: _Label | None) -> bytes:

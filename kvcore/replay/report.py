@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from kvcore.replay.cache_result import CacheResult
 from kvcore.replay.fleet import FleetResult
 from kvcore.replay.latency import Slo
 from kvcore.replay.request import Trace
 from kvcore.replay.sequential import ReplayResult
 from kvcore.replay.simulation import SimulationResult
 from kvcore.replay.traces.errors import printable
+from kvcore.replay.wording import counted
 
-_AnyResult = ReplayResult | SimulationResult | FleetResult
-_Result = TypeVar("_Result", bound=_AnyResult)
-Results = Mapping[str, Sequence[_AnyResult]]
+_Result = TypeVar("_Result", bound=CacheResult)
+Results = Mapping[str, Sequence[CacheResult]]
 """For each eviction policy, by name, a result for each pool."""
 
 
@@ -154,7 +155,7 @@ def _simulation_cells(eviction: str, result: SimulationResult) -> dict[str, str]
     return cells
 
 
-def _hits_by_tier(result: _AnyResult, heading: str) -> dict[str, str]:
+def _hits_by_tier(result: CacheResult, heading: str) -> dict[str, str]:
     hits = result.hit_tokens_by_tier
     return {heading.format(name): f"{hits[name]:,}" for name in hits if len(hits) > 1}
 
@@ -162,8 +163,8 @@ def _hits_by_tier(result: _AnyResult, heading: str) -> dict[str, str]:
 def _title(trace: Trace, results: Results) -> str:
     result = next(iter(results.values()))[0]
     return (
-        f"{trace.name} ({trace.format}): {_counted(result.requests, 'request')}, "
-        f"blocks of {_counted(result.block_size, 'token')}"
+        f"{trace.name} ({trace.format}): {counted(result.requests, 'request')}, "
+        f"blocks of {counted(result.block_size, 'token')}"
     )
 
 
@@ -174,8 +175,8 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def _skipped(results: Results) -> list[str]:
     return [
-        f"Skipped {_counted(result.too_big, 'request')} too big for a pool of "
-        f"{_counted(result.blocks, 'block')}."
+        f"Skipped {counted(result.too_big, 'request')} too big for a pool of "
+        f"{counted(result.blocks, 'block')}."
         for result in next(iter(results.values()))
         if result.too_big
     ]
@@ -183,8 +184,8 @@ def _skipped(results: Results) -> list[str]:
 
 def _policy_errors(results: Results) -> list[str]:
     return [
-        f"{name} failed {_counted(result.policy_errors, 'time')} in a pool of "
-        f"{_counted(result.blocks, 'block')}, so those figures are not the policy's own."
+        f"{name} failed {counted(result.policy_errors, 'time')} in a pool of "
+        f"{counted(result.blocks, 'block')}, so those figures are not the policy's own."
         for name, result in _by_pool(results)
         if result.policy_errors
     ]
@@ -192,7 +193,3 @@ def _policy_errors(results: Results) -> list[str]:
 
 def _milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds * 1e3:,.1f}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -12,38 +12,20 @@ import kvcore
 from kvcore.engine import InstantMover
 from kvcore.engine.simulated import Clock
 from kvcore.errors import StateError
+from kvcore.replay.cache_result import CacheResult
 from kvcore.replay.measure.replay_watch import ReplayWatch
 from kvcore.replay.request import Request, Tokens
 
 
 @dataclass(frozen=True)
-class ReplayResult:
-    """What one pool made of a trace.
+class ReplayResult(CacheResult):
+    """What one pool made of a trace's prompts.
 
     Attributes:
-        blocks, block_size: The pool.
-        requests: Every request, including those that were too big.
-        too_big: Requests skipped because their prompt alone needs more blocks than the pool has.
-        prompt_tokens: Prompt tokens of the requests that were served.
-        hit_tokens: Those of them that were found in the cache.
-        hit_tokens_by_tier: The same by where they were found, from `"device"` down.
-        hit_rate: `hit_tokens / prompt_tokens`, or 0 if nothing was served.
-        evicted_blocks: Cached blocks that the pool gave up to make room.
-        policy_errors: Times that a Python eviction policy raised or returned nonsense.
         mean_us, median_us, p99_us: The manager's time per served request, in microseconds, or
             None if nothing was served.
     """
 
-    blocks: int
-    block_size: int
-    requests: int
-    too_big: int
-    prompt_tokens: int
-    hit_tokens: int
-    hit_tokens_by_tier: dict[str, int]
-    hit_rate: float
-    evicted_blocks: int
-    policy_errors: int
     mean_us: float | None
     median_us: float | None
     p99_us: float | None

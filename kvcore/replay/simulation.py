@@ -13,6 +13,7 @@ from kvcore.engine import Job, Scheduler
 from kvcore.engine.simulated import Clock, Roofline, SimulatedMover, SimulatedRunner
 from kvcore.errors import ArgumentError, StateError
 from kvcore.replay.answers import Answers
+from kvcore.replay.cache_result import CacheResult
 from kvcore.replay.latency import Latency, Slo, median_and_p99
 from kvcore.replay.measure.serving_watch import ServingWatch
 from kvcore.replay.request import Request
@@ -21,18 +22,11 @@ _DEFAULT_SLO = Slo()
 
 
 @dataclass(frozen=True)
-class SimulationResult:
+class SimulationResult(CacheResult):
     """What one pool made of a trace. Times are modelled; counts are the real manager's.
 
     Attributes:
-        blocks, block_size: The pool.
-        requests: Every request, including those that were too big.
-        too_big: Requests skipped because prompt and answer need more blocks than the pool has.
-        prompt_tokens, output_tokens: Of the requests that were served.
-        hit_tokens, hit_rate: Prompt tokens that were in the cache when their request started.
-        hit_tokens_by_tier: The same by where they were found, from `"device"` down.
-        evicted_blocks: Cached blocks that the pool gave up to make room.
-        policy_errors: Times that a Python eviction policy raised or returned nonsense.
+        output_tokens: Of the requests that were served. They count towards being too big.
         duration_s: From the start of the trace to the last token.
         ttft_*, tpot_*: Over the served requests' `Latency`; None if no request has one.
         slo_attainment: The share of `requests` that met both limits. Too big is a miss.
@@ -44,17 +38,7 @@ class SimulationResult:
         energy_j, attended_bytes: The runner's `Usage`, with the energy of the transfers.
     """
 
-    blocks: int
-    block_size: int
-    requests: int
-    too_big: int
-    prompt_tokens: int
     output_tokens: int
-    hit_tokens: int
-    hit_tokens_by_tier: dict[str, int]
-    hit_rate: float
-    evicted_blocks: int
-    policy_errors: int
     duration_s: float
     requests_per_s: float
     output_tokens_per_s: float

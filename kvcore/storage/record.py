@@ -1,4 +1,4 @@
-"""The bytes of one block's record. `docs/storage.md` has the format as a table."""
+"""The bytes of one block's record. `docs/formats.md` has the format as a table."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ import zlib
 from dataclasses import dataclass
 from typing import BinaryIO
 
+import kvcore
 from kvcore.errors import Error
+from kvcore.limits import MAX_HEADER_BYTES
 
 VERSION = 2
+"""Part of every folder's and record's name, so that no release meets another version's."""
 FIDELITIES = ("exact", "derived", "quantized")
 """From the best to the worst."""
 
 _MAGIC = b"kvcblock"
 _FIXED = struct.Struct("<8sHBBBIIIQQ32s32sI")
 _CHECKSUM = struct.Struct("<I")
+_MAX_NAME_BYTES = 255
+_MAX_SERIAL = 2**63  # so that the next ones fit their field
 
 
 class RecordError(Error):
@@ -45,6 +50,12 @@ class Header:
 
     def pack(self) -> bytes:
         codec = self.codec.encode()
+        if len(codec) > _MAX_NAME_BYTES:
+            raise RecordError(
+                f"the codec's name has {len(codec)} bytes but a record has room for "
+                f"{_MAX_NAME_BYTES}; give it a shorter one"
+            )
+        _check_size(len(codec), len(self.mark), len(self.tokens))
         fixed = _FIXED.pack(
             _MAGIC,
             VERSION,
@@ -89,9 +100,16 @@ def read_header(file: BinaryIO, name: str, size: int) -> Header:
     # Before the lengths are used, so that a damaged one cannot ask for gigabytes.
     if (expected := _FIXED.size + sum(lengths) + _CHECKSUM.size + payload_size) != size:
         raise RecordError(f"{name} has {size} bytes but its header says {expected}")
+    _check_size(*lengths)
     codec, mark, tokens = (file.read(length) for length in lengths)
     if file.read(_CHECKSUM.size) != _CHECKSUM.pack(zlib.crc32(fixed + codec + mark + tokens)):
         raise RecordError(f"the header of {name} fails its checksum")
+    try:
+        codec_name = codec.decode()
+    except UnicodeDecodeError:
+        raise RecordError(f"{name} names no codec") from None
+    if serial > _MAX_SERIAL:
+        raise RecordError(f"{name} has a serial number that no store reaches")
     header = Header(
         key=key,
         parent=parent,
@@ -99,15 +117,37 @@ def read_header(file: BinaryIO, name: str, size: int) -> Header:
         depth=depth,
         mark=mark,
         tokens=tokens,
-        codec=codec.decode(errors="replace"),
+        codec=codec_name,
         fidelity=FIDELITIES[fidelity],
         payload_size=payload_size,
         payload_checksum=checksum,
         group=group,
     )
+    if not _could_be_cached(header):
+        raise RecordError(f"{name} has tokens or a mark that no prompt has")
     if header.name != name:
         raise RecordError(f"{name} holds the record {header.name}")
     return header
+
+
+def _could_be_cached(header: Header) -> bool:
+    """One record that the manager refuses would keep the whole tier from opening."""
+    if header.mark:
+        judge = kvcore.BlockManager(1, 1, tiers=[kvcore.Tier("judge", 1)])
+        depth = min(header.depth, 1)
+        try:
+            judge.restore("judge", [0] * (depth + 1), {depth: header.mark}, depth)
+        except kvcore.ArgumentError:
+            return False
+    return header.tokens[3::4].isascii()  # no token has its sign bit
+
+
+def _check_size(*lengths: int) -> None:
+    if (size := _FIXED.size + sum(lengths) + _CHECKSUM.size) > MAX_HEADER_BYTES:
+        raise RecordError(
+            f"a block's tokens and scope take {size:,} bytes but a record has room for "
+            f"{MAX_HEADER_BYTES:,}; pass digests as labels, and split long documents"
+        )
 
 
 def read_payload(file: BinaryIO, header: Header, out: memoryview) -> None:

@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.storage.backend import Buffer
 from kvcore.storage.buffers import Bytes, as_bytes
-from kvcore.storage.shm_segment import HEADER_BYTES, Locks, Segment, pool_path
+from kvcore.storage.shm_segment import ENTRY_BYTES, HEADER_BYTES, Locks, Segment, pool_path
 
 _WAYS = 64  # pages in a bucket
 _KEY_BYTES = 64
@@ -49,7 +49,7 @@ _ENTRY = np.dtype(
 
 def segment_bytes(pages: int, page_bytes: int) -> int:
     """The `nbytes` of a pool with that many pages."""
-    return HEADER_BYTES + pages * (_ENTRY.itemsize + _aligned(page_bytes))
+    return HEADER_BYTES + pages * (ENTRY_BYTES + _aligned(page_bytes))
 
 
 class SharedMemory:
@@ -90,7 +90,7 @@ class SharedMemory:
             )
         self._segment = segment = Segment(self.path, nbytes and int(nbytes), page_bytes, mode)
         self.nbytes, self.page_bytes, self._clock = segment.nbytes, segment.page_bytes, clock
-        self.pages = (self.nbytes - HEADER_BYTES) // (_ENTRY.itemsize + self.page_bytes)
+        self.pages = (self.nbytes - HEADER_BYTES) // (ENTRY_BYTES + self.page_bytes)
         self._table: _Table | None = _Table(segment, self.pages)
 
     def has(self, keys: Sequence[bytes]) -> list[bool]:

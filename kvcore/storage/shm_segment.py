@@ -22,6 +22,8 @@ if sys.platform == "linux":
 
 FOLDER = Path("/dev/shm")
 HEADER_BYTES = 64
+ENTRY_BYTES = 128
+"""What each page takes in the table that follows the header."""
 
 _MAGIC, _VERSION = b"kvc-pool", 1
 _HEADER = struct.Struct("<8sIQQ")  # magic, version, the file's size, a page's; then their CRC-32
@@ -208,7 +210,8 @@ class Segment:
         if header.startswith(_MAGIC) and len(header) > _HEADER.size:
             *_, nbytes, page_bytes = _HEADER.unpack_from(header)
             whole = os.fstat(self._descriptor).st_size == nbytes
-            if header == _pack(nbytes, page_bytes) and whole and 0 < page_bytes < nbytes:
+            has_a_page = 0 < page_bytes <= nbytes - HEADER_BYTES - ENTRY_BYTES
+            if header == _pack(nbytes, page_bytes) and whole and has_a_page:
                 return nbytes, page_bytes
         raise StateError(
             f"{self.path} is damaged, or is not a kvcore pool of version {_VERSION}; use another "

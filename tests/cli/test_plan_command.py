@@ -124,3 +124,13 @@ def test_it_says_when_nothing_meets_the_target(small):
 )
 def test_bad_input_is_refused(options, message):
     assert message in run("plan", *LLAMA, *options.split(), status=2)
+
+
+def test_a_device_tier_is_refused_with_an_option_that_the_command_has():
+    assert "--devices size it" in run("plan", *LLAMA, "--tier", "device=1", status=2)
+    assert "size it with --blocks" in run("replay", "--tier", "device=1", status=2)
+
+
+def test_one_request_is_singular():
+    options = "--workload", "chat", "--limit", "1", "--hit-rate", "1"
+    assert "1 request\n" in run("plan", *LLAMA, *options, status=3)

@@ -144,3 +144,11 @@ def test_a_mesh_s_energy_is_marked_as_modelled():
     arguments = ["replay", "-", "--model", "llama-3.1-8b", "--hardware", "amma"]
     text = CliRunner().invoke(main, arguments, input=TRACE).stdout
     assert "energy per output token" in text and "energy is modelled" in text
+
+
+def test_a_pool_that_the_device_has_no_room_for_gets_a_note():
+    def notes(blocks):
+        return CliRunner().invoke(main, ["replay", "-", *LLAMA, "--blocks", blocks], TRACE).stderr
+
+    assert notes("29206") == ""
+    assert "h100 has room for 29,206 blocks" in notes("100,29207")

@@ -39,7 +39,7 @@ def test_tiers_keep_their_order_but_the_disk_is_last():
             for size in ("0", "-1", "1.5", "64G", "150,000", "0.1B", "2147483648", "65PiB")
         ],
         (["host=1", "host=2"], "two tiers are named host"),
-        (["device=1"], "size it with --blocks"),
+        (["device=1"], "the engine's own pool"),
     ],
 )
 def test_what_is_unclear_is_refused(values, message):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import kvcore
 from kvcore.policy import S3Fifo, s3fifo
-from kvcore.replay import chat_workload, replay
+from kvcore.replay import WORKLOADS, replay
 
 PLAIN = (kvcore.Group(),)
 
@@ -76,7 +76,7 @@ def test_the_manual_shows_this_code():
 
 
 def test_ancestors_at_the_head_of_the_main_queue_do_not_jam_it():
-    requests, policy = chat_workload(300).requests, S3Fifo()
+    requests, policy = WORKLOADS["chat"](300).requests, S3Fifo()
     policy.batch = 0
     ours, lru = (replay(requests, kvcore.BlockManager(12_000, eviction=e)) for e in (policy, "lru"))
     assert ours.hit_tokens > 0.95 * lru.hit_tokens

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import kvcore
-from kvcore.replay import DiskIndex, Request, Trace, replay
+from kvcore.replay import Request, Trace, replay
+from kvcore.replay.disk_index import DiskIndex
 
 
 def prompt(token, blocks=2, **fields):

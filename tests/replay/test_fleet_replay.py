@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import kvcore
-from kvcore.replay import ROUTINGS, Request, chat_workload, replay, replay_fleet
+from kvcore.replay import WORKLOADS, Request, replay, replay_fleet
+from kvcore.replay.fleet import ROUTINGS
 
 
 def fleet(workers, blocks, events=2**30, **options):
@@ -17,7 +18,7 @@ def request(token, length):
 
 @pytest.fixture(scope="module")
 def chat():
-    return chat_workload().requests[:1000]
+    return WORKLOADS["chat"]().requests[:1000]
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)

@@ -5,7 +5,7 @@ import pytest
 
 import kvcore
 from kvcore.errors import StateError
-from kvcore.replay import Request, chat_workload, replay
+from kvcore.replay import WORKLOADS, Request, replay
 
 
 def request(tokens, **scope):
@@ -74,7 +74,7 @@ def test_a_hit_is_counted_in_the_tier_that_had_it():
 
 @pytest.mark.parametrize("tiers", [{"host": 9500}, {"host": 1000, "disk": 9500}])
 def test_tiers_hit_nearly_what_one_pool_of_their_size_does(tiers):
-    requests = chat_workload(300).requests
+    requests = WORKLOADS["chat"](300).requests
     small, large = (run(requests, blocks, 16).hit_tokens for blocks in (500, 10_000))
     result = run(requests, 500, 16, **tiers)
     assert small < 0.5 * large < 0.97 * large <= result.hit_tokens < 1.03 * large

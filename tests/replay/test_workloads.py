@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvcore
-from kvcore.replay import WORKLOADS, chat_workload, replay
+from kvcore.replay import WORKLOADS, replay
 
 
 def contents(trace):
@@ -28,13 +28,13 @@ def test_the_seed_decides_a_workload_whose_requests_arrive_in_order_from_zero(na
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_an_empty_workload_is_refused(name):
-    with pytest.raises(kvcore.ArgumentError, match="is 0, but it must be at least"):
+    with pytest.raises(kvcore.ArgumentError, match="is 0 but must be at least"):
         WORKLOADS[name](0)
 
 
 def test_every_turn_but_a_first_extends_an_earlier_prompt_and_its_answer():
     transcripts, first_turns = [], 0
-    for request in chat_workload(30).requests:
+    for request in WORKLOADS["chat"](30).requests:
         prompt = request.tokens()
         assert len(prompt) == request.prompt_length
         assert len(request.output_tokens) == request.output_length
@@ -45,7 +45,9 @@ def test_every_turn_but_a_first_extends_an_earlier_prompt_and_its_answer():
 
 
 def test_conversations_share_a_few_system_prompts():
-    assert len({request.tokens()[:200].tobytes() for request in chat_workload(200).requests}) == 6
+    assert (
+        len({request.tokens()[:200].tobytes() for request in WORKLOADS["chat"](200).requests}) == 6
+    )
 
 
 def test_agents_fork_and_their_contexts_stay_within_the_limit():

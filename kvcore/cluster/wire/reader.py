@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from kvcore.cluster.wire.copies import Copies
 from kvcore.cluster.wire.labels import Label, unspell
 from kvcore.errors import ArgumentError
+from kvcore.limits import MAX_BATCH_EVENTS, MAX_EVENT_BLOCKS, MAX_MESSAGE_BYTES
 from kvcore.results import CacheEvent
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ _TIERS = {None: "device", "GPU": "device", "CPU": "host", "CPU_PINNED": "host", 
 _FULL_ATTENTION = {None, "full_attention", "mla_attention", "sink_full_attention"}
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Hash = int | bytes
+# A byte on the wire can be a hundred in memory, so lists of objects have a length limit.
+_FOR_EACH_BLOCK = msgspec.Meta(max_length=MAX_EVENT_BLOCKS)
+_Hashes = Annotated[list[_Hash], _FOR_EACH_BLOCK]
 
 
 class _Own(msgspec.Struct):
@@ -27,26 +32,26 @@ class _Own(msgspec.Struct):
 
     tier: str
     start: _Count = 0
-    media: tuple[tuple[_Count, _Count, str], ...] = ()
-    hashes: list[_Hash] | None = None
+    media: Annotated[tuple[tuple[_Count, _Count, str], ...], _FOR_EACH_BLOCK] = ()
+    hashes: _Hashes | None = None
 
 
 # The order of the fields is that of the array form.
 class _Stored(msgspec.Struct, tag="BlockStored"):
-    block_hashes: list[_Hash]
+    block_hashes: _Hashes
     parent_block_hash: _Hash | None
     token_ids: list[_Count]
     block_size: _Count
     lora_id: int | None = None
     medium: str | None = None
     lora_name: str | None = None
-    extra_keys: list[list[Any] | None] | None = None
+    extra_keys: Annotated[list[msgspec.Raw], _FOR_EACH_BLOCK] | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
 
 
 class _Removed(msgspec.Struct, tag="BlockRemoved"):
-    block_hashes: list[_Hash]
+    block_hashes: _Hashes
     medium: str | None = None
     group_idx: int | None = None
 
@@ -78,12 +83,13 @@ class _ClearedArray(_Cleared, tag="AllBlocksCleared", array_like=True):
 
 class _Batch(msgspec.Struct, array_like=True):
     time: float
-    events: list[msgspec.Raw]
+    events: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_BATCH_EVENTS)]
 
 
 _BATCH = msgspec.msgpack.Decoder(_Batch)
 _MAP = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _Cleared)
 _ARRAY = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
+_NAMES = msgspec.msgpack.Decoder(Annotated[list[str], msgspec.Meta(max_length=2)] | None)
 _ARRAY_MARKERS = {*range(0x90, 0xA0), 0xDC, 0xDD}
 
 
@@ -109,10 +115,14 @@ class Message:
         return bool(self.entries) and self.entries[0].event.kind == "cleared"
 
 
-def parse(payload: bytes, block_size: int) -> Message:
+def parse(payload: bytes, block_size: int, max_bytes: int = MAX_MESSAGE_BYTES) -> Message:
     """Checks and decodes a payload, or raises `ArgumentError`. It only ever builds plain data."""
+    if len(payload) > max_bytes:
+        raise ArgumentError(f"the payload has {len(payload)} bytes, and max_bytes is {max_bytes}")
     try:
         batch = _BATCH.decode(payload)
+        if not math.isfinite(batch.time):  # no later message would count as newer
+            raise ValueError(f"its time is {batch.time}")
         entries = []
         for raw in batch.events:
             fields = (_ARRAY if memoryview(raw)[0] in _ARRAY_MARKERS else _MAP).decode(raw)
@@ -123,7 +133,7 @@ def parse(payload: bytes, block_size: int) -> Message:
             else:
                 entries.append(_Entry(CacheEvent("cleared")))
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise ArgumentError(f"the payload is not a batch of KV events: {error}") from error
+        raise ArgumentError(f"the payload is not a batch of KV events: {error!s:.200}") from error
     return Message(batch.time, entries)
 
 
@@ -227,11 +237,14 @@ def _read_keys(fields: _Stored, salt: str | None) -> tuple[Label | None, int]:
     Media come without their length and embeddings as a digest, so no lookup could name them.
     """
     for block, keys in enumerate(fields.extra_keys or ()):
-        rest = keys or []
+        try:
+            rest = _NAMES.decode(keys) or []
+        except msgspec.ValidationError:  # more than an adapter and a salt
+            return salt, block
         if fields.lora_name and rest[:1] == [fields.lora_name]:
             rest = rest[1:]
         starts = block == 0 and fields.parent_block_hash is None
-        if starts and len(rest) == 1 and isinstance(rest[0], str) and salt in (None, rest[0]):
+        if starts and len(rest) == 1 and salt in (None, rest[0]):
             salt = rest[0]
         elif rest:
             return salt, block

@@ -12,6 +12,7 @@ from kvcore.replay.measure.time_sections import GOOD_ATTAINMENT
 from kvcore.replay.measure.trace_sections import ENOUGH
 from kvcore.replay.sequential import ReplayResult
 from kvcore.replay.simulation import SimulationResult
+from kvcore.replay.wording import counted
 
 _NOTABLE = 0.02
 _SELDOM_READ = 0.05
@@ -112,8 +113,8 @@ def _faults(result: ReplayResult | SimulationResult) -> Iterator[Finding]:
         yield Finding(
             "policy_errors",
             "The eviction policy failed",
-            f"It raised or returned nonsense {result.policy_errors:,} times, so these figures are "
-            "not its own.",
+            f"It raised or returned nonsense {counted(result.policy_errors, 'time')}, so these "
+            "figures are not its own.",
             "Fix its score method.",
         )
 
@@ -161,7 +162,8 @@ def _hits(
     have, need = int(figure("capacity", "blocks")), int(figure("capacity", "blocks_needed"))
     evidence = f"{rate:.1%} of prompt tokens hit, and {ceiling:.1%} would if nothing were evicted."
     if need:
-        evidence += f" LRU gets {ENOUGH:.0%} of those with {need:,} blocks; this run has {have:,}."
+        evidence += f" LRU gets {ENOUGH:.0%} of those with {counted(need, 'block')}; "
+        evidence += f"this run has {have:,}."
     if ceiling < _NOTABLE:
         return Finding(
             "no_reuse",
@@ -175,7 +177,7 @@ def _hits(
     if rate >= ENOUGH * ceiling:
         change = "More cache gains little. To hit more, put what prompts share at their start."
         if 0 < need < have / 2:
-            change += f" For hits alone, {need:,} blocks would do."
+            change += f" For hits alone, {counted(need, 'block')} would do."
         return Finding("sharing", "What prompts share limits the hit rate", evidence, change)
     if need > have:
         if have > result.blocks:
@@ -206,6 +208,6 @@ def _tiers(figure: _Figures, result: ReplayResult | SimulationResult) -> Iterato
             yield Finding(
                 "idle_tier",
                 f"The {name} tier is seldom read",
-                f"It took {wrote:,.0f} blocks and gave back {read:,.0f}.",
+                f"It took {counted(round(wrote), 'block')} and gave back {read:,.0f}.",
                 "Drop it, unless a larger one would reach the reuse distances of this trace.",
             )

@@ -20,6 +20,7 @@ from kvcore.replay.measure.figures import (
 )
 from kvcore.replay.measure.reuse import Reuse
 from kvcore.replay.request import Request
+from kvcore.replay.wording import counted
 
 ENOUGH = 0.95
 """The share of the possible hits at which a cache counts as large enough."""
@@ -49,7 +50,7 @@ def capacity(
         most = max(whole.distinct, 100)
         sizes = np.unique(np.geomspace(max(most / 1000, 1), most, 96).round())
         lines.insert(0, series("LRU, by reuse distance", sizes, whole.hit_rate(sizes), "modelled"))
-    label = f"blocks of {whole.block_size:,} tokens in all tiers"
+    label = f"blocks of {counted(whole.block_size, 'token')} in all tiers"
     chart = Chart("Prompt tokens hit", label, "count", "share", lines, log_x=True, overlay=True)
     return Section(figures, {"hit_rate": chart}, _GROUPED if grouped else None)
 

@@ -125,5 +125,6 @@ def _rows(count: int, start: int, end: int, *, samples: bool) -> Tables:
         seq_lens=np.full(count, end),
         samples=np.full(count, samples),
         copies=unread,
+        moves=unread,
         block_table=unread,
     )

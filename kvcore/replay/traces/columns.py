@@ -36,8 +36,10 @@ _OPTIONAL = (
     "decode_priority",
     "decode_duration",
 )
+_MAX_CHARACTERS = 200
 
 
+@lru_cache(maxsize=256)
 def _fold(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name))).casefold()
 
@@ -45,10 +47,9 @@ def _fold(name: str) -> str:
 _BY_FOLDED_NAME = {_fold(name): name for names in (*REQUIRED.values(), _OPTIONAL) for name in names}
 
 
-@lru_cache(maxsize=256)
 def known_column(name: str) -> str | None:
     """Our spelling of a column's name, ignoring case, spaces and punctuation."""
-    return _BY_FOLDED_NAME.get(_fold(name))
+    return _BY_FOLDED_NAME.get(_fold(name)) if len(name) <= _MAX_CHARACTERS else None
 
 
 def find_columns(names: Iterable[str], line: int) -> dict[str, int]:

@@ -6,6 +6,7 @@ import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kvcore.limits import MAX_LINE
 from kvcore.replay.traces.columns import find_columns, known_column
 from kvcore.replay.traces.errors import TraceError
 from kvcore.replay.traces.row import Row
@@ -60,17 +61,24 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _records(header: Header, lines: Lines) -> Iterator[tuple[int, list[str]]]:
+    number, size = header.line + 1, 0
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        for _, line in lines:
+            if (size := size + len(line)) > MAX_LINE:
+                cause = f"the row has more than {MAX_LINE:,} characters; check its quotes"
+                raise TraceError(cause, number)
+            yield "" if line.startswith(_REMARKS) else line.rstrip(" \n") + "\n"
+
+    # The default is too little for a cell with a prompt's tokens. It is the whole process's, and
+    # another thread may be reading, so it is never lowered again.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     # Strict, or a quote that is never closed would swallow the rest of the file unnoticed.
-    reader = csv.reader(
-        ("" if line.startswith(_REMARKS) else line.rstrip(" \n") + "\n" for _, line in lines),
-        delimiter=header.separator,
-        skipinitialspace=True,
-        strict=True,
-    )
-    number = header.line + 1
+    reader = csv.reader(feed(), delimiter=header.separator, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             yield number, [cell.strip() for cell in cells]
-            number = header.line + reader.line_num + 1
+            number, size = header.line + reader.line_num + 1, 0
     except csv.Error as error:
         raise TraceError(f"invalid CSV ({error}); check this row's quotes", number) from None

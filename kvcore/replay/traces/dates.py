@@ -26,7 +26,7 @@ _WORDS = re.compile(r"[a-z]+|\d+")
 _ORDINAL = re.compile(r"(?<=\d)(st|nd|rd|th)\b")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MAX_CHARACTERS = 80
+MAX_CHARACTERS = 80
 _NOT_A_DATE = "which is not a date that can be read; write it like 2024-01-31 18:15:46.68"
 
 
@@ -36,7 +36,7 @@ def parse_date(text: str) -> tuple[int | None, int | None]:
     A reading that is impossible is None; most spellings give the same for both. A time without
     an offset is taken as UTC, so that the result does not depend on where it is read.
     """
-    match = _STAMP.fullmatch(text.strip()) if len(text) <= _MAX_CHARACTERS else None
+    match = _STAMP.fullmatch(text.strip()) if len(text) <= MAX_CHARACTERS else None
     if match is None:
         raise BadValueError(_NOT_A_DATE)
     day_first, month_first = _days(match["date"])

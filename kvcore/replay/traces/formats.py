@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kvcore.limits import MAX_RECORDED_BLOCK
 from kvcore.replay.request import Request
 from kvcore.replay.traces import columns
 from kvcore.replay.traces.errors import TraceError, quoted
@@ -18,7 +19,6 @@ from kvcore.replay.traces.timeline import MILLISECONDS, SECONDS
 _TOKENS_PER_ID = {columns.MOONCAKE: 512, columns.BAILIAN: 16}
 RECORDING_VERSION = 1
 _HASH = re.compile(r"[0-9a-f]{16}")
-MAX_RECORDED_BLOCK = 2**20
 
 
 class Format(ABC):
@@ -66,12 +66,12 @@ class _Kvcore(Format):
             output_length = len(output)
         elif row.has("output_tokens"):
             # Engines' usage logs give this name to the count.
-            output_length = row.count("output_tokens")
+            output_length = row.length("output_tokens")
         elif row.has("output_length"):
-            output_length = row.count("output_length")
+            output_length = row.length("output_length")
         else:
             raise TraceError("output_length is missing; give it or output_tokens", row.line)
-        if row.has("output_length") and row.count("output_length") != output_length:
+        if row.has("output_length") and row.length("output_length") != output_length:
             raise row.error("output_length", f"but output_tokens has {output_length}")
         return Request(
             0.0,
@@ -82,7 +82,7 @@ class _Kvcore(Format):
             salt=row.scope("salt"),
             adapter=row.scope("adapter"),
             type=row.label("type"),
-            retention=self._retention.read(row, tokens),
+            retention=self._retention.read(row, lambda: tokens),
         )
 
 
@@ -106,7 +106,7 @@ class _Recorded(Format):
         self._block_size = self._block_size or size
         if size != self._block_size:
             raise row.error("block_size", f"but the rows above have {self._block_size}")
-        prompt, answer = row.count("input_length", minimum=1), row.count("output_length")
+        prompt, answer = row.length("input_length", minimum=1), row.length("output_length")
         whole, rest = divmod(prompt, size)
         ids = self._ids(row, "prompt_hashes", whole)
         if has_answer := row.has("output_hashes"):
@@ -120,12 +120,12 @@ class _Recorded(Format):
             answer,
             blocks[: whole + bool(rest)],
             span=size,
-            output_tokens=blocks[np.arange(prompt, prompt + answer) // size]
+            output_tokens=blocks[whole:].repeat(size)[rest : rest + answer].copy()
             if has_answer
             else None,
             type=row.label("type"),
         )
-        return replace(request, retention=self._retention.read(row, request.tokens()))
+        return replace(request, retention=self._retention.read(row, request.tokens))
 
     def _ids(self, row: Row, column: str, needed: int) -> list[int]:
         hashes, numbers = row.items(column, "hashes"), self._numbers
@@ -159,8 +159,8 @@ class _Hashed(Format):
         self._lines.append(row.line)
         return Request(
             0.0,
-            row.count("input_length", minimum=1),
-            row.count("output_length"),
+            row.length("input_length", minimum=1),
+            row.length("output_length"),
             np.array(ids, dtype=np.int32),
             type=row.label("type"),
         )
@@ -207,16 +207,16 @@ class _Azure(_Unshared):
     time_unit = None
 
     def read(self, row: Row) -> Request:
-        prompt_length = row.count("ContextTokens", minimum=1)
-        return self._request(prompt_length, row.count("GeneratedTokens"), None)
+        prompt_length = row.length("ContextTokens", minimum=1)
+        return self._request(prompt_length, row.length("GeneratedTokens"), None)
 
 
 class _BurstGpt(_Unshared):
     name = columns.BURSTGPT
 
     def read(self, row: Row) -> Request | None:
-        output_length = row.count("Response tokens")
-        prompt_length = row.count("Request tokens", minimum=1 if output_length else 0)
+        output_length = row.length("Response tokens")
+        prompt_length = row.length("Request tokens", minimum=1 if output_length else 0)
         if not output_length:
             return None
         return self._request(prompt_length, output_length, row.label("Log Type"))

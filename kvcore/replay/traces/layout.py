@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from kvcore.limits import MAX_HEADING
 from kvcore.replay.traces.columns import describe_formats, nearest_format
 from kvcore.replay.traces.csv_rows import Header, as_header, csv_rows
 from kvcore.replay.traces.errors import TraceError, quoted
@@ -15,7 +16,7 @@ from kvcore.replay.traces.text import Lines
 
 _MAX_TITLE_LINES = 100
 # The last two catch a first row that lost its start, which must not pass for a title.
-_JSON = re.compile(r'\{|\[\s*([\[\]{]|$)|(?![#/]).*"\s*:.*\},?$|[\d\s,]*\]\},?$')
+_JSON = re.compile(r'\{|\[\s*([\[\]{]|$)|(?![#/])(?=.*\},?$).*"\s*:|[\d\s,]*\]\},?$')
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)', re.IGNORECASE)
 _REMARK = re.compile(r'#|//|```|"?sep=|[,;|\s"]*$', re.IGNORECASE)
 
@@ -30,6 +31,9 @@ def find_rows(lines: Lines, notes: list[str]) -> Iterator[Row]:
         if _JSON.match(text):
             rows = json_rows(number, line, lines)
             break
+        if len(line) > MAX_HEADING:
+            cause = f"the line is not JSON, and a header has at most {MAX_HEADING:,} characters"
+            raise TraceError(cause, number)
         header = as_header(number, line, declared)
         if not nearest_format(header.columns)[1]:
             rows = csv_rows(header, lines)

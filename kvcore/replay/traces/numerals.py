@@ -26,12 +26,14 @@ def parse_number(value: object, *, decimal_comma: bool = False, whole: bool = Fa
         return Decimal(value)
     if not isinstance(value, float | str):
         raise BadValueError("which is not a number")
-    text = unicodedata.normalize("NFKC", str(value)).strip().replace("\u2212", "-")
+    if len(text := str(value).strip()) > _MAX_CHARACTERS:
+        raise BadValueError("which is not a number")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
     if isinstance(value, str):
         _refuse_ambiguous(text, decimal_comma, whole)
         if not _PLAIN.fullmatch(text):
             text = _without_grouping(text)
-    if len(text) > _MAX_CHARACTERS or not _PLAIN.fullmatch(text):
+    if not _PLAIN.fullmatch(text):
         raise BadValueError("which is not a number")
     return Decimal(text)
 

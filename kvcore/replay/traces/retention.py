@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import kvcore
@@ -18,7 +19,7 @@ class RetentionColumns:
         # The limits are the manager's. Asking one now puts a line number on what it would refuse.
         self._judge = kvcore.BlockManager(1)
 
-    def read(self, row: Row, tokens: Tokens) -> kvcore.Retention | None:
+    def read(self, row: Row, tokens: Callable[[], Tokens]) -> kvcore.Retention | None:
         given: dict[str, Any] = {}
         if row.has("retention"):
             ranges = row.items("retention", f"ranges, each {_RANGE}")
@@ -37,7 +38,7 @@ class RetentionColumns:
             return None
         retention = kvcore.Retention(**given)
         try:
-            self._judge.lookup(tokens, retention=retention)
+            self._judge.lookup(tokens(), retention=retention)
         except (kvcore.ArgumentError, kvcore.ArgumentTypeError) as error:
             raise TraceError(str(error), row.line) from None
         return retention

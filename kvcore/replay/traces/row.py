@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from kvcore.errors import ArgumentError
+from kvcore.json_shape import load_json
+from kvcore.limits import MAX_REQUEST_TOKENS
 from kvcore.replay.request import Tokens
 from kvcore.replay.traces.errors import TraceError, quoted
 from kvcore.replay.traces.numerals import BadValueError, parse_integer
@@ -48,6 +50,13 @@ class Row:
             raise self.error(column, "which is too large")
         return count
 
+    def length(self, column: str, minimum: int = 0) -> int:
+        """A count of tokens. A list of them needs no check: one so long would not fit a line."""
+        if (length := self.count(column, minimum)) > MAX_REQUEST_TOKENS:
+            fault = f"but a prompt or an answer has at most {MAX_REQUEST_TOKENS:,} tokens"
+            raise self.error(column, fault)
+        return length
+
     def is_list(self, column: str) -> bool:
         value = self.values.get(column)
         return isinstance(value, list) or (isinstance(value, str) and value.startswith("["))
@@ -56,8 +65,12 @@ class Row:
         items = self.value(column)
         # A data frame that is saved as CSV has each list in one cell.
         if isinstance(items, str):
-            with suppress(ValueError, RecursionError):
-                items = json.loads(items)
+            try:
+                items = load_json(items)
+            except ArgumentError as error:
+                raise TraceError(f"in {column}, {error}", self.line) from None
+            except ValueError:
+                pass
         if not isinstance(items, list):
             raise self.error(column, f"but it must be a list of {of}")
         return items

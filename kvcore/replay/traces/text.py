@@ -10,8 +10,10 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
+from kvcore.limits import GZIP_ALLOWANCE, MAX_GZIP_RATIO, MAX_LINE
 from kvcore.replay.traces.errors import TraceError, printable
 
 Lines = Iterator[tuple[int, str]]
@@ -43,10 +45,13 @@ class Readable(Protocol):
 
 
 class _Peeked(io.RawIOBase):
-    """A stream whose first bytes can be seen without seeking, which a pipe cannot do."""
+    """A stream whose first bytes can be seen without seeking, which a pipe cannot do.
 
-    def __init__(self, stream: Readable) -> None:
-        self._stream = stream
+    `packed` is the file that it is unpacked from, if any.
+    """
+
+    def __init__(self, stream: Readable, packed: _Peeked | None = None) -> None:
+        self._stream, self._packed, self.taken = stream, packed, 0
         self.head = self._unread = stream.read(_HEAD_BYTES)
 
     def readable(self) -> bool:
@@ -56,6 +61,12 @@ class _Peeked(io.RawIOBase):
         data = self._unread[: len(buffer)] or self._stream.read(len(buffer))
         self._unread = self._unread[len(data) :]
         buffer[: len(data)] = data
+        self.taken += len(data)
+        if self._packed and self.taken > max(GZIP_ALLOWANCE, MAX_GZIP_RATIO * self._packed.taken):
+            raise TraceError(
+                f"the gzip data unpacks to more than {MAX_GZIP_RATIO} times its size; if it is a "
+                "trace, pipe it in from zcat"
+            )
         return len(data)
 
 
@@ -85,7 +96,11 @@ def _read_lines(stream: Readable) -> Lines:
     """Yields each line with its number. Line ends become LF and byte-order marks go."""
     number = 0
     try:
-        for number, line in enumerate(_decode(stream), 1):
+        text = _decode(stream)
+        for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                cause = f"the line has more than {MAX_LINE:,} characters; give each request its own"
+                raise TraceError(cause, number)
             # Files that were joined have a mark at the start of each part.
             yield number, line.lstrip("\ufeff")
     except EOFError:
@@ -100,10 +115,10 @@ def _read_lines(stream: Readable) -> Lines:
 
 
 def _decode(stream: Readable) -> io.TextIOWrapper:
-    peeked = _Peeked(stream)
+    file = peeked = _Peeked(stream)
     for _ in range(_MAX_GZIP_LAYERS):
         if peeked.head.startswith(_GZIP):
-            peeked = _Peeked(gzip.GzipFile(fileobj=io.BufferedReader(peeked)))
+            peeked = _Peeked(gzip.GzipFile(fileobj=io.BufferedReader(peeked)), file)
     # Bytes of a legacy code page are harmless in a title or an unused column, so they pass here.
     return io.TextIOWrapper(
         io.BufferedReader(peeked), _encoding(peeked.head), errors="surrogateescape"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from decimal import Decimal
 
-from kvcore.replay.traces.dates import NANOSECONDS, parse_date
+from kvcore.replay.traces.dates import MAX_CHARACTERS, NANOSECONDS, parse_date
 from kvcore.replay.traces.numerals import BadValueError, parse_number
 from kvcore.replay.traces.row import Row
 
@@ -39,7 +39,9 @@ class Timeline:
     def add(self, row: Row) -> None:
         value = row.value("timestamp")
         text = value.strip() if isinstance(value, str) else ""
-        is_date = bool(_LOOKS_LIKE_DATE.search(text)) and not _NUMBER.fullmatch(text)
+        is_date = bool(_LOOKS_LIKE_DATE.search(text, 0, MAX_CHARACTERS)) and not _NUMBER.fullmatch(
+            text
+        )
         try:
             if is_date:
                 self._add_date(row, text)

@@ -22,4 +22,4 @@ WORKLOADS: dict[str, Callable[..., Trace]] = {
     "system-prompts-prioritized": partial(system_prompts_workload, priorities=True),
 }
 
-__all__ = ["WORKLOADS", "chat_workload"]
+__all__ = ["WORKLOADS"]

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kvcore.engine.job import check_whole
 from kvcore.replay.request import Request, Tokens, Trace
-from kvcore.replay.workloads.draws import SECONDS_PER_OUTPUT_TOKEN, Draws, check_count
+from kvcore.replay.workloads.draws import SECONDS_PER_OUTPUT_TOKEN, Draws
 
 _TOOL_PROMPT_LENGTHS = (5200, 2400, 8600)
 _TASKS_PER_SECOND = 0.25
@@ -30,7 +31,7 @@ def agent_workload(tasks: int = 160, seed: int = 0) -> Trace:
     Now and then a call waits for a person, or the agent forks two to four others that start from
     its context. A context that grows too long is replaced by a summary.
     """
-    check_count("tasks", tasks)
+    check_whole("tasks", tasks, least=1)
     draws = Draws(seed)
     tool_prompts = [draws.text(length) for length in _TOOL_PROMPT_LENGTHS]
     requests: list[Request] = []

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kvcore.engine.job import check_whole
 from kvcore.replay.request import Request, Tokens, Trace
-from kvcore.replay.workloads.draws import SECONDS_PER_OUTPUT_TOKEN, Draws, check_count
+from kvcore.replay.workloads.draws import SECONDS_PER_OUTPUT_TOKEN, Draws
 
 _SYSTEM_PROMPT_LENGTHS = (620, 1500, 240, 900, 410, 1180)
 _MEAN_TURNS = 5
@@ -25,7 +26,7 @@ def chat_workload(conversations: int = 1000, seed: int = 0) -> Trace:
     Each prompt extends its conversation's last prompt and answer, and arrives once that answer
     has been streamed and thought about. The same arguments give the same trace.
     """
-    check_count("conversations", conversations)
+    check_whole("conversations", conversations, least=1)
     draws = Draws(seed)
     system_prompts = [draws.text(length) for length in _SYSTEM_PROMPT_LENGTHS]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcore.errors import ArgumentError
 from kvcore.replay.request import Request, Tokens
 
 SECONDS_PER_OUTPUT_TOKEN = 0.025
@@ -43,8 +42,3 @@ class Draws:
         """A request that asks something new about `context`, and that nobody follows up."""
         prompt = np.concatenate([*context, self.text(self.length(40, 500))])
         return Request(arrival, len(prompt), self.length(150, 2000), prompt, type=type)
-
-
-def check_count(name: str, count: int, least: int = 1) -> None:
-    if count < least:
-        raise ArgumentError(f"{name} is {count}, but it must be at least {least}")

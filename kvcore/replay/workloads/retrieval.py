@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from kvcore.engine.job import check_whole
 from kvcore.replay.request import Trace
-from kvcore.replay.workloads.draws import Draws, check_count
+from kvcore.replay.workloads.draws import Draws
 
 _DOCUMENTS = 3000
 _MEDIAN_DOCUMENT = 900
@@ -19,7 +20,7 @@ def retrieval_workload(requests: int = 4000, seed: int = 0) -> Trace:
     The first document has Zipf popularity. The others are some of its few neighbours, in any
     order, as a search returns them.
     """
-    check_count("requests", requests)
+    check_whole("requests", requests, least=1)
     draws = Draws(seed)
     instruction = draws.text(_INSTRUCTION_LENGTH)
     documents = draws.documents(_DOCUMENTS, _MEDIAN_DOCUMENT)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from kvcore.engine.job import check_whole
 from kvcore.replay.request import Trace
-from kvcore.replay.workloads.draws import Draws, check_count
+from kvcore.replay.workloads.draws import Draws
 
 _MEDIAN_DOCUMENT = 1500
 _INSTRUCTION_LENGTH = 120
@@ -18,7 +19,7 @@ _BULK_SHARE_OF_A_BURST = 0.85
 
 def loop_workload(requests: int = 3000, seed: int = 0) -> Trace:
     """A batch job that goes through the same documents in order, with a new question each time."""
-    check_count("requests", requests)
+    check_whole("requests", requests, least=1)
     draws = Draws(seed)
     instruction = draws.text(_INSTRUCTION_LENGTH)
     documents = draws.documents(_LOOP_DOCUMENTS, _MEDIAN_DOCUMENT)
@@ -31,7 +32,7 @@ def loop_workload(requests: int = 3000, seed: int = 0) -> Trace:
 
 def scan_workload(requests: int = 4000, seed: int = 0) -> Trace:
     """Questions about a hot set of documents, and bursts of bulk work that reads others once."""
-    check_count("requests", requests)
+    check_whole("requests", requests, least=1)
     draws = Draws(seed)
     instruction, bulk_instruction = (draws.text(_INSTRUCTION_LENGTH) for _ in range(2))
     documents = draws.documents(_HOT_DOCUMENTS, _MEDIAN_DOCUMENT)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kvcore.engine.job import check_whole
 from kvcore.replay.request import Trace
 from kvcore.replay.workloads.chat import chat_workload
-from kvcore.replay.workloads.draws import check_count
 from kvcore.replay.workloads.retrieval import retrieval_workload
 
 _REQUESTS_PER_CONVERSATION = 5
@@ -17,7 +17,7 @@ def shift_workload(requests: int = 6000, seed: int = 0) -> Trace:
 
     No request has a type, so nothing announces the change.
     """
-    check_count("requests", requests, least=2 * _REQUESTS_PER_CONVERSATION)
+    check_whole("requests", requests, least=2 * _REQUESTS_PER_CONVERSATION)
     before = retrieval_workload(requests // 2, seed).requests
     # With the same seed, the first system prompt would begin with retrieval's instruction.
     after = chat_workload(requests // 2 // _REQUESTS_PER_CONVERSATION, seed ^ 1).requests

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kvcore import Retention
+from kvcore.engine.job import check_whole
 from kvcore.replay.request import Trace
-from kvcore.replay.workloads.draws import Draws, check_count
+from kvcore.replay.workloads.draws import Draws
 
 _APPLICATIONS = 40
 _MEDIAN_SYSTEM_PROMPT = 1200
@@ -23,7 +24,7 @@ def system_prompts_workload(requests: int = 4000, seed: int = 0, priorities: boo
     The applications have Zipf popularity. With `priorities`, the same requests ask that their
     system prompt be kept.
     """
-    check_count("requests", requests)
+    check_whole("requests", requests, least=1)
     draws = Draws(seed)
     system_prompts = draws.documents(_APPLICATIONS, _MEDIAN_SYSTEM_PROMPT)
     callers = draws.zipf(_APPLICATIONS, requests)

@@ -10,7 +10,7 @@ import kvcore
 from kvcore.engine import Scheduler
 from kvcore.engine.simulated import ProfileError, load_device, load_hardware, load_model
 from kvcore.engine.simulated.mesh import Line, Mesh
-from kvcore.replay import chat_workload, simulate
+from kvcore.replay import WORKLOADS, simulate
 
 ROOT = Path(__file__).parents[3]
 LLAMA = load_model("llama-3.1-8b")
@@ -58,7 +58,7 @@ def test_reordering_saves_hops(bench):
 
 
 def test_a_simulation_attends_to_every_decoded_context_in_the_cubes():
-    roofline, request = load_hardware(LLAMA, "amma"), chat_workload(1).requests[0]
+    roofline, request = load_hardware(LLAMA, "amma"), WORKLOADS["chat"](1).requests[0]
     manager = kvcore.BlockManager(1000, **roofline.manager_options(1000, 16))
     result = simulate([request], Scheduler(manager), roofline)
     contexts = range(request.prompt_length + 1, request.prompt_length + request.output_length)

@@ -19,7 +19,7 @@ from kvcore.engine.simulated import (
     load_model,
 )
 from kvcore.policy import HotCold
-from kvcore.replay import chat_workload, simulate
+from kvcore.replay import WORKLOADS, simulate
 
 GIB, KV, BLOCK = 2**30, 1024, 16
 # A token has 1,024 bytes of KV, and a query with its result has as many. There are no weights.
@@ -196,7 +196,7 @@ def test_weights_are_read_at_the_pace_of_the_plain_stack(weights_mib, ms):
 
 @pytest.mark.parametrize("hardware", ["tokenstack", "attacc"])
 def test_under_pressure_every_context_is_charged_once_and_nothing_leaks(hardware):
-    model, requests = load_model("llama-3.1-8b"), chat_workload(6).requests
+    model, requests = load_model("llama-3.1-8b"), WORKLOADS["chat"](6).requests
     roofline = load_hardware(model, hardware)
     manager = kvcore.BlockManager(101, 64, **roofline.manager_options(101, 64))
     mover, contexts = SimulatedMover(manager, roofline), []

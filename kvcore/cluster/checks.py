@@ -1,4 +1,4 @@
-"""Checks of a router's arguments."""
+"""Checks of the arguments of routers and event streams."""
 
 from __future__ import annotations
 
@@ -26,6 +26,14 @@ def check_count(name: str, value: int, least: int) -> int:
     if not least <= value < 2**31:
         raise ArgumentError(f"{name} is {shown(value)} but must be from {least} to {2**31 - 1}")
     return int(value)
+
+
+def check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real):
+            raise ArgumentTypeError(f"{name} is {value!r} but must be a number")
+        if not 0 < as_float(value) < math.inf:
+            raise ArgumentError(f"{name} is {shown(value)} but must be above 0 and finite")
 
 
 def check_worker(worker: object) -> None:

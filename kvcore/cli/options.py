@@ -1,0 +1,133 @@
+"""The options that several commands have, so that each is spelt and checked in one way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from kvcore.engine import VICTIM_POLICIES
+from kvcore.engine.simulated import MODEL_PRESETS, device_names
+from kvcore.replay import WORKLOADS, Slo
+
+Option = Callable[[Any], Any]
+MAX_COUNT = 2**31 - 1
+
+
+def together(*options: Option) -> Option:
+    """One decorator for several, which the help lists in this order."""
+
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def count_option(
+    flag: str, default: int | None, text: str, least: int = 1, most: int = MAX_COUNT
+) -> Option:
+    def check(context: click.Context, parameter: click.Parameter, value: int | None) -> int | None:
+        if value is not None and not least <= value <= most:
+            raise click.BadParameter(f"{value} is not from {least} to {most}")
+        return value
+
+    return click.option(
+        flag, type=int, metavar="N", default=default, show_default=True, callback=check, help=text
+    )
+
+
+def listed(kind: Any) -> Callable[[click.Context, click.Parameter, str | None], list[Any]]:
+    """A callback for values with commas between them."""
+
+    def parse(context: click.Context, parameter: click.Parameter, value: str | None) -> list[Any]:
+        items = [] if value is None else value.split(",")
+        return list(dict.fromkeys(kind.convert(x.strip(), parameter, context) for x in items))
+
+    return parse
+
+
+def model_option(more: str = "", *, required: bool) -> Option:
+    text = f"A config.json, or {', '.join(MODEL_PRESETS)}.{more}"
+    return click.option("--model", metavar="M", required=required, help=text)
+
+
+def hardware_options(*, required: bool) -> Option:
+    text = f"A TOML profile, or {', '.join(device_names())}."
+    return together(
+        click.option("--hardware", metavar="H", required=required, help=text),
+        count_option(
+            "--devices", None, "Devices in tensor parallelism, in place of the profile's number."
+        ),
+    )
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, value: str) -> float:
+    number, per_second = (
+        (value[:-2], 1000) if value.endswith("ms") else (value.removesuffix("s"), 1)
+    )
+    try:
+        seconds = float(number) / per_second
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds < math.inf:
+        raise click.BadParameter(f"{value!r} is not a time above 0, such as 2s or 50ms")
+    return seconds
+
+
+def _slo_option(name: str, default: str, text: str) -> Option:
+    return click.option(
+        f"--slo-{name}",
+        f"slo_{name}_s",
+        metavar="TIME",
+        default=default,
+        show_default=True,
+        callback=_seconds,
+        help=f"The limit on a request's {text}. A plain number is in seconds.",
+    )
+
+
+block_size_option = count_option("--block-size", 16, "Tokens in a block.")
+
+trace_options = together(
+    click.argument("path", metavar="[TRACE]", required=False),
+    click.option(
+        "--workload",
+        type=click.Choice(list(WORKLOADS)),
+        metavar="NAME",
+        help=f"A generated workload in place of TRACE: {', '.join(WORKLOADS)}.",
+    ),
+    count_option("--limit", None, "Replay only the first N requests."),
+)
+
+load_options = together(
+    click.option(
+        "--rate",
+        type=click.FloatRange(1e-6, 1e9),
+        metavar="X",
+        default=1.0,
+        help="Multiply the arrival rate by X.",
+    ),
+    _slo_option("ttft", f"{Slo.ttft:g}s", "time to first token"),
+    _slo_option("tpot", f"{Slo.tpot * 1000:g}ms", "mean time per output token"),
+)
+
+preemption_options = together(
+    click.option(
+        "--preemption",
+        type=click.Choice(["partial", "whole"]),
+        default="partial",
+        show_default=True,
+        help="Whether a victim loses only the missing blocks, or all that it has.",
+    ),
+    click.option(
+        "--victims",
+        type=click.Choice(list(VICTIM_POLICIES)),
+        default="newest",
+        show_default=True,
+        help="Who loses blocks first.",
+    ),
+)
