@@ -58,6 +58,12 @@ sanitize: $(SANITIZED)/installed
 		$(SANITIZED)/bin/pytest --capture=sys tests/alloc tests/index tests/manager tests/bindings \
 		tests/kernels tests/cluster/test_router_*.py $(ARGS)
 
+FUZZ ?= traces records events handoff
+.PHONY: fuzz
+fuzz: install
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[events]' 'atheris>=3'
+	for name in $(FUZZ); do $(BIN)/python tests/fuzz/run_fuzzer.py $$name $(ARGS) || exit; done
+
 .venv/linters: .venv/tools | install
 	$(BIN)/pip install --quiet --no-build-isolation --editable '.[lint]'
 	touch $@
