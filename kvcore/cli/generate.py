@@ -7,14 +7,13 @@ import re
 import sys
 import time
 from dataclasses import asdict
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from kvcore import BlockManager
 from kvcore.cli.eviction import EvictionOption, eviction_option
-from kvcore.cli.model_commands import blame, count_option, quiet_transformers
+from kvcore.cli.model_commands import MAX_COUNT, blame, count_option, quiet_transformers
 from kvcore.cli.prompts import Prompt, read_prompts
 from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, note_outages, tier_options
 from kvcore.cli.tokenizing import tokenize
@@ -33,6 +32,14 @@ _DEFAULT_POOL_BYTES = 2 * 2**30
 _DTYPES = ("float32", "bfloat16", "float16")
 # What a terminal would act on: control characters but tab and newline, and bidi overrides.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _recompute(context: click.Context, parameter: click.Parameter, text: str) -> int | str:
+    if text == "all":
+        return text
+    if not re.fullmatch("[0-9]{1,10}", text) or int(text) > MAX_COUNT:
+        raise click.BadParameter(f"{quoted(text)} is neither all nor from 0 to {MAX_COUNT}")
+    return int(text)
 
 
 @click.command("generate", context_settings={"show_default": True})
@@ -68,6 +75,20 @@ _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
     help="Which tokens keep their KV beyond the context budget. Answers become approximate.",
 )
 @count_option("--context-budget", None, "The most tokens of a sequence that have KV.")
+@click.option(
+    "--recompute",
+    metavar="N|all",
+    default="0",
+    callback=_recompute,
+    help="Compute each document's first N tokens in place. With all, answers are exact.",
+)
+@click.option(
+    "--extractor",
+    "extractor_path",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False),
+    help="Compress documents with this file from train-extractor.",
+)
 @click.option("--device", metavar="DEVICE", default="cpu", help="cpu, cuda or cuda:N.")
 @click.option("--dtype", type=click.Choice(_DTYPES), default="float32", help="Of weights and KV.")
 @tier_options
@@ -81,6 +102,7 @@ def generate_command(
     eviction: EvictionOption,
     context_policy: str | None,
     context_budget: int | None,
+    extractor_path: str | None,
     device: str,
     dtype: str,
     tiers: list[TierOption],
@@ -91,54 +113,68 @@ def generate_command(
     """Answer prompts with a real model whose KV kvcore manages.
 
     FILE has a prompt on each line, or is JSONL whose rows have "prompt" or chat "messages".
+    A list of "documents", and a "prefix" before them, may precede a "prompt". Each document is
+    cached on its own and reused in any order, which makes the answer approximate.
     """
     check_tiers(tiers, disk_path, needs_path=True)
     context = _context(context_policy, context_budget, block_size, options["overlap"])
+    if extractor_path is not None and options["recompute"] == "all":
+        raise ArgumentError("--recompute all leaves nothing to compress; drop it or --extractor")
     prompts = read_prompts(path)
+    if not any(prompt.documents for prompt in prompts) and (extractor_path or options["recompute"]):
+        click.echo('Note: --recompute and --extractor are for rows with "documents"', err=True)
     if unused := sorted({field for prompt in prompts for field in prompt.unused}):
         click.echo(f"Note: these fields are ignored: {', '.join(map(quoted, unused))}", err=True)
 
     require("torch", "torch", "transformers")
-    from kvcore.engine.torch import Decoding, Engine, Runner, loading, model_identity
+    from kvcore.engine.torch import Composition, Decoding, Engine, Runner, loading, model_identity
+    from kvcore.engine.torch.extractor import Extractor
+    from kvcore.engine.torch.extractor.decoder import check_model
+    from kvcore.engine.torch.jobs import make_job
 
     quiet_transformers()
     names = ("max_tokens", "n", "temperature", "seed", "beams", "draft_tokens", "exact")
-    decoding = Decoding(context=context, **{name: options.pop(name) for name in names})
+    chosen = {name: options.pop(name) for name in (*names, "recompute")}
+    decoding = Decoding(context=context, **chosen)
     if decoding.n > decoding.beams and decoding.temperature == 0:
         click.echo("Note: without --temperature or --beams, all answers are the same", err=True)
     target = loading.find_device(device)
     spec, tokenizer = loading.load_spec(model), loading.load_tokenizer(model)
     spec.check_context(context)
+    if extractor_path is not None:
+        check_model(spec)
 
     layout = spec.layout(block_size, dtype)
     ruler = ruler_for(layout.groups, block_size)
     inputs, jobs = [], []
     for prompt in prompts:
         with blame(prompt):
-            parts = tokenize(prompt, tokenizer)
-            tokens = list(chain(parts.prefix, *parts.documents, parts.prompt))
-            spec.check_length(len(tokens), decoding.max_tokens, context)
-            inputs.append(tokens)
-            jobs.append(Job(tokens, decoding.max_tokens, context=context))
-            if blocks is not None:
+            inputs.append(Composition(**tokenize(prompt, tokenizer)._asdict()))
+            jobs.append(make_job(spec, inputs[-1], decoding))
+            # What an extractor's segments take is known only once it is loaded.
+            if blocks is not None and (extractor_path is None or not jobs[-1].documents):
                 _check_fit(ruler, jobs[-1], blocks)
+
+    weights, extractor = loading.load_model(model, dtype, target), None
+    if extractor_path is not None:
+        extractor = Extractor.load(extractor_path, weights)
+        jobs = [make_job(spec, parts, decoding, extractor) for parts in inputs]
     if blocks is None:
         useful = sum(blocks_useful(ruler, job, decoding.draft_tokens) for job in jobs)
         useful *= max(decoding.n, decoding.beams)
         needed = max(blocks_needed(ruler, job) for job in jobs)
         blocks = max(needed, min(useful, _DEFAULT_POOL_BYTES // layout.unit.nbytes))
 
-    weights = loading.load_model(model, dtype, target)
     identity = model_identity(weights) if any(t.persistent or t.shared for t in tiers) else ""
     specs = [_tier(option, disk_path, identity) for option in tiers]
-    runner = Runner(weights, blocks, block_size)
+    runner = Runner(weights, blocks, block_size, extractor=extractor)
     with Engine(runner, tiers=specs, eviction=eviction.new(), **options) as engine:
         note_discarded(engine.mover)
         note_outages(engine.mover)
         requests = []
-        for prompt, tokens in zip(prompts, inputs, strict=True):
+        for prompt, parts in zip(prompts, inputs, strict=True):
             with blame(prompt):
-                requests.append(engine.submit(tokens, decoding))
+                requests.append(engine.submit(parts, decoding))
 
         started = time.perf_counter()
         for prompt, request in zip(prompts, requests, strict=True):
@@ -146,7 +182,7 @@ def generate_command(
                 pass
             texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in request.answers]
             if as_json:
-                click.echo(json.dumps(_result(engine, request, texts)))
+                click.echo(json.dumps(_result(engine, prompt, request, texts)))
             else:
                 _print_answers(prompt, texts, titled=len(prompts) * decoding.n > 1)
         seconds = time.perf_counter() - started
@@ -162,7 +198,7 @@ def generate_command(
     if as_json:
         click.echo(json.dumps(summary))
     else:
-        _print_summary(summary)
+        _print_summary(summary, pruned=context is not None)
 
 
 def _context(
@@ -212,7 +248,9 @@ def _hits_by_tier(engine: Engine, requests: list[Request]) -> dict[str, int]:
     }
 
 
-def _result(engine: Engine, request: Request, texts: list[str]) -> dict[str, object]:
+def _result(
+    engine: Engine, prompt: Prompt, request: Request, texts: list[str]
+) -> dict[str, object]:
     answers: list[dict[str, object]] = [
         {"text": text, "output_tokens": tokens}
         for text, tokens in zip(texts, request.answers, strict=True)
@@ -226,6 +264,8 @@ def _result(engine: Engine, request: Request, texts: list[str]) -> dict[str, obj
         "hit_tokens_by_tier": _hits_by_tier(engine, [request]),
         "lossy": request.lossy,
     }
+    if prompt.documents:
+        result["approximate"] = request.approximate
     if request.decoding.context is not None:
         result["pruned_tokens"] = request.pruned_tokens
         result |= {"approximate": request.approximate, "rebuilt": request.rebuilt}
@@ -255,7 +295,7 @@ def _summary(engine: Engine, requests: list[Request], seconds: float) -> dict[st
     }
 
 
-def _print_summary(summary: dict[str, Any]) -> None:
+def _print_summary(summary: dict[str, Any], pruned: bool) -> None:
     hits = summary["total_hit_tokens_by_tier"]
     by_tier = ", ".join(f"{name} {tokens:,}" for name, tokens in hits.items())
     click.echo(
@@ -271,9 +311,11 @@ def _print_summary(summary: dict[str, Any]) -> None:
             err=True,
         )
     if approximate := summary["approximate_prompts"]:
+        cause = "outgrew the context budget" if pruned else "were composed from documents' own KV"
+        fix = "" if pruned else "; --recompute all prevents that"
         click.echo(
-            f"Note: {approximate:,} of {summary['prompts']:,} prompts outgrew the context budget, "
-            "so their answers are approximate",
+            f"Note: {approximate:,} of {summary['prompts']:,} prompts {cause}, so their answers "
+            f"are approximate{fix}",
             err=True,
         )
     if rebuilt := summary["rebuilt_prompts"]:

@@ -94,12 +94,18 @@ class Exporter(_Side):
     def export(self, seq: kvcore.Sequence) -> Offer:
         """Holds the computed blocks of `seq`, which may then go on or be released."""
         self._check_fresh()
+        origin = self.manager.origin(seq)
+        if origin.segment or any(begin < end for begin, end in seq.splices):
+            what = "is a segment" if origin.segment else "has KV that is copied from segments"
+            raise HandoffError(
+                f"the sequence {what}, and would pass for an exact prefix on the other side; "
+                "admit its tokens as a prompt, or share segments through a tier"
+            )
         if seq.lossy or seq.pruned:
             raise HandoffError(
                 f"the sequence's KV is {'lossy' if seq.lossy else 'pruned'}, and would pass for "
                 "exact on the other side; admit it with exact=True and do not prune it"
             )
-        origin = self.manager.origin(seq)
         if not origin.current:
             raise HandoffError(
                 "the sequence is from before a reset or a drop, so its KV may be of other weights "

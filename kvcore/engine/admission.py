@@ -10,11 +10,12 @@ import numpy as np
 
 import kvcore
 from kvcore.engine.fit import blocks_held, longest_row
-from kvcore.engine.job import Job
+from kvcore.engine.job import Job, Splice
 from kvcore.engine.movers import SharingRunner, TransferRunner
 from kvcore.engine.packing import Packing
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.roster import Roster, move
+from kvcore.engine.sources import Sources
 from kvcore.policy import Combined
 
 _MOST_PROBES = 64
@@ -27,6 +28,7 @@ class Admission:
     roster: Roster
     preemption: Preemption
     packing: Packing
+    sources: Sources
     placement: Combined
     prefix_cache: bool
     grouped: bool
@@ -75,23 +77,40 @@ class Admission:
         """Only for the jobs that may start soon, since an answer grows old."""
         places = max(0, max_running - len(self.roster.running))
         for job in islice(self.roster.queue, min(places + 1, _MOST_PROBES)):
-            if job.probe is None:
-                job.probe = sharing.probe(job.prompt, salt=job.salt, adapter=job.adapter)
+            if job.probe is None and len(job.head):
+                job.probe = sharing.probe(job.head, salt=job.salt, adapter=job.adapter)
 
     def _admit(self, job: Job) -> None:
         manager, home = self.manager, None
         if manager.domains > 1:
-            job.home = home = self.placement.home(
-                manager, manager.lookup(job.prompt, **job.options)
+            lead = job.head if len(job.head) else job.documents[0]
+            match = manager.lookup(lead, **job.document_options)
+            job.home = home = self.placement.home(manager, match)
+        if job.documents:
+            self._compose(job)
+        else:
+            job.seq = manager.admit(
+                job.prompt[: -job.unfed] if job.unfed else job.prompt,
+                max_hit=None if job.pruner is None else job.pruner.max_hit,
+                store=self.prefix_cache,
+                home=home,
+                **job.options,
             )
-        job.seq = manager.admit(
-            job.prompt[: -job.unfed] if job.unfed else job.prompt,
-            max_hit=None if job.pruner is None else job.pruner.max_hit,
+        self.placement.admitted(manager, job.seq, home)
+
+    def _compose(self, job: Job) -> None:
+        job.seq = self.manager.compose(
+            [job.prefix, *job.documents, job.prompt],
+            recompute=job.recompute,
             store=self.prefix_cache,
-            home=home,
+            home=job.home,
             **job.options,
         )
-        self.placement.admitted(manager, job.seq, home)
+        pairs = zip(job.documents, job.seq.splices.tolist(), strict=True)
+        job.splices = [
+            Splice(segment, begin, end) for segment, (begin, end) in pairs if begin < end
+        ]
+        self.sources.follow(job)  # now, or its own blocks might evict them
 
     def _has_room_for_groups(self, job: Job, token_budget: int) -> bool:
         """`reserve` leaves out windows and states, which steps take as they go."""
@@ -110,12 +129,12 @@ class Admission:
     def _is_about_to_hit(self, job: Job) -> bool:
         """Is its next block being computed for another prompt? Then it is better to wait a step."""
         end = job.seq.computed + self.manager.block_size
-        return end < len(job.prompt) and any(
+        return end < len(job.head) + bool(job.documents) and any(
             count > 1
             and not (other.done or other.pruned_tokens)
             and other.seq.computed < end
             and (other.salt, other.adapter) == (job.salt, job.adapter)
-            and np.array_equal(other.prompt[:end], job.prompt[:end])
+            and np.array_equal(other.head[:end], job.head[:end])
             for batch in self.roster.open
             for other, count in zip(batch.jobs, batch.counts, strict=True)
         )

@@ -27,12 +27,18 @@ def blocks_needed(manager: kvcore.BlockManager, job: Job) -> int:
     """The smallest pool of this kind in which the job can finish."""
     if job.most_kept > _LONGEST:
         return -(-job.most_kept // manager.block_size)
-    return manager.footprint(job.most_kept)
+    return manager.footprint(job.most_kept) + max(source_blocks(manager, job), default=0)
 
 
 def blocks_useful(manager: kvcore.BlockManager, job: Job, drafts: int = 0) -> int:
     """The pool beyond which the job, on its own, gains nothing."""
-    return _peak(manager, job.most_kept, job.most_kept, min(drafts, job.max_tokens))
+    own = _peak(manager, job.most_kept, job.most_kept, min(drafts, job.max_tokens))
+    return own + sum(source_blocks(manager, job))
+
+
+def source_blocks(manager: kvcore.BlockManager, job: Job) -> list[int]:
+    """Of each segment that it copies from. It needs room for one at a time, beside its own."""
+    return [-(-segment.slots // manager.block_size) for segment in job.copied]
 
 
 def check_fit(manager: kvcore.BlockManager, job: Job, blocks: int) -> None:
@@ -44,9 +50,12 @@ def check_fit(manager: kvcore.BlockManager, job: Job, blocks: int) -> None:
             f"a context budget of {job.most_kept} tokens needs {needed} blocks but the pool has "
             f"{blocks}; add blocks or lower the budget"
         )
+    source = max(source_blocks(manager, job), default=0)
+    share = f", {source} of them for the longest document's segment," if source else ""
     raise kvcore.CapacityError(
-        f"a prompt of {len(job.prompt)} tokens and an answer of up to {job.max_tokens} need "
-        f"{needed} blocks but the pool has {blocks}; add blocks or shorten the prompt or the answer"
+        f"a prompt of {job.prompt_tokens} tokens and an answer of up to {job.max_tokens} need "
+        f"{needed} blocks{share} but the pool has {blocks}; add blocks or shorten the prompt or "
+        "the answer"
     )
 
 

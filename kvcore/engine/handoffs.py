@@ -43,6 +43,7 @@ class Handoffs:
 
     def send(self, job: Job) -> Offer:
         """Sends what is cached of a job's prompt. Call it right after the job's last commit."""
+        check_plain(job)
         manager = self._scheduler.manager
         seq = manager.admit(job.prompt, exact=True, salt=job.salt, adapter=job.adapter)
         try:
@@ -63,6 +64,7 @@ class Handoffs:
     def expect(self, job: Job, offer: Offer) -> None:
         """Has a job that has not started import the offer, when its turn comes."""
         self.check(offer)
+        check_plain(job)
         same_scope = (job.salt, job.adapter) == (offer.salt, offer.adapter)
         if not same_scope or not np.array_equal(job.prompt, offer.tokens):
             raise HandoffError("the job must have the offer's tokens, salt and adapter")
@@ -82,3 +84,11 @@ class Handoffs:
             manager.release(self.relay.receive(incoming))
             self.imported_tokens += incoming.imported
         return True
+
+
+def check_plain(job: Job) -> None:
+    if job.documents:
+        raise HandoffError(
+            "a hand-off carries exact prefixes, and a job with documents has none beyond its "
+            "prefix; join them into the prompt, or share their segments through a tier"
+        )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 import kvcore
 from kvcore.engine.movers import PendingProbe
@@ -14,7 +16,6 @@ from kvcore.engine.pruning import Pruner
 from kvcore.policy.context import ContextPolicy
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
 
 
@@ -41,12 +42,22 @@ class Job:
     """Its class, for the eviction policy."""
     context: ContextPolicy | None = None
     """Prunes its KV to a budget. It can then neither draft nor be forked."""
+    documents: Sequence[kvcore.Segment] = ()
+    """They come before the prompt. Their KV is copied into place, so the answer is approximate."""
+    prefix: Sequence[int] | NDArray[np.int32] = ()
+    """Tokens before the documents."""
+    recompute: int = 0
+    """The first tokens of each document that are computed in place."""
+    segment: kvcore.Segment | None = None
+    """Set in the scheduler's own jobs, each of which computes a document for other jobs to copy.
+    They are only in batches, and never sample."""
 
     output: list[int] = field(default_factory=list, init=False)
     hit_tokens: int = field(default=0, init=False)
-    """Prompt tokens that were in the cache when it started."""
+    """Prompt tokens that were in the cache when it started, and those of its cached documents."""
     hit_tokens_by_tier: dict[str, int] = field(default_factory=dict, init=False)
-    """The same, by the tier that they came from. Both are set with its first row."""
+    """The same, by the tier that they came from. Both are set with its first row, and grow as its
+    documents are copied."""
     lossy: bool = field(default=False, init=False)
     """Was it given KV that a lossy codec had touched?"""
     pruned_tokens: int = field(default=0, init=False)
@@ -59,6 +70,8 @@ class Job:
     """What the shared tiers were asked about its prompt, until it starts."""
     fetch: Callable[[], bool] | None = field(default=None, init=False, repr=False)
     """Brings its prefix into the cache just before it is admitted, or returns False to wait."""
+    splices: Sequence[Splice] = field(default=(), init=False, repr=False)
+    """Where it copies its documents to, from its admission on."""
     unfed: int = field(default=0, init=False)
     """Prompt tokens that are not in its sequence yet, for lack of room in that budget."""
     done: bool = field(default=False, init=False)
@@ -80,22 +93,48 @@ class Job:
         return {name: getattr(self, name) for name in names}
 
     @property
+    def document_options(self) -> dict[str, Any]:
+        """Those for its segments. A retention's ranges count the prompt's tokens, not theirs."""
+        return self.options | {"retention": None}
+
+    @property
+    def head(self) -> Sequence[int] | NDArray[np.int32]:
+        """The tokens that it begins with, which the prefix cache may have."""
+        return self.prefix if self.documents else self.prompt
+
+    @property
+    def prompt_tokens(self) -> int:
+        """With the prefix, and the documents at their original lengths."""
+        return len(self.prefix) + sum(map(len, self.documents)) + len(self.prompt)
+
+    @property
+    def copied(self) -> list[kvcore.Segment]:
+        """The documents that are not wholly recomputed."""
+        return [each for each in self.documents if len(each) > self.recompute]
+
+    @property
     def longest(self) -> int:
-        """The most tokens that it computes. The last of an answer has no KV."""
-        return len(self.prompt) + self.max_tokens - 1
+        """The most slots that it fills. The last token of an answer has no KV."""
+        slots = len(self.prefix) + len(self.prompt) + self.max_tokens - 1
+        for each in self.documents:
+            fresh = min(self.recompute, len(each))
+            slots += fresh + int(np.count_nonzero(each.positions >= fresh))
+        return slots
 
     @property
     def most_kept(self) -> int:
         """The most tokens that are in its sequence and computed at one time."""
         return self.longest if self.context is None else min(self.longest, self.context.budget)
 
+    @property
+    def dropped(self) -> int:
+        """Tokens that have left its sequence. Those that an extractor leaves out never entered."""
+        return 0 if self.documents else self.seq.pruned
+
     def note_hits(self) -> None:
         """Counts what its sequence has before its first row as its hit."""
-        self.hit_tokens = left = self.seq.computed
-        self.hit_tokens_by_tier = by_tier = self.seq.loaded
-        for name in reversed(by_tier):  # it may have been trimmed since, and loaded twice
-            by_tier[name] = left if name == "device" else min(left, by_tier[name])
-            left -= by_tier[name]
+        self.hit_tokens = self.seq.computed
+        self.hit_tokens_by_tier = share_out(self.hit_tokens, self.seq.loaded)
 
     def validate(self) -> None:
         """Checks all but the prompt and its scope, which the manager checks."""
@@ -106,6 +145,56 @@ class Job:
         check_context(self.context)
         if self.context is not None and self.draft is not None:
             raise kvcore.ArgumentError("a job with a context policy cannot draft; drop one of them")
+        if self.documents != () or len(self.prefix) or self.segment is not None:
+            self._validate_documents()
+
+    def _validate_documents(self) -> None:
+        check_whole("recompute", self.recompute, least=0)
+        documents: object = self.documents
+        if not isinstance(documents, Sequence) or not all(
+            isinstance(each, kvcore.Segment) for each in documents
+        ):
+            raise kvcore.ArgumentTypeError("documents must be a list of kvcore.Segment")
+        if self.segment is not None:
+            raise kvcore.ArgumentError("segment is for the scheduler to set; give documents")
+        if len(self.prefix) and not documents:
+            raise kvcore.ArgumentError("a prefix goes before documents; join it to the prompt")
+        if self.context is not None and documents:
+            raise kvcore.ArgumentError(
+                "a context policy cannot prune KV that is copied from documents; drop the policy, "
+                "or join the documents into the prompt"
+            )
+
+
+@dataclass(slots=True, eq=False)
+class Source:
+    """A segment that is admitted for jobs to copy from."""
+
+    key: Hashable
+    job: Job
+    users: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Splice:
+    """The slots of a job, from `begin` to `end`, that are copied from one of its documents."""
+
+    segment: kvcore.Segment
+    begin: int
+    end: int
+    counted: bool = False
+    """Is it in the job's hits?"""
+    missed: int = 0
+    """Slots of the segment that were computed for it."""
+    source: Source | None = None
+
+
+def share_out(hit: int, by_tier: dict[str, int]) -> dict[str, int]:
+    """Makes `Sequence.loaded` add up to a hit: a sequence may be trimmed, and loaded twice."""
+    for name in reversed(by_tier):
+        by_tier[name] = hit if name == "device" else min(hit, by_tier[name])
+        hit -= by_tier[name]
+    return by_tier
 
 
 def check_context(context: object) -> None:
@@ -137,6 +226,15 @@ class Batch:
     samples: list[bool] = field(default_factory=list)
     drafts: dict[Job, list[int]] = field(default_factory=dict)
     """The tokens for the last slots of these jobs' rows."""
+    copied: int = 0
+    """Slots that are copied from segments, which the token budget leaves out."""
+    extracted: int = 0
+    """Tokens of the documents that were compressed while it was planned."""
+
+    @property
+    def computed(self) -> int:
+        """The slots that go through the model."""
+        return sum(self.counts) - self.copied
 
     def observers(self) -> dict[int, Callable[[NDArray[Any]], None]]:
         """By row, who needs its attention: `[slots, context]`, summed over layers and heads."""

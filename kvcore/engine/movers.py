@@ -33,7 +33,9 @@ class SharingRunner(Protocol):
 
     shares: bool
 
-    def probe(self, tokens: Sequence[int] | NDArray[np.int32], **scope: Any) -> PendingProbe: ...
+    def probe(
+        self, tokens: Sequence[int] | NDArray[np.int32] | kvcore.Segment, **scope: Any
+    ) -> PendingProbe: ...
 
     def publish(self, seq: kvcore.Sequence, release: bool = False) -> None: ...
 

@@ -10,6 +10,7 @@ from kvcore.engine.job import Job
 from kvcore.engine.movers import TransferRunner
 from kvcore.engine.packing import Packing
 from kvcore.engine.roster import Counters, Roster, move
+from kvcore.engine.sources import Sources
 from kvcore.engine.victims import VICTIM_POLICIES, VictimPolicy
 
 Grow = Callable[..., int]
@@ -24,6 +25,7 @@ class Preemption:
         roster: Roster,
         counters: Counters,
         packing: Packing,
+        sources: Sources,
         mode: str,
         victims: str | VictimPolicy,
     ) -> None:
@@ -32,7 +34,7 @@ class Preemption:
         if not callable(victims) and victims not in VICTIM_POLICIES:
             raise kvcore.ArgumentError(f"victims is {victims!r}; use one of {[*VICTIM_POLICIES]}")
         self._manager, self._mover, self._roster, self._counters = manager, mover, roster, counters
-        self._packing, self._whole = packing, mode == "whole"
+        self._packing, self._sources, self._whole = packing, sources, mode == "whole"
         self._rank = victims if callable(victims) else VICTIM_POLICIES[victims]
 
     def best_first(self) -> list[Job]:
@@ -41,20 +43,23 @@ class Preemption:
         return running[:1] + sorted(running[1:], key=self._rank, reverse=True)
 
     def grow_running(self, job: Job, grow: Grow, order: list[Job]) -> bool:
-        """Tries `grow` at the cost of the idle jobs, and then of those after `job` in `order`."""
+        """Tries `grow` at the cost of spare sources, idle jobs, and those after it in `order`."""
         missing = grow()
         while missing and self._wait_for_blocks():
             missing = grow()
         if not missing or self._packing.ask(missing):
             return not missing
-        return self._trim(grow, self._roster.idle(), order[: order.index(job) : -1])
+        place = order.index(job)
+        spare = self._sources.spare(order[: place + 1])
+        return self._trim(grow, spare, self._roster.idle(), order[:place:-1])
 
     def grow_waiting(self, grow: Grow) -> bool:
         """Tries `grow` for the oldest waiting job, at the cost of the other idle ones."""
         missing = grow()
         if not missing or self._packing.ask(missing):
             return not missing
-        return self._trim(grow, self._roster.idle()[:-1], [])
+        spare = self._sources.spare(self._roster.running)
+        return self._trim(grow, spare, self._roster.idle()[:-1], [])
 
     def vacate(self, blocks: int) -> bool:
         """Has that many blocks available for the oldest waiting job, at the same cost."""
@@ -84,12 +89,14 @@ class Preemption:
         mover, manager = self._mover, self._manager
         return mover is not None and manager.stats().tiers["device"].transfers > 0 and mover.wait()
 
-    def _trim(self, grow: Grow, idle: list[Job], running: list[Job]) -> bool:
+    def _trim(
+        self, grow: Grow, spare: list[kvcore.Sequence], idle: list[Job], running: list[Job]
+    ) -> bool:
         manager, victims = self._manager, idle + running
-        seqs = [job.seq for job in victims]
-        before = [seq.computed for seq in seqs]
-        taken = len(idle) if self._whole else len(victims)
-        while not (fits := grow(victims=seqs[:taken]) == 0) and taken < len(victims):
+        seqs = spare + [job.seq for job in victims]
+        before = [job.seq.computed for job in victims]
+        taken = len(spare) + len(idle) if self._whole else len(seqs)
+        while not (fits := grow(victims=seqs[:taken]) == 0) and taken < len(seqs):
             taken += 1  # whole preemption: one more running job loses all that it has
             manager.reclaim(manager.capacity, seqs[:taken])
         if fits:
@@ -105,8 +112,8 @@ class Preemption:
         roster = self._roster
         for job, computed in zip(jobs, before, strict=True):
             if job.seq.computed < computed and job.reached >= 0:
-                job.reached = max(job.reached, job.seq.pruned + computed)
-                job.rebuilt |= job.seq.pruned > 0
+                job.reached = max(job.reached, job.dropped + computed)
+                job.rebuilt |= job.dropped > 0
                 self._counters.preemptions += job not in roster.waiting
                 if job in roster.running:
                     move(job, roster.running, roster.waiting)

@@ -18,13 +18,15 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.engine.admission import Admission
 from kvcore.engine.budgets import Budgets
-from kvcore.engine.fit import check_fit, has_groups, longest_row
-from kvcore.engine.job import Batch, Job
+from kvcore.engine.composer import Composer, Extract
+from kvcore.engine.fit import check_fit, has_groups, longest_row, source_blocks
+from kvcore.engine.job import Batch, Job, Splice
 from kvcore.engine.movers import SharingRunner, TransferRunner
 from kvcore.engine.packing import Packing, Repack
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.pruning import Compaction, Pruner
 from kvcore.engine.roster import Counters, Roster, move
+from kvcore.engine.sources import Sources
 from kvcore.engine.victims import VictimPolicy
 from kvcore.policy import Combined, HotCold, Placement
 
@@ -37,7 +39,7 @@ class Scheduler:
     A manager with tiers or domains needs a `mover`. `placement` is then one policy or a list of
     them; by default, `HotCold()`. Jobs with a context policy need `compact`, which moves their KV.
     With layer groups of unequal sizes, the runner must give `repack`, which makes
-    the copies of `BlockManager.compact`.
+    the copies of `BlockManager.compact`. Jobs with compressed documents need `extract`.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Scheduler:
         placement: Placement | Sequence[Placement] | None = None,
         compact: Callable[[Compaction], None] | None = None,
         repack: Repack | None = None,
+        extract: Extract | None = None,
     ) -> None:
         if token_budget < 1 or max_running < 1:
             raise kvcore.ArgumentError("token_budget and max_running must be at least 1")
@@ -72,8 +75,9 @@ class Scheduler:
         self.paused, self.open = roster.paused, roster.open
         self._grouped = has_groups(manager)
         self._packing = packing = Packing(manager, mover, roster, counters, repack)
+        self._sources = sources = Sources(manager, prefix_cache)
         self._preemption = room = Preemption(
-            manager, mover, roster, counters, packing, preemption, victims
+            manager, mover, roster, counters, packing, sources, preemption, victims
         )
         self._sharing = sharing = (
             mover if prefix_cache and isinstance(mover, SharingRunner) and mover.shares else None
@@ -84,12 +88,16 @@ class Scheduler:
             roster,
             room,
             packing,
+            sources,
             self.placement,
             prefix_cache,
             self._grouped,
             sharing,
         )
         self._budgets = compact and Budgets(manager, mover, roster, counters, room, compact)
+        self._composer = Composer(
+            manager, mover, roster, counters, sources, room, self.placement, sharing, extract
+        )
 
     def __len__(self) -> int:
         """The jobs that are not done."""
@@ -103,6 +111,8 @@ class Scheduler:
         job.validate()
         # A bad prompt raises here, and not later in the middle of somebody else's step.
         manager.lookup(job.prompt, max_hit=0, **job.options)
+        if job.documents:
+            self._composer.check(job)
         if job.context is not None:
             if self._grouped:
                 raise kvcore.ArgumentError(
@@ -186,6 +196,7 @@ class Scheduler:
         child.number, child.hit_tokens, child.reached = job.number, job.hit_tokens, job.reached
         child.hit_tokens_by_tier, child.lossy = job.hit_tokens_by_tier, job.lossy
         child.home = job.home
+        child.splices = [Splice(s.segment, s.begin, s.end, counted=True) for s in job.splices]
         self.paused.append(child)
         return child
 
@@ -210,7 +221,8 @@ class Scheduler:
             )
         room = manager.max_tokens + (num_blocks - manager.num_blocks) * manager.block_size
         for job in itertools.chain(self.queue, self.waiting, self.running, self.paused):
-            if (need := job.most_kept) > room:
+            need = job.most_kept + max(source_blocks(manager, job), default=0) * manager.block_size
+            if need > room:
                 raise kvcore.CapacityError(
                     f"a job may need {need} tokens but a pool of {num_blocks} blocks takes "
                     f"{max(room, 0)}; finish it first or keep more blocks"
@@ -237,6 +249,7 @@ class Scheduler:
                 job.done = True
                 if jobs is not self.queue:
                     release(job.seq)
+                    self._sources.release(job)
                 return
 
     def _gain(self, job: Job, tokens: Sequence[int]) -> bool:
@@ -258,7 +271,8 @@ class Scheduler:
         while batch is None and self and not self.open and (may_wait or self._packing.wanted):
             # Even with nothing left to wait for, a load may have ended since its job's turn.
             may_wait = self.mover is not None and (self._packing.wanted or self.mover.wait())
-            batch = self._fill_batch()
+            loads, batch = self._composer.loads, self._fill_batch()
+            may_wait |= self._composer.loads > loads
         return batch
 
     def _fill_batch(self) -> Batch | None:
@@ -270,18 +284,27 @@ class Scheduler:
             self._budgets.enforce()
         batch = Batch(self._spare_steps.pop() if self._spare_steps else self.manager.step())
         self.open.append(batch)
-        has_room = self._add_rows(batch, self.running)
+        add = self._add_with_sources if self._composer.used else self._add_rows
+        has_room = add(batch, self.running)
         while has_room and (job := self._admission.start_next(self.max_running, self.token_budget)):
-            has_room = self._add_rows(batch, [job])
+            has_room = add(batch, [job])
         if not batch.jobs:
             self._spare_steps.append(self.open.pop().step)
             return None
         self.counters.steps += 1
         return batch
 
+    def _add_with_sources(self, batch: Batch, jobs: list[Job]) -> bool:
+        jobs = list(jobs)
+        served = self._composer.prepare(batch, jobs, self.token_budget)
+        has_room = self._add_rows(batch, served) and len(served) == len(jobs)
+        self._composer.add_source_rows(batch, served, self.token_budget)
+        return has_room and batch.computed < self.token_budget
+
     def _add_rows(self, batch: Batch, jobs: list[Job]) -> bool:
         """Returns whether all of them were served, with some of the token budget left."""
-        budget, grouped = self.token_budget - sum(batch.counts), self._grouped
+        budget, grouped = self.token_budget - batch.computed, self._grouped
+        composer = self._composer
         rows: dict[Job, int] = {}
         for job in jobs if self.mover is None else [job for job in jobs if not job.seq.loading]:
             if budget == 0:
@@ -300,12 +323,16 @@ class Scheduler:
                 count = longest_row(self.manager, job.seq, min(count, budget))
                 if job in batch.drafts:
                     batch.drafts[job] = batch.drafts[job][: max(0, count - 1)]
-            if count:
+            if job.splices and count > 1:
+                count, computed = composer.size_row(job, count, budget)
+                if count:
+                    rows[job], budget = count, budget - computed
+            elif count:
                 rows[job] = count = min(count, budget)
                 budget -= count
 
-        step = batch.step
-        if missing := step.add([job.seq for job in rows], list(rows.values())):
+        step, sources = batch.step, composer.ready() if composer.used else ()
+        if missing := step.add([job.seq for job in rows], list(rows.values()), sources=sources):
             if self._packing.ask(missing):
                 return False
             rows, budget = self._add_under_pressure(step, rows), 0
@@ -314,9 +341,11 @@ class Scheduler:
             if not job.hit_tokens_by_tier:
                 job.note_hits()
             if job.reached > 0:
-                start = job.seq.pruned + job.seq.computed + job.seq.scheduled - count
+                start = job.dropped + job.seq.computed + job.seq.scheduled - count
                 if start < job.reached:
                     self.counters.recomputed_tokens += min(count, job.reached - start)
+            if job.splices:
+                composer.note_row(batch, job, count)
             job.awaited += pending == 0
             batch.samples.append(pending == 0)
         batch.jobs += rows
@@ -330,7 +359,11 @@ class Scheduler:
         for job in order:
             if job not in rows or job in self.waiting:
                 continue
-            if not self._preemption.grow_running(job, partial(step.add, job.seq, rows[job]), order):
+            count, sources = self._composer.narrow_row(job, rows[job])
+            if count == 0:
+                continue
+            grow = partial(step.add, job.seq, count, sources=sources)
+            if not self._preemption.grow_running(job, grow, order):
                 break  # the rest sit this step out, and can then be trimmed
-            added[job] = rows[job]
+            added[job] = count
         return added

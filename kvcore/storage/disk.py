@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import time
 import zlib
 from collections import Counter
@@ -26,6 +27,9 @@ from kvcore.storage.tier import Store, TierSpec
 
 _PAGE = 4096
 _MARK_ROOM = 1024
+_MARK_SHARE = 68
+"""Bytes for each token that the tier holds, pooled for longer marks. A compressed segment's first
+mark has its whole document: at 16x, 64 bytes of tokens and 4 of position for each of its slots."""
 _DAMAGE = (RecordError, FileNotFoundError)
 """Any other error is the process's or the machine's, and says nothing about the record."""
 _READ_PAUSES = (0.01, 0.05, 0.25, 1.0)
@@ -89,6 +93,13 @@ class DiskStore(Store):
         identity = _describe(spec, shape, self._payloads, groups)
         self._root, self._overhead = spec.hash(identity), _whole_pages(len(identity))
         size = spec.size(self._costs, groups, self._overhead)
+        cost, share = next(iter(self._costs.values())), _MARK_SHARE * shape.block_size
+        if spec.nbytes is None:
+            pooled = _whole_pages(size // cost * share)
+        else:
+            pooled = min(size * share // (cost + share), size - cost)
+            size -= pooled
+        self._overflow = _Overflow(pooled)
         self.tier = kvcore.Tier(
             spec.name, size, codecs=self._costs, spill=spec.spill, persistent=True
         )
@@ -181,12 +192,13 @@ class DiskStore(Store):
 
     def _put(self, offset: int, header: Header, payload: NDArray[np.uint8]) -> None:
         packed = header.pack()
-        if len(packed) + len(payload) > self._costs[header.codec] * self._groups[header.group].size:
-            raise RecordError(
-                f"a block's salt, adapter and media take {len(header.mark)} bytes but the disk "
-                f"has room for {_MARK_ROOM}; pass their digests instead"
-            )
         self._vacate(offset)
+        if not self._overflow.take(header.name, self._excess(header)):
+            raise RecordError(
+                f"a block's salt, adapter, media or compressed document take {len(header.mark)} "
+                f"bytes, and the disk's {self._overflow.size} for those over {_MARK_ROOM} do not "
+                "suffice; make the tier larger, or for long names pass their digests instead"
+            )
         self._files[offset] = header.name
         try:
             with self._folder.create(header.name) as file:
@@ -203,6 +215,13 @@ class DiskStore(Store):
         if (name := self._files.get(offset)) is not None:
             self._folder.delete(name)
             self._files.pop(offset, None)  # two erases of one slot may run at once
+            self._overflow.give_back(name)
+
+    def _excess(self, header: Header) -> int:
+        """The bytes that a record takes beyond its slot."""
+        size = record.header_size(header.codec, self._block_size) + len(header.mark)
+        slot = self._costs[header.codec] * self._groups[header.group].size
+        return max(0, _whole_pages(size + header.payload_size) - slot)
 
     def _adopt(
         self, manager: kvcore.BlockManager, records: Mapping[str, recovery.Found | None]
@@ -253,10 +272,15 @@ class DiskStore(Store):
         self, manager: kvcore.BlockManager, branch: recovery.Branch, headers: list[Header]
     ) -> list[Header]:
         """Returns those of these consecutive blocks that come before the first without room."""
+        headers = list(
+            itertools.takewhile(lambda h: self._overflow.take(h.name, self._excess(h)), headers)
+        )
         for alike in record.stretches(headers):
             blocks, offsets = self._tell(manager, branch, alike[0].depth, alike[-1])
             for header, block, offset in zip(alike, blocks, offsets.tolist(), strict=True):
                 if block < 0:
+                    for refused in headers[header.depth - headers[0].depth :]:
+                        self._overflow.give_back(refused.name)
                     return headers[: header.depth - headers[0].depth]
                 self._files[offset] = header.name
         return headers
@@ -267,6 +291,27 @@ class DiskStore(Store):
         data, marks = branch.prefix(last.depth + 1)
         tier, tokens = self.tier.name, np.frombuffer(data, "<i4")
         return manager.restore(tier, tokens, marks, start, last.codec, last.fidelity, last.group)
+
+
+class _Overflow:
+    """The bytes that are set aside for records that outgrow their slots, and who has them."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self._left = size
+        self._taken: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def take(self, name: str, size: int) -> bool:
+        with self._lock:
+            if size > self._left:
+                return False
+            if size:
+                self._taken[name], self._left = size, self._left - size
+            return True
+
+    def give_back(self, name: str) -> None:
+        with self._lock:
+            self._left += self._taken.pop(name, 0)
 
 
 def _survey(folder: Folder) -> dict[str, recovery.Found | None]:

@@ -7,9 +7,12 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from kvcore.cli import main
+from kvcore.cli.prompts import Prompt
+from kvcore.cli.tokenizing import tokenize
+from kvcore.engine.torch.extractor import Extractor
 
 WORDS = ["a", "b", "c", "d", "e", "f", "g", "\x1b[2J"]
 CHAT = '{"messages": [{"role": "%s", "content": "a b"}]}'
@@ -309,3 +312,53 @@ def test_the_layer_groups_come_from_the_model(folder, tmp_path, kind, options):
     assert "add blocks" in refusal(run(tmp_path / "m", prompt, "--block-size 4 --blocks 1"))
     flags = "--context-policy sinks --context-budget 32"
     assert "needs full attention in every layer" in refusal(run(tmp_path / "m", prompt, flags))
+
+
+def with_documents(*orders):
+    texts = {"x": "a b c d e f g a", "y": "g f e d c b a g f"}
+    rows = [{"prefix": "c c", "documents": [texts[n] for n in o], "prompt": "d"} for o in orders]
+    return "\n".join(map(json.dumps, rows))
+
+
+def test_documents_hit_in_a_new_order_and_the_answer_is_called_approximate(folder):
+    prompts = with_documents("xy", "yx", "")
+    *answers, summary = rows(folder, prompts, "--recompute 2")
+    found = [(row["prompt_tokens"], row["hit_tokens"], row.get("approximate")) for row in answers]
+    assert found == [(20, 0, True), (20, 17, True), (3, 0, None)]
+    assert summary["approximate_prompts"] == 2
+    assert "2 of 3 prompts were composed from documents' own KV" in run(folder, prompts).stderr
+
+
+def test_recomputing_all_gives_the_answer_to_the_joined_text(folder):
+    exact, _ = rows(folder, with_documents("xy"), "--recompute all")
+    joined, _ = rows(folder, "c c a b c d e f g a g f e d c b a g f d")
+    assert exact == joined | {"approximate": False}
+
+
+def test_an_extractor_fits_the_documents_into_fewer_blocks(folder, tmp_path):
+    model, path = transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path / "sidecar"
+    Extractor(model, 4).save(path)
+    prompts, flags = with_documents("xy", "yx"), "--block-size 1 --max-running 1 --blocks"
+    assert "line 1: a prompt of 20 tokens" in refusal(run(folder, prompts, f"{flags} 18"))
+    _, second, _ = rows(folder, prompts, f"{flags} 18 --extractor {path}")
+    assert second["hit_tokens"] == 19 and second["approximate"]
+    assert "need 16 blocks" in refusal(run(folder, prompts, f"{flags} 15 --extractor {path}"))
+    for flags, cause in [
+        (f"--extractor {folder}/config.json", "train-extractor"),
+        (f"--extractor {path}.missing", "does not exist"),
+        (f"--extractor {path} --recompute all", "nothing to compress"),
+        ("--recompute -1", "neither all nor from 0"),
+        ("--context-policy sinks --context-budget 32", "line 1: a context policy cannot prune"),
+    ]:
+        result = run(folder, prompts, flags)
+        assert result.exit_code == 2 and cause in result.stderr
+
+
+def test_only_the_prefix_gets_the_start_token(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="g")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "g $A", special_tokens=[("g", 6)]
+    )
+    for prefix, tokens in [("", [6]), ("a", [6, 0]), ("g a", [6, 0])]:
+        prompt = Prompt("file", 1, "d", prefix=prefix, documents=("b", "c"))
+        assert tokenize(prompt, tokenizer) == (tokens, [[1], [2]], [3])

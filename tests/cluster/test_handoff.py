@@ -196,6 +196,15 @@ def test_lossy_pruned_and_dropped_sequences_are_not_exported():
             side.manager.release(seq)
 
 
+def test_segments_and_composed_sequences_are_not_exported(prefill):
+    manager, segment = prefill.manager, kvcore.Segment(ids(8))
+    composed = manager.compose([ids(5), segment, [1]])
+    for seq, reason in [(manager.admit(segment), "is a segment"), (composed, "copied from")]:
+        with pytest.raises(HandoffError, match=reason):
+            prefill.exporter.export(seq)
+        manager.release(seq)
+
+
 def test_the_importers_lossy_copy_is_replaced(prefill):
     with Side([MemoryTier(blocks=16, codec="int8")]) as decode:
         decode.tolerance = 0.1

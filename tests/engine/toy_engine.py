@@ -82,7 +82,7 @@ class Toy:
     def tick(self):
         scheduler = self.scheduler
         if (batch := scheduler.plan()) is not None:
-            assert sum(batch.counts) <= scheduler.token_budget
+            assert batch.computed <= scheduler.token_budget
             self.open.append(batch)
         assert self.open, "deadlock"
         if batch is None or len(self.open) == self.depth:

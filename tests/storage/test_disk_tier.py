@@ -175,7 +175,7 @@ def test_the_scope_outlasts_a_restart(tmp_path, scope, other, hit):
 
 def test_a_scope_too_long_for_a_record_is_a_counted_miss(tmp_path):
     with Rig(disk(tmp_path)) as rig:
-        rig.serve(PROMPT, salt="x" * 9000)
+        rig.serve(PROMPT, salt="x" * 20_000)
     assert "pass their digests" in str(rig.mover.last_error)
     assert not list(tmp_path.glob("*/*.kv"))
 

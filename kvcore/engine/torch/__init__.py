@@ -8,11 +8,12 @@ from kvcore.engine.torch.engine import Engine  # noqa: E402
 from kvcore.engine.torch.handoff import HandoffEngine  # noqa: E402
 from kvcore.engine.torch.identity import model_identity  # noqa: E402
 from kvcore.engine.torch.models import ModelError, ModelSpec  # noqa: E402
-from kvcore.engine.torch.request import Decoding, Request  # noqa: E402
+from kvcore.engine.torch.request import Composition, Decoding, Request  # noqa: E402
 from kvcore.engine.torch.runner import Runner  # noqa: E402
 from kvcore.engine.torch.worker import WorkerRunner  # noqa: E402
 
 __all__ = [
+    "Composition",
     "Decoding",
     "Engine",
     "HandoffEngine",

@@ -9,37 +9,27 @@ import torch
 from torch import Tensor
 
 from kvcore.engine.pruning import Compaction
+from kvcore.engine.torch.rotation import SlotMover
 
 
-def compact(pool: Tensor, work: Compaction, frequencies: Tensor | None) -> None:
-    """`frequencies` are RoPE's, `[head_dim / 2]`. It works a layer at a time, to save memory."""
+def compact(pool: Tensor, work: Compaction, move: SlotMover) -> None:
+    """It works a layer at a time, to save memory."""
 
     def tensor(array: Any, dtype: type[np.generic] = np.int64) -> Tensor:
         return torch.from_numpy(np.array(array, dtype)).to(pool.device)
 
     sources, targets = tensor(work.copies.T)
-    moved, angles = np.flatnonzero(work.shifts), None
-    if len(moved):
-        assert frequencies is not None  # ModelSpec.check_context refuses the others
-        angles = tensor(work.shifts[moved])[:, None, None] * frequencies.float()
     weights = np.zeros((0, len(work.evicted))) if work.weights is None else work.weights
     heirs = np.flatnonzero(weights.any(axis=1))
     shares, evicted = tensor(weights[heirs], np.float32), tensor(work.evicted)
     totals = 1 + shares.sum(1)[:, None, None]
-    rotated, merged = tensor(work.slots[moved]), tensor(work.slots[heirs])
+    merged = tensor(work.slots[heirs])
 
     for layer in pool.flatten(2, 3):
-        keys, values = layer
+        values = layer[1]
         lost = values[evicted].float()  # the copies may overwrite them
         layer[:, targets] = layer[:, sources]
-        if angles is not None:
-            keys[rotated] = _rotate(keys[rotated].float(), angles).to(pool.dtype)
         if len(merged):
             mixed = (values[merged] + torch.tensordot(shares, lost, 1)) / totals
             values[merged] = mixed.to(pool.dtype)
-
-
-def _rotate(keys: Tensor, angles: Tensor) -> Tensor:
-    """Rotations add up, so a key is moved without knowing where it was."""
-    (low, high), cos, sin = keys.chunk(2, dim=-1), angles.cos(), angles.sin()
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    move(np.stack([work.slots, work.slots, work.shifts], axis=1)[work.shifts != 0])

@@ -16,7 +16,8 @@ import kvcore
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.scheduler import Scheduler
 from kvcore.engine.torch.beams import BeamSearch
-from kvcore.engine.torch.request import Decoding, Request
+from kvcore.engine.torch.jobs import make_job
+from kvcore.engine.torch.request import Composition, Decoding, Request
 from kvcore.engine.torch.runner import Runner
 from kvcore.engine.torch.sampling import Sampling
 from kvcore.engine.torch.worker import WorkerRunner
@@ -76,16 +77,23 @@ class Engine:
                 on_failure.callback(storage.close)
                 self.manager = new_manager(tiers=storage.tiers)
                 self.mover = Mover(storage, self.manager)
-            compact = getattr(runner, "compact", None)
+            compact, extract = (getattr(runner, name, None) for name in ("compact", "extract"))
             self.scheduler = Scheduler(
-                self.manager, mover=self.mover, compact=compact, repack=runner.repack, **options
+                self.manager,
+                mover=self.mover,
+                compact=compact,
+                repack=runner.repack,
+                extract=extract,
+                **options,
             )
             on_failure.pop_all()
         self._closed = False
         self._thread = ThreadPoolExecutor(1, "kvcore-forward") if overlap else None
         self._requests: dict[int, Request] = {}  # by the number that their jobs share
 
-    def generate(self, prompts: Iterable[ArrayLike], decoding: Decoding = _GREEDY) -> list[Request]:
+    def generate(
+        self, prompts: Iterable[ArrayLike | Composition], decoding: Decoding = _GREEDY
+    ) -> list[Request]:
         """Answers the prompts, which are token ids. If one is refused, none is run."""
         requests: list[Request] = []
         try:
@@ -99,19 +107,10 @@ class Engine:
             pass
         return requests
 
-    def submit(self, prompt: ArrayLike, decoding: Decoding = _GREEDY) -> Request:
+    def submit(self, prompt: ArrayLike | Composition, decoding: Decoding = _GREEDY) -> Request:
         """Queues a prompt. Raises if it could outgrow the model's positions or the pool."""
         if self._closed:
             raise kvcore.StateError("the engine is closed; make a new Engine")
-        spec, tokens = self.runner.spec, np.array(prompt)
-        if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-            raise kvcore.ArgumentTypeError("a prompt is a flat list of token ids; tokenize it")
-        if tokens.size == 0:
-            raise kvcore.ArgumentError("the prompt has no tokens")
-        if tokens.max() >= spec.vocab_size:
-            raise kvcore.ArgumentError(
-                f"token {tokens.max()} is beyond the model's {spec.vocab_size}; use its tokenizer"
-            )
         if decoding.context is not None:
             if self._thread is not None:
                 raise kvcore.ArgumentError(
@@ -123,10 +122,8 @@ class Engine:
                     "a WorkerRunner's pool is in another process, out of a context policy's reach; "
                     "use a Runner"
                 )
-        spec.check_context(decoding.context)
-        spec.check_length(len(tokens), decoding.max_tokens, decoding.context)
-        stop = self.runner.end_tokens if decoding.stop is None else frozenset(decoding.stop)
-        job = Job(tokens, decoding.max_tokens, stop, exact=decoding.exact, context=decoding.context)
+        job = make_job(self.runner.spec, prompt, decoding, getattr(self.runner, "extractor", None))
+        job.stop = self.runner.end_tokens if decoding.stop is None else frozenset(decoding.stop)
         self.scheduler.submit(job)
         kind = BeamSearch if decoding.beams > 1 else Sampling
         self._requests[job.number] = request = kind(self.scheduler, job, decoding)

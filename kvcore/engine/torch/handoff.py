@@ -12,9 +12,9 @@ import kvcore
 from kvcore.cluster.handoff import Clock
 from kvcore.cluster.handoff_messages import HandoffError, Offer
 from kvcore.cluster.handoff_relay import Relay
-from kvcore.engine.handoffs import Handoffs
+from kvcore.engine.handoffs import Handoffs, check_plain
 from kvcore.engine.torch.engine import Engine
-from kvcore.engine.torch.request import Decoding, Request
+from kvcore.engine.torch.request import Composition, Decoding, Request
 from kvcore.engine.torch.runner import Runner
 from kvcore.storage.backend import Backend
 
@@ -60,6 +60,7 @@ class HandoffEngine(Engine):
         try:
             for prompt in prompts:
                 requests.append(self.submit(prompt, _PREFILL))
+                check_plain(requests[-1].jobs[0])
             while len(offers) < len(requests):
                 if not self.step():
                     raise kvcore.StateError("the pool has no room; release what else holds blocks")
@@ -76,7 +77,9 @@ class HandoffEngine(Engine):
         """As `generate`, for offers."""
         return self.generate(offers, decoding)  # type: ignore[arg-type]
 
-    def submit(self, prompt: ArrayLike | Offer, decoding: Decoding = _GREEDY) -> Request:
+    def submit(
+        self, prompt: ArrayLike | Composition | Offer, decoding: Decoding = _GREEDY
+    ) -> Request:
         """Queues a prompt or an offer. What does not arrive of an offer is computed here."""
         if not isinstance(prompt, Offer):
             return super().submit(prompt, decoding)

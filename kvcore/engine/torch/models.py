@@ -10,10 +10,12 @@ from kvcore.engine.groups import LayerGroups, layer_groups
 from kvcore.engine.profile_file import ProfileError
 from kvcore.errors import ArgumentError
 from kvcore.policy.context import ContextPolicy
+from kvcore.storage.rope import BY_LENGTH, Rope
 
 # An architecture is listed once a test shows that its logits match through the pool. A prune
-# also rotates keys, which the first five do alike: whole, and at one set of frequencies.
-_PRUNED_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+# also rotates keys, as composing does, which needs one set of frequencies for all layers.
+_PRUNED_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "phi", "glm")
+_INTERLEAVED_TYPES = ("glm",)
 MODEL_TYPES = (
     *_PRUNED_TYPES,
     *("gemma2", "gemma3", "gemma3_text"),
@@ -57,6 +59,31 @@ class ModelSpec:
 
     def layout(self, block_size: int, dtype: Any, checkpoint: int | None = None) -> LayerGroups:
         return layer_groups(self.config, block_size, dtype=dtype, checkpoint=checkpoint)
+
+    def rope(self, model: Any) -> Rope | None:
+        """With the frequencies as the model holds them, rounding and all."""
+        if not self.rotary or self.config["model_type"] not in _PRUNED_TYPES:
+            return None
+        interleaved = self.config["model_type"] in _INTERLEAVED_TYPES
+        return Rope(model.base_model.rotary_emb.inv_freq.tolist(), interleaved)
+
+    def check_documents(self) -> None:
+        """Raises unless a document's KV can be moved to another position."""
+        kind, rope = self.config["model_type"], self.config.get("rope_parameters") or {}
+        if self.kinds != ("full",):
+            reason = f"has {self.kinds[-1]} layers, which keep no KV of a whole document"
+        elif not self.rotary:
+            reason = "adds its positions to the input, so they cannot be moved"
+        elif kind not in _PRUNED_TYPES:
+            reason = "may rotate its keys differently in each layer"
+        elif rope.get("rope_type") in BY_LENGTH:
+            reason = f"has {rope['rope_type']} RoPE, whose frequencies depend on the length"
+        else:
+            return
+        raise ModelError(
+            f"documents are cached once and moved into place, but this {kind} model {reason}; use "
+            "one with fixed RoPE and full attention, or set recompute to all"
+        )
 
     def check_context(self, context: ContextPolicy | None) -> None:
         if context is not None and self.kinds != ("full",):

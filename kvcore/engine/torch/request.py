@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Literal
 
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvcore.engine.job import Job, check_context, check_stop, check_whole
 from kvcore.engine.scheduler import Scheduler
 from kvcore.errors import ArgumentError
 from kvcore.policy.context import ContextPolicy
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Composition:
+    """A prompt in parts, each a list of token ids. A document's KV is cached on its own, and reused
+    wherever the document stands, so the answer is approximate."""
+
+    prefix: ArrayLike = ()
+    documents: Sequence[ArrayLike]
+    prompt: ArrayLike
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,12 +45,17 @@ class Decoding:
     """Use no KV that has been through a lossy codec, or was computed from any that has."""
     context: ContextPolicy | None = None
     """Keeps the KV within a budget of tokens. Beyond it, the answer is approximate."""
+    recompute: int | Literal["all"] = 0
+    """The first tokens of each document that are computed in place. With "all", the parts of a
+    `Composition` are joined into an ordinary prompt."""
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "n", "beams"):
             check_whole(name, getattr(self, name), least=1)
         for name in ("seed", "draft_tokens"):
             check_whole(name, getattr(self, name), least=0)
+        if self.recompute != "all":
+            check_whole("recompute", self.recompute, least=0)
         check_stop(() if self.stop is None else self.stop)
         heat: object = self.temperature
         if not isinstance(heat, Real) or not 0 <= float(heat) < math.inf:
@@ -80,7 +97,7 @@ class Request(ABC):
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self._first.prompt)
+        return self._first.prompt_tokens
 
     @property
     def hit_tokens(self) -> int:
@@ -96,8 +113,8 @@ class Request(ABC):
 
     @property
     def approximate(self) -> bool:
-        """Has its context policy evicted any token?"""
-        return self.pruned_tokens > 0
+        """Has its context policy evicted any token, or is any document's KV copied?"""
+        return self.pruned_tokens > 0 or bool(self._first.copied)
 
     @property
     def rebuilt(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,14 +18,20 @@ from kvcore.engine.torch.attention import IMPLEMENTATION, PagedAttention, to_dev
 from kvcore.engine.torch.compaction import compact
 from kvcore.engine.torch.models import ModelError, ModelSpec
 from kvcore.engine.torch.recurrence import Recurrence
+from kvcore.engine.torch.rotation import SlotMover
 from kvcore.errors import ArgumentError
 from kvcore.results import Tables
+from kvcore.segment import Segment
+
+if TYPE_CHECKING:
+    from kvcore.engine.torch.extractor import Extractor
 
 
 class Runner:
     """Runs steps from their tables alone. It shares the model's weights, and does not change it.
 
-    `checkpoint` is the interval, in tokens, at which a recurrent state is cached.
+    `checkpoint` is the interval, in tokens, at which a recurrent state is cached. With an
+    `extractor`, which must be this model's, documents are compressed.
 
     Attributes:
         groups: The model's layer groups, for the manager.
@@ -36,7 +42,13 @@ class Runner:
     """
 
     def __init__(
-        self, model: Any, num_blocks: int, block_size: int = 16, *, checkpoint: int | None = None
+        self,
+        model: Any,
+        num_blocks: int,
+        block_size: int = 16,
+        *,
+        checkpoint: int | None = None,
+        extractor: Extractor | None = None,
     ) -> None:
         if num_blocks < 1 or block_size < 1:
             raise ArgumentError("num_blocks and block_size must be at least 1")
@@ -45,7 +57,12 @@ class Runner:
             raise ModelError("the model has no language head; load it with AutoModelForCausalLM")
         if len({weight.device for weight in model.parameters()}) > 1:
             raise ModelError("the model is spread over several devices; move it to one")
-        self.num_blocks, self.block_size = num_blocks, block_size
+        if extractor is not None:
+            spec.check_documents()
+            ours, theirs = model.get_input_embeddings().weight, extractor.decoder.embed.weight
+            if ours.data_ptr() != theirs.data_ptr():
+                raise ModelError("the extractor is another model's; make or load it for this one")
+        self.num_blocks, self.block_size, self.extractor = num_blocks, block_size, extractor
         ends = model.generation_config.eos_token_id
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
 
@@ -56,6 +73,7 @@ class Runner:
         layout = spec.layout(block_size, model.dtype, checkpoint)
         self._arena = arena = Arena(layout, num_blocks, model.dtype, model.device)
         self.groups, self.pool = layout.groups, arena.tensor
+        self._move = SlotMover(self.pool, spec.rope(model))
         self._parts = [
             Recurrence(self._model, group.layers, arena.states(number))
             if group.kind == "recurrent"
@@ -71,8 +89,19 @@ class Runner:
     @torch.inference_mode()
     def compact(self, work: Compaction) -> None:
         """Moves the KV of a sequence that has just been pruned."""
-        rope = self._model.base_model.rotary_emb if self.spec.rotary else None
-        compact(self.pool, work, None if rope is None else rope.inv_freq)
+        compact(self.pool, work, self._move)
+
+    @torch.inference_mode()
+    def extract(self, segment: Segment, first: int, slots: NDArray[np.int64]) -> None:
+        """Compresses a document, and writes its slots from `first` on to these of the pool."""
+        if self.extractor is None or segment.extractor != self.extractor.identity:
+            raise ArgumentError(
+                f"the segment is for the extractor {segment.extractor!r}, which this runner does "
+                "not have; give it as extractor=, and leave its weights as they are"
+            )
+        own = np.minimum(first + np.arange(len(slots)), segment.slots - 1)
+        kv = self.extractor.extract(segment.tokens)[:, :, to_device(own, self.pool.device)]
+        self.pool.flatten(2, 3)[:, :, to_device(slots, self.pool.device)] = kv.to(self.pool.dtype)
 
     @torch.inference_mode()
     def forward(
@@ -102,6 +131,7 @@ class Runner:
         if observers and self.spec.kinds != ("full",):
             raise ArgumentError("observers need a model with full attention in every layer")
         self._arena.copy([each.copies for each in by_group])
+        self._move(first.moves)
         if slots == 0:
             return torch.empty(0, self.spec.vocab_size, device=device)
 

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from dense_composition import Recorded, check_moved_kv
 from watched_engine import Watched, padded_buffers, plain, poisoned, pretrained, until
 
-from kvcore.engine.torch import Decoding, WorkerRunner
+from kvcore.engine.torch import Composition, Decoding, WorkerRunner
 from kvcore.engine.torch.loading import load_model
 
 TOKENS = 10
@@ -80,6 +81,17 @@ def test_beam_search_finds_the_beams_of_transformers(case):
     )
     assert engine.manager.stats().copied_blocks
     engine.check_logits(case.model, ROUNDING)
+
+
+def test_documents_move_to_new_positions_and_give_the_logits_of_a_dense_reference():
+    model, tokenizer = pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    a, b, c, question = tokenizer(TEXTS).input_ids
+    engine = Recorded(poisoned(model, 32, 4))
+    engine.generate([Composition(documents=[b, c], prompt=question)], Decoding(max_tokens=1))
+    parts = Composition(prefix=a, documents=[c, b], prompt=question)
+    assert check_moved_kv(engine, model, parts, ROUNDING).hit_tokens == len(b) + len(c)
+    del engine.logits[0]
+    engine.check_logits(model, ROUNDING)
 
 
 def test_the_example_reuses_its_system_prompt(capsys):
