@@ -1,4 +1,4 @@
-"""The format of docs/codecs.md, in NumPy, and short ways to drive the real moves."""
+"""The format of docs/formats.md, in NumPy, and short ways to drive the real moves."""
 
 import ml_dtypes
 import numpy as np
