@@ -13,11 +13,12 @@ import click
 
 from kvcore import BlockManager
 from kvcore.cli.eviction import EvictionOption, eviction_option
-from kvcore.cli.model_commands import MAX_COUNT, blame, count_option, quiet_transformers
+from kvcore.cli.model_commands import blame, quiet_transformers
+from kvcore.cli.options import MAX_COUNT, block_size_option, count_option, preemption_options
 from kvcore.cli.prompts import Prompt, read_prompts
 from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, note_outages, tier_options
 from kvcore.cli.tokenizing import tokenize
-from kvcore.engine import VICTIM_POLICIES, Job
+from kvcore.engine import Job
 from kvcore.engine.fit import blocks_needed, blocks_useful, check_fit, ruler_for
 from kvcore.errors import ArgumentError, CapacityError
 from kvcore.extras import require
@@ -47,7 +48,7 @@ def _recompute(context: click.Context, parameter: click.Parameter, text: str) ->
 @click.option("--prompts", "path", metavar="FILE", required=True, help="- is standard input.")
 @count_option("--max-tokens", 64, "The longest answer.")
 @count_option("--blocks", None, "Blocks in the pool.  [default: all the run can use, up to 2 GiB]")
-@count_option("--block-size", 16, "Tokens in a block.")
+@block_size_option
 @count_option("--max-running", 32, "Start no prompt while this many sequences run.")
 @count_option("--token-budget", 512, "Tokens in a step. Longer prompts are computed in chunks.")
 @count_option("--n", 1, "Answers to each prompt.")
@@ -56,18 +57,7 @@ def _recompute(context: click.Context, parameter: click.Parameter, text: str) ->
 @count_option("--beams", 1, "The width of a beam search.")
 @count_option("--draft-tokens", 0, "Speculate this far ahead, by prompt lookup.", least=0)
 @click.option("--overlap", is_flag=True, help="Plan each step while the one before it runs.")
-@click.option(
-    "--preemption",
-    type=click.Choice(["partial", "whole"]),
-    default="partial",
-    help="Victims lose only the missing blocks, or all they have.",
-)
-@click.option(
-    "--victims",
-    type=click.Choice(list(VICTIM_POLICIES)),
-    default="newest",
-    help="Who loses blocks first.",
-)
+@preemption_options
 @eviction_option(sweep=False)
 @click.option(
     "--context-policy",

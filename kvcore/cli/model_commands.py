@@ -3,25 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import click
-
 from kvcore.cli.prompts import Prompt
 from kvcore.errors import ArgumentError
-
-MAX_COUNT = 2**31 - 1
-
-
-def count_option(flag: str, default: int | None, text: str, least: int = 1) -> Callable[[Any], Any]:
-    def check(context: click.Context, parameter: click.Parameter, value: int | None) -> int | None:
-        if value is not None and not least <= value <= MAX_COUNT:
-            raise click.BadParameter(f"{value} is not from {least} to {MAX_COUNT}")
-        return value
-
-    return click.option(flag, type=int, metavar="N", default=default, callback=check, help=text)
 
 
 def quiet_transformers() -> None:
