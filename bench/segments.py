@@ -137,6 +137,9 @@ def main(
         raise click.BadParameter(
             "each order needs a first document of its own", None, None, "--repeats"
         )
+    # Once glibc has freed a block this large it keeps smaller ones, so PyTorch's temporaries do not
+    # fault their pages in each time.
+    np.empty(31 << 20, np.uint8)
     setup = {"model": name, "threads": torch.get_num_threads(), "path": paths()[0], **describe()}
     methods = (
         [] if only == "kernel" else list(first_tokens(load_model(name), documents, length, repeats))

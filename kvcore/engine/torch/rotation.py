@@ -56,7 +56,7 @@ def move_with_torch(pool: Tensor, moves: NDArray[np.int64], rope: Rope) -> None:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     for keys, values in pool.flatten(2, 3):
         moved = keys.index_select(0, sources)
-        x, y = moved[..., first], moved[..., second]
+        x, y = moved[..., first].to(exact), moved[..., second].to(exact)
         moved[..., first], moved[..., second] = x * cos - y * sin, y * cos + x * sin
         keys.index_copy_(0, targets, moved)
         values.index_copy_(0, targets, values.index_select(0, sources))
