@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.21)
-project(kvcore LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(kvcore VERSION ${version} LANGUAGES CXX)
 
 option(KVCORE_STRESS "Build the C++ stress test" OFF)
 option(KVCORE_WERROR "Treat warnings as errors" OFF)
@@ -25,7 +27,7 @@ endif()
 
 find_package(Threads REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/alloc/*.cpp csrc/index/*.cpp csrc/manager/*.cpp
-     csrc/router/*.cpp)
+     csrc/router/*.cpp csrc/capi/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 # A fused multiply-add rounds differently, and only some CPUs have one.
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
@@ -33,8 +35,23 @@ add_library(kvcore STATIC ${core_sources} ${kernel_sources})
 add_library(kvcore::kvcore ALIAS kvcore)
 target_compile_features(kvcore PUBLIC cxx_std_20)
 target_compile_options(kvcore PRIVATE ${warnings})
-target_include_directories(kvcore PUBLIC csrc/include PRIVATE csrc)
+set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>)
+target_include_directories(kvcore PUBLIC ${headers} PRIVATE csrc)
 target_link_libraries(kvcore PUBLIC Threads::Threads)
+# For a program that the C compiler links.
+target_link_libraries(kvcore INTERFACE "$<$<LINK_LANGUAGE:C>:stdc++;m>")
+
+# The same objects, of which it exports only kvcore.h. As that only grows, its name never changes.
+add_library(kvcore_shared SHARED $<TARGET_OBJECTS:kvcore>)
+add_library(kvcore::shared ALIAS kvcore_shared)
+set_target_properties(kvcore_shared PROPERTIES OUTPUT_NAME kvcore EXPORT_NAME shared SOVERSION 1
+                      LINKER_LANGUAGE CXX)
+target_include_directories(kvcore_shared INTERFACE ${headers})
+target_link_libraries(kvcore_shared PRIVATE Threads::Threads)
+target_link_options(kvcore_shared PRIVATE
+                    $<$<PLATFORM_ID:Linux>:LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map>)
+
+include(cmake/install.cmake)
 
 if(KVCORE_STRESS)
   add_executable(stress tests/core/stress.cpp)
@@ -44,9 +61,11 @@ if(KVCORE_STRESS)
   add_executable(router_stress tests/core/router_stress.cpp)
   target_compile_options(router_stress PRIVATE ${warnings})
   target_link_libraries(router_stress PRIVATE kvcore)
+  enable_language(C)
+  add_subdirectory(tests/native)
 endif()
 
-# Without pip, only the C++ library is built.
+# Without pip, only the libraries are built.
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(pybind11 CONFIG REQUIRED)
@@ -58,6 +77,8 @@ if(SKBUILD)
   target_compile_options(_core PRIVATE ${warnings})
   target_include_directories(_core PRIVATE csrc)
   target_link_libraries(_core PRIVATE kvcore)
+  # Its copy of kvcore.h must not mix with that of a shared library in the same process.
+  target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 
   # _hot does not link the library: it reaches _core's copy through a capsule.
   cython_transpile(kvcore/_hot.pyx LANGUAGE CXX MODULE_NAME kvcore._hot
@@ -69,5 +90,4 @@ if(SKBUILD)
   target_link_libraries(_hot PRIVATE Python::NumPy)
 
   install(TARGETS _core _hot DESTINATION kvcore)
-  install(DIRECTORY csrc/include DESTINATION kvcore)
 endif()

@@ -3,15 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 SANITIZED := .venv-sanitize
 PEERS := .venv-peers
+DIST := $(CURDIR)/build/dist
+CLANG ?= clang++
 TORCH ?= torch==2.13.0
 
 BUILD_NEEDS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,) cmake ninja
 CPP := $(shell find csrc -name '*.cpp')
 CPP_TESTS := $(wildcard tests/core/*.cpp)
-HEADERS := $(shell find csrc -name '*.hpp')
-SOURCES := pyproject.toml CMakeLists.txt $(CPP) $(HEADERS) $(wildcard kvcore/*.py kvcore/*.p[xy][xdi])
+NATIVE := $(wildcard tests/native/*.c tests/native/*.cpp examples/c/*.c examples/cpp/*.cpp)
+HEADERS := $(shell find csrc -name '*.hpp' -o -name '*.h')
+SOURCES := pyproject.toml CMakeLists.txt $(CPP) $(HEADERS) $(wildcard cmake/* kvcore/*.py kvcore/*.p[xy][xdi])
+CORE_TESTS := tests/alloc tests/index tests/manager tests/bindings tests/kernels
 
 .PHONY: install demo test sanitize lint format bench microbench clean
+.PHONY: sdist dist matrix python-3.10 python-3.13 free-threaded
 install: .venv/installed
 
 .venv/tools $(SANITIZED)/tools: pyproject.toml
@@ -41,7 +46,7 @@ test: install .venv/extras .venv/interop/installed
 	$(BIN)/pytest $(ARGS)
 
 # The core's tests again, on an ordinary (not editable) install built with ASan and UBSan.
-$(SANITIZED)/installed: $(SANITIZED)/tools $(SOURCES) $(CPP_TESTS)
+$(SANITIZED)/installed: $(SANITIZED)/tools $(SOURCES) $(CPP_TESTS) $(NATIVE)
 	$(@D)/bin/pip install --quiet --no-build-isolation '.[test]' \
 		--config-settings=build-dir=build/sanitize --config-settings=install.strip=false \
 		--config-settings=cmake.build-type=Debug \
@@ -53,10 +58,10 @@ $(SANITIZED)/installed: $(SANITIZED)/tools $(SOURCES) $(CPP_TESTS)
 sanitize: $(SANITIZED)/installed
 	build/sanitize/stress
 	build/sanitize/router_stress
+	build/sanitize/tests/native/c_test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
-		$(SANITIZED)/bin/pytest --capture=sys tests/alloc tests/index tests/manager tests/bindings \
-		tests/kernels tests/cluster/test_router_*.py $(ARGS)
+		$(SANITIZED)/bin/pytest --capture=sys $(CORE_TESTS) tests/cluster/test_router_*.py $(ARGS)
 
 FUZZ ?= traces records events handoff
 .PHONY: fuzz
@@ -72,12 +77,96 @@ lint: install .venv/extras .venv/linters
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CPP) $(CPP_TESTS) $(HEADERS)
+	$(BIN)/clang-format --dry-run --Werror $(CPP) $(CPP_TESTS) $(NATIVE) $(HEADERS)
 	echo $(CPP) | xargs -n 1 -P 2 $(BIN)/clang-tidy --quiet -p "$$(ls -dt build/cp* | head -n 1)"
 
 format: .venv/linters
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CPP) $(CPP_TESTS) $(HEADERS)
+	$(BIN)/clang-format -i $(CPP) $(CPP_TESTS) $(NATIVE) $(HEADERS)
+
+# What users install. Warnings are errors here, and with ccache the builds share the core's objects.
+PACKAGED := dist python-3.10 python-3.13
+$(PACKAGED): export CMAKE_ARGS := -DKVCORE_WERROR=ON
+$(PACKAGED): export CMAKE_CXX_COMPILER_LAUNCHER := $(shell command -v ccache)
+$(PACKAGED): export CCACHE_BASEDIR := $(DIST)
+$(PACKAGED): export CCACHE_NOHASHDIR := 1
+$(PACKAGED): export TMPDIR := $(DIST)/tmp
+$(PACKAGED): export CMAKE_GENERATOR := Ninja
+$(PACKAGED): export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+$(PACKAGED): export PATH := $(DIST)/tools/bin:$(PATH)
+SDIST := $(DIST)/sdist/*.tar.gz
+
+# $(call install_cleanly,PYTHON,WHAT) runs `kvcore replay` in a new environment, named as the target.
+define install_cleanly
+	$(1) -m venv --clear $(DIST)/$@
+	$(DIST)/$@/bin/pip install --quiet --no-cache-dir $(2)
+	cd $(DIST)/$@ && bin/kvcore replay --blocks 1000
+endef
+
+# $(call embed,OPTION) builds and runs the C and C++ programs on the kvcore that CMake finds by OPTION.
+define embed
+	rm -rf $(DIST)/embedded
+	for folder in examples/c examples/cpp tests/native; do \
+		cmake --log-level=WARNING -S $$folder -B $(DIST)/embedded/$$folder $(1) && \
+		cmake --build $(DIST)/embedded/$$folder || exit 1; \
+	done
+	cd $(DIST)/embedded && examples/c/engine && examples/c/engine_shared && examples/cpp/engine
+	$(DIST)/embedded/tests/native/c_test
+endef
+
+# $(call run_tests,ENVIRONMENT,TESTS)
+define run_tests
+	$(DIST)/$(1)/bin/pip install --quiet pytest hypothesis ml_dtypes cython setuptools
+	$(DIST)/$(1)/bin/pytest --quiet $(2) $(ARGS)
+endef
+
+$(DIST)/tools/installed:
+	mkdir -p $(DIST)/tmp
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet build auditwheel patchelf cibuildwheel cmake ninja
+	touch $@
+
+sdist: $(DIST)/tools/installed
+	rm -rf $(DIST)/sdist
+	$(DIST)/tools/bin/pyproject-build --sdist --outdir $(DIST)/sdist
+
+# A wheel and a CMake install, both from the sdist, and the examples on each.
+dist: sdist
+	cibuildwheel --platform linux --print-build-identifiers
+	rm -rf $(DIST)/source $(DIST)/wheel $(DIST)/prefix && mkdir $(DIST)/source
+	tar -xf $(SDIST) -C $(DIST)/source --strip-components=1
+	$(PYTHON) -m venv --clear $(DIST)/$@
+	$(DIST)/$@/bin/pip wheel --quiet --no-deps --wheel-dir $(DIST)/wheel $(DIST)/source
+	auditwheel repair --wheel-dir $(DIST)/wheel/repaired $(DIST)/wheel/*.whl
+	$(call install_cleanly,$(PYTHON),$(DIST)/wheel/repaired/*.whl)
+	$(call embed,-Dkvcore_DIR="$$($(DIST)/$@/bin/python -I -c 'import kvcore; print(kvcore.get_cmake_dir())')")
+	$(call run_tests,$@,tests/native/cython_checks.py)
+	cmake -S $(DIST)/source -B $(DIST)/source/build/plain $(CMAKE_ARGS)
+	cmake --build $(DIST)/source/build/plain
+	cmake --install $(DIST)/source/build/plain --prefix $(DIST)/prefix
+	rm -rf $(DIST)/source
+	$(call embed,-DCMAKE_PREFIX_PATH=$(DIST)/prefix)
+
+# Other Pythons, which micromamba fetches, each with another way to install.
+matrix: python-3.10 python-3.13 free-threaded
+
+$(DIST)/pythons/%/bin/python: | $(DIST)/tools/installed
+	micromamba create --quiet --yes --prefix $(DIST)/pythons/$* -c conda-forge \
+		$(if $(filter %t,$*),python-freethreading=$(*:t=),python=$*)
+
+# This one tests the last commit.
+python-3.10: $(DIST)/pythons/3.10/bin/python
+	$(call install_cleanly,$<,git+file://$(CURDIR))
+	$(call run_tests,$@,$(CORE_TESTS))
+
+python-3.13: export CXX := $(CLANG)
+python-3.13: $(DIST)/pythons/3.13/bin/python sdist
+	$(call install_cleanly,$<,$(SDIST))
+	$(call run_tests,$@,$(CORE_TESTS))
+
+free-threaded: $(DIST)/pythons/3.14t/bin/python
+	$(MAKE) dist PYTHON=$<
+	$(call run_tests,dist,$(CORE_TESTS))
 
 $(PEERS)/installed: bench/requirements-peers.txt bench/requirements-peers-engines.txt
 	$(PYTHON) -m venv $(PEERS)

@@ -20,6 +20,7 @@ from kvcore.errors import (
     StateError,
 )
 from kvcore.group import Group, Stripes
+from kvcore.installed import get_cmake_dir, get_include
 from kvcore.results import (
     CacheEvent,
     Events,
@@ -71,4 +72,6 @@ __all__ = [
     "Tier",
     "TierStats",
     "Transfer",
+    "get_cmake_dir",
+    "get_include",
 ]

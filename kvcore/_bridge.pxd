@@ -80,3 +80,4 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
         object (*wrap_step)(object, BlockManager*, StepId)
         int (*unwrap_sequence)(object, SequenceId*) except -1
         int (*unwrap_victims)(object, vector[SequenceId]*) except -1
+        int (*lend_step)(object, StepId*) except -1

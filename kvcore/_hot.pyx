@@ -1,5 +1,9 @@
 # cython: language_level=3, auto_pickle=False, boundscheck=False, wraparound=False
-"""`Sequence` and `Step`, the objects that an engine touches on every step."""
+# cython: freethreading_compatible=True
+"""`Sequence` and `Step`, the objects that an engine touches on every step.
+
+A critical section does for free-threaded Python what the GIL does otherwise, and costs nothing then.
+"""
 
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
@@ -8,10 +12,12 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
-from kvcore._bridge cimport Bridge, StepShape, TableBuffers, View, kBridgeName
+from kvcore._bridge cimport (
+    BlockManager, Bridge, Progress, SequenceId, StepId, StepShape, TableBuffers, View, kBridgeName
+)
 
 import kvcore._core
-from kvcore.errors import ArgumentTypeError, HandleError
+from kvcore.errors import ArgumentTypeError, HandleError, StateError
 
 include "_table_arrays.pxi"
 
@@ -29,6 +35,11 @@ cdef class Sequence:
     `len(seq)` counts its known tokens. One that is garbage-collected is released; after its
     release, every use raises `HandleError`.
     """
+
+    cdef object _owner  # keeps _manager alive
+    cdef BlockManager* _manager
+    cdef SequenceId _id
+    cdef object __weakref__
 
     def __cinit__(self, key=None):
         if key is not _FROM_MANAGER:
@@ -148,6 +159,7 @@ cdef list listed(object seqs, str name):
     return list(items)
 
 
+# No other thread may change `seqs` meanwhile.
 cdef int unwrap_all(list seqs, str name, vector[SequenceId]* out) except -1:
     cdef Py_ssize_t i, count = len(seqs)
     cdef PyObject** items = PySequence_Fast_ITEMS(seqs)
@@ -164,9 +176,10 @@ cdef int unwrap_all(list seqs, str name, vector[SequenceId]* out) except -1:
 cdef int unwrap_victims(object victims, vector[SequenceId]* out) except -1:
     if type(victims) is tuple and not victims:
         return 0
-    return unwrap_all(
-        <list>victims if type(victims) is list else listed(victims, "victims"), "victims", out
-    )
+    cdef list seqs = <list>victims if type(victims) is list else listed(victims, "victims")
+    with cython.critical_section(seqs):
+        unwrap_all(seqs, "victims", out)
+    return 0
 
 
 cdef int unwrap_sequence(object seq, SequenceId* out) except -1:
@@ -185,6 +198,15 @@ cdef class Step:
     is garbage-collected.
     """
 
+    cdef object _owner
+    cdef BlockManager* _manager
+    cdef StepId _id
+    cdef list _seqs  # keeps the rows' sequences alive
+    cdef bint _is_lent  # to an extension, which adds and ends rows without telling _seqs
+    cdef object _arrays  # of the first group
+    cdef dict _other_arrays  # by group and domain
+    cdef object __weakref__
+
     def __cinit__(self, key=None):
         if key is not _FROM_MANAGER:
             raise ArgumentTypeError("a Step comes from BlockManager.step")
@@ -194,6 +216,7 @@ cdef class Step:
         if self._manager != NULL:
             bridge.discard_step(self._manager, self._id)
 
+    @cython.critical_section
     def add(self, seqs, counts, *, victims=(), sources=None):
         """Adds a row for a sequence, or for each of a list, with slots for its next tokens.
 
@@ -209,6 +232,8 @@ cdef class Step:
         unwrap_victims(victims, &victim_ids)
         if sources is not None:
             unwrap_all(listed(sources, "sources"), "sources", &source_ids)
+        if self._is_lent and len(self) == 0:
+            self._seqs = []
         bridge.add(self._manager, self._id, ids, counts, victim_ids, source_ids, &missing)
         if missing == 0:
             if self._seqs:
@@ -217,6 +242,7 @@ cdef class Step:
                 self._seqs = rows
         return missing
 
+    @cython.critical_section
     def tables(
         self, out=None, *, group=0, domain=None, form="dense", pad_block=0, pad_slot=-1, pad_token=0
     ):
@@ -246,6 +272,7 @@ cdef class Step:
         bridge.write_tables(self._manager, self._id, &buffers)
         return Tables(*arrays) if dense else FlashInferTables(*arrays)
 
+    @cython.critical_section
     def commit(self, sampled=None):
         """Ends the step, whose KV is written: from now on others may hit its full blocks.
 
@@ -253,27 +280,53 @@ cdef class Step:
         accepted drafts and then the new token, padded with -1. Slots beyond those are dropped.
         Steps that share a sequence commit in the order in which it was added to them.
         """
+        cdef list empty = []  # making it may run the garbage collector, and so other threads
         bridge.commit(self._manager, self._id, sampled)
-        self._seqs = []
+        self._seqs = empty
 
+    @cython.critical_section
     def abort(self):
         """Ends a step that did not run, or failed. Voids its sequences' rows in later steps."""
+        cdef list empty = []
         bridge.abort(self._manager, self._id)
-        self._seqs = []
+        self._seqs = empty
 
     @property
     def seqs(self):
         """A list of the rows' sequences, in order."""
-        return self._seqs[:]
+        with cython.critical_section(self):
+            if not self._is_lent:
+                return self._seqs[:]
+        if len(self) > 0:
+            raise StateError(
+                "an extension has borrowed this step, so it does not know its rows' sequences; "
+                "keep a list of those that you add"
+            )
+        return []
 
     def __len__(self):
-        return len(self._seqs)
+        cdef StepShape shape
+        cdef View whole
+        with cython.critical_section(self):
+            if not self._is_lent:
+                return len(self._seqs)
+        bridge.shape(self._manager, self._id, whole, &shape)
+        return shape.rows
 
     def __repr__(self):
         cdef StepShape shape
         cdef View whole
         bridge.shape(self._manager, self._id, whole, &shape)
         return f"<Step: {shape.rows} rows, {shape.tokens} slots, {shape.copies} copies>"
+
+
+cdef int lend_step(object step, StepId* out) except -1:
+    if not isinstance(step, Step):
+        raise ArgumentTypeError(f"step must be a Step, not {type(step).__name__}")
+    with cython.critical_section(step):
+        (<Step>step)._is_lent = True
+    out[0] = (<Step>step)._id
+    return 0
 
 
 cdef object wrap_sequence(object owner, BlockManager* manager, SequenceId id):
@@ -288,6 +341,7 @@ cdef object wrap_step(object owner, BlockManager* manager, StepId id):
     return step
 
 
+bridge.lend_step = lend_step
 bridge.wrap_sequence = wrap_sequence
 bridge.wrap_step = wrap_step
 bridge.unwrap_sequence = unwrap_sequence

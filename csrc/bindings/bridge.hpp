@@ -43,6 +43,7 @@ struct Bridge {
   PyObject* (*wrap_step)(PyObject* owner, BlockManager*, StepId);
   int (*unwrap_sequence)(PyObject* seq, SequenceId* out);
   int (*unwrap_victims)(PyObject* victims, std::vector<SequenceId>* out);
+  int (*lend_step)(PyObject* step, StepId* out);
 };
 
 Bridge& bridge();

@@ -2,6 +2,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <atomic>
+
 #include "containers/fail.hpp"
 
 namespace kvcore::bindings {
@@ -10,7 +12,10 @@ namespace kvcore::bindings {
 // whose __init__ has not run, as in a subclass that uses it too early.
 template <class T>
 T& constructed(pybind11::handle self) {
-  static const auto* const type = pybind11::detail::get_type_info(typeid(T), true);
+  // A thread that waited for a static's initializer would hold up the garbage collector.
+  static constinit std::atomic<const pybind11::detail::type_info*> known = nullptr;
+  const auto* type = known.load(std::memory_order_relaxed);
+  if (type == nullptr) known = type = pybind11::detail::get_type_info(typeid(T), true);
   const auto held =
       reinterpret_cast<pybind11::detail::instance*>(self.ptr())->get_value_and_holder(type);
   if (!held.holder_constructed()) {
@@ -36,5 +41,6 @@ void bind_index(pybind11::module_& module);
 void bind_manager(pybind11::module_& module);
 void bind_router(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
+void bind_native(pybind11::module_& module);
 
 }  // namespace kvcore::bindings

@@ -1,5 +1,7 @@
 #include "bindings/convert.hpp"
 
+#include <pybind11/critical_section.h>
+
 #include <algorithm>
 #include <limits>
 #include <optional>
@@ -67,6 +69,7 @@ bool read_item(PyObject* item, std::int32_t& out) {
 // The same for a row that is an integer or a list of small ints. It may give up halfway.
 bool append_plain(PyObject* row, std::vector<std::int32_t>& values) {
   if (!PyList_Check(row) && !PyTuple_Check(row)) return read_item(row, values.emplace_back());
+  const py::scoped_critical_section unchanged(row);
   const std::span items(PySequence_Fast_ITEMS(row),
                         static_cast<std::size_t>(PySequence_Fast_GET_SIZE(row)));
   return std::ranges::all_of(
@@ -172,6 +175,10 @@ void Ints::read_array(const py::array& array, const char* name, Shape shape) {
       (array.flags() & kPlain) == kPlain) {
     borrowed_ = array;
     view_ = {static_cast<const std::int32_t*>(array.data()), size};
+    if constexpr (!kMayBorrow) {
+      converted_.append(view_);
+      view_ = converted_.view();
+    }
     return;
   }
   if (type.kind() == 'i') {
@@ -184,6 +191,7 @@ void Ints::read_array(const py::array& array, const char* name, Shape shape) {
 
 // `items` is a list or a tuple.
 void Ints::read_items(py::handle items, const char* name, Shape shape) {
+  const py::scoped_critical_section unchanged(items);
   PyObject** item = PySequence_Fast_ITEMS(items.ptr());
   const auto size = static_cast<std::size_t>(PySequence_Fast_GET_SIZE(items.ptr()));
   std::int32_t* target = converted_.extend(size);

@@ -21,8 +21,15 @@ namespace kvcore::bindings {
 
 namespace py = pybind11;
 
+// Without a GIL, another thread could change an array between its check and its use.
+#ifdef Py_GIL_DISABLED
+inline constexpr bool kMayBorrow = false;
+#else
+inline constexpr bool kMayBorrow = true;
+#endif
+
 // 32-bit integers from an int, an iterable of ints, an integer array or a CPU tensor. A contiguous
-// int32 array is borrowed, not copied.
+// int32 array is borrowed if it may be.
 class Ints {
  public:
   enum class Shape : std::uint8_t {

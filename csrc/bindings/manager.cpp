@@ -74,7 +74,10 @@ std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
   if (!clock.is_none()) {
     if (PyCallable_Check(clock.ptr()) == 0)
       fail_type("clock", "a function that gives seconds", clock);
-    options.clock = [own_clock] { return read_number((*own_clock)(), "the clock's time"); };
+    options.clock = [own_clock] {
+      const py::gil_scoped_acquire gil;  // an extension may call the manager without it
+      return read_number((*own_clock)(), "the clock's time");
+    };
   }
   auto manager = std::make_unique<Manager>(options);
   manager->tiers = given;
@@ -85,23 +88,32 @@ std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
   return manager;
 }
 
+// Null before __init__, and for a class with a second C++ base. constructed() may take a lock,
+// which a thread that the garbage collector has stopped could hold.
+const Manager* seen_by_collector(PyObject* self) noexcept {
+  const auto& instance = *reinterpret_cast<const py::detail::instance*>(self);
+  return instance.simple_layout && instance.simple_holder_constructed
+             ? static_cast<const Manager*>(instance.simple_value_holder[0])
+             : nullptr;
+}
+
 // Lets the garbage collector see a cycle through the clock or the policy.
 void expose_references(PyHeapTypeObject* heap_type) {
   PyTypeObject& type = heap_type->ht_type;
   type.tp_flags |= Py_TPFLAGS_HAVE_GC;
   type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
-    if (!py::detail::is_holder_constructed(self)) return 0;
-    const Manager& manager = constructed<Manager>(self);
-    Py_VISIT(manager.clock->ptr());
-    if (manager.scorer) Py_VISIT(manager.scorer->policy.ptr());
+    const Manager* manager = seen_by_collector(self);
+    if (manager == nullptr) return 0;
+    Py_VISIT(manager->clock->ptr());
+    if (manager->scorer) Py_VISIT(manager->scorer->policy.ptr());
     return 0;
   };
   type.tp_clear = [](PyObject* self) {
-    if (!py::detail::is_holder_constructed(self)) return 0;
-    const Manager& manager = constructed<Manager>(self);
-    *manager.clock = py::none();
-    if (manager.scorer) manager.scorer->policy = py::none();
+    const Manager* manager = seen_by_collector(self);
+    if (manager == nullptr) return 0;
+    *manager->clock = py::none();
+    if (manager->scorer) manager->scorer->policy = py::none();
     return 0;
   };
 }
@@ -199,7 +211,7 @@ py::object stats(Manager& manager) {
       now.transfers, now.replica_blocks, now.pinned_blocks, now.admitted, now.prompt_tokens,
       now.hit_tokens, now.resumed_tokens, now.evicted_blocks, now.trimmed_blocks,
       now.trimmed_tokens, now.copied_blocks, now.resets, now.event_overflows,
-      manager.scorer ? manager.scorer->errors : 0, by_tier(manager, tiers), groups);
+      manager.scorer ? manager.scorer->errors.load() : 0, by_tier(manager, tiers), groups);
 }
 
 std::string describe(Manager& manager) {

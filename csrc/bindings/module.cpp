@@ -6,7 +6,7 @@
 
 namespace py = pybind11;
 
-PYBIND11_MODULE(_core, module) {
+PYBIND11_MODULE(_core, module, py::mod_gil_not_used()) {
   using namespace kvcore::bindings;
   module.doc() = "The manager, the allocator and the index. Import them from `kvcore`.";
 
@@ -23,5 +23,6 @@ PYBIND11_MODULE(_core, module) {
   bind_manager(module);
   bind_router(module);
   bind_kernels(module);
+  bind_native(module);
   module.attr("_bridge") = py::capsule(&bridge(), kBridgeName);
 }

@@ -1,6 +1,8 @@
 // The router's index with numbered workers. kvcore/cluster/router.py gives them their names.
 #include "kvcore/router.hpp"
 
+#include <pybind11/critical_section.h>
+
 #include <algorithm>
 #include <array>
 #include <list>
@@ -64,13 +66,15 @@ std::uint64_t read_hash(py::handle source, const char* name) {
   return hash_of(number.ptr(), name);
 }
 
-// A uint64 array is borrowed.
+// A uint64 array is borrowed if it may be.
 py::array read_hashes(py::handle source) {
   constexpr int kPlain =
       py::detail::npy_api::NPY_ARRAY_C_CONTIGUOUS_ | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
   if (py::isinstance<py::array_t<std::uint64_t>>(source)) {
     auto array = py::reinterpret_borrow<py::array>(source);
-    if (array.ndim() == 1 && (array.flags() & kPlain) == kPlain) return array;
+    if (array.ndim() == 1 && (array.flags() & kPlain) == kPlain) {
+      return kMayBorrow ? array : py::array(array.attr("copy")());
+    }
   }
   if (py::isinstance<py::array>(source)
           ? py::reinterpret_borrow<py::array>(source).ndim() != 1
@@ -155,7 +159,7 @@ struct Batch {
   }
 };
 
-py::object apply(py::handle /*self*/, Router& router, py::handle worker, py::handle events) {
+py::object apply(py::handle self, Router& router, py::handle worker, py::handle events) {
   if (!PyList_Check(events.ptr()) && !py::isinstance<py::iterable>(events)) {
     fail_type("events", "a list of kvcore.CacheEvent", events);
   }
@@ -163,6 +167,7 @@ py::object apply(py::handle /*self*/, Router& router, py::handle worker, py::han
   Batch batch;
   for (const py::handle event : events) batch.add(router, event);
   // No Python runs from here on, so no other thread sees a tier of a batch that is refused.
+  const py::scoped_critical_section of_tiers(self);
   const std::size_t known = router.tiers.size();
   try {
     for (std::size_t i = 0; i < batch.events.size(); ++i) {
@@ -175,12 +180,13 @@ py::object apply(py::handle /*self*/, Router& router, py::handle worker, py::han
   }
 }
 
-py::object overlaps(py::handle /*self*/, Router& router, py::handle names, py::handle tokens,
+py::object overlaps(py::handle self, Router& router, py::handle names, py::handle tokens,
                     py::handle salt, py::handle adapter, py::handle media) {
   if (!PyDict_Check(names.ptr())) fail_type("names", "a dict", names);
   const Scope scope = read_scope(salt, adapter, media);
   const auto found = router.overlaps(Ints(tokens, "tokens").view(), scope);
   py::dict workers;
+  const py::scoped_critical_section unchanged(self, names);
   for (auto entry = found.begin(); entry != found.end();) {
     const RouterIndex::WorkerId id = entry->worker;
     py::dict tiers;

@@ -37,6 +37,7 @@ void PythonScorer::attempt(const char* method, Call call) {
 }
 
 void PythonScorer::observe(std::span<const RunEvent> events) {
+  const py::gil_scoped_acquire gil;
   if (!py::hasattr(policy, "observe")) return;
   const auto is = [&](RunEvent::Type type) {
     return to_column(events, [=](const RunEvent& event) { return event.type == type; });
@@ -50,6 +51,7 @@ void PythonScorer::observe(std::span<const RunEvent> events) {
 }
 
 std::vector<double> PythonScorer::score(std::span<const RunInfo> runs) {
+  const py::gil_scoped_acquire gil;
   const py::object columns = to_runs(*manager, runs);
   std::vector<double> scores;
   attempt("score", [&] {

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <atomic>
 #include <cstdint>
 #include <set>
 #include <span>
@@ -14,7 +15,8 @@ namespace kvcore::bindings {
 
 struct Manager;
 
-// An eviction policy written in Python. One that raises or returns nonsense is passed over.
+// An eviction policy written in Python. One that raises or returns nonsense is passed over. It
+// takes the GIL, as an extension may call the manager without.
 class PythonScorer : public Scorer {
  public:
   explicit PythonScorer(pybind11::handle given);
@@ -24,7 +26,7 @@ class PythonScorer : public Scorer {
 
   pybind11::object policy;
   Manager* manager = nullptr;
-  std::uint64_t errors = 0;
+  std::atomic<std::uint64_t> errors = 0;
 
  private:
   template <class Call>

@@ -1,0 +1,654 @@
+// Every function of kvcore.h, and its errors, from C99.
+#include <kvcore/kvcore.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+extern int allocations_left;
+
+static kvcore_error error;
+static kvcore_manager* m;
+static kvcore_step step;
+static const int32_t T[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20};
+
+static void expect(int holds, const char* text, int line) {
+  if (holds) return;
+  fprintf(stderr, "FAILED on line %d: %s\nThe last message: %s\n", line, text, error.message);
+  abort();
+}
+
+#define EXPECT(...) expect((__VA_ARGS__) != 0, #__VA_ARGS__, __LINE__)
+#define CALL(name, ...) kvcore_##name(__VA_ARGS__, &error)
+#define OK(...) EXPECT(CALL(__VA_ARGS__) == KVCORE_OK)
+#define FAILS(status, words, ...)                                              \
+  EXPECT((error.message[0] = 0, CALL(__VA_ARGS__) == KVCORE_ERROR_##status) && \
+         strstr(error.message, words))
+#define BAD(...) FAILS(ARGUMENT, __VA_ARGS__)
+#define MAKE(type, ...) ((kvcore_##type){.struct_size = sizeof(kvcore_##type), __VA_ARGS__})
+#define SIZED(type, name) kvcore_##type name = {.struct_size = sizeof name}
+#define SAME(array, ...) \
+  EXPECT(memcmp(array, (int32_t[]){__VA_ARGS__}, sizeof((int32_t[]){__VA_ARGS__})) == 0)
+#define VECTOR(array) \
+  {.data = array, .item_size = sizeof *array, .rows = sizeof array / sizeof *array}
+#define MATRIX(array)                    \
+  {.data = array,                        \
+   .item_size = sizeof **array,          \
+   .rows = sizeof array / sizeof *array, \
+   .columns = sizeof *array / sizeof **array}
+#define TEXT(text) {KVCORE_LABEL_TEXT, sizeof text - 1, text}
+
+static void stop(void) {
+  if (m != NULL) OK(check, m);
+  kvcore_manager_destroy(m);
+  m = NULL;
+}
+
+static void start(kvcore_options options) {
+  stop();
+  options.block_size = 4;
+  OK(manager_create, &options, &m);
+  OK(step_create, m, &step);
+}
+
+static kvcore_stats stats(void) {
+  SIZED(stats, now);
+  OK(get_stats, m, &now);
+  return now;
+}
+
+static kvcore_progress progress(kvcore_sequence seq) {
+  SIZED(progress, now);
+  OK(get_progress, m, seq, &now);
+  return now;
+}
+
+static kvcore_sequence admit(const int32_t* tokens, size_t count,
+                             const kvcore_admit_options* options) {
+  kvcore_sequence seq;
+  OK(admit, m, tokens, count, options, &seq);
+  return seq;
+}
+
+static uint32_t hit(size_t count, kvcore_admit_options options) {
+  SIZED(match, match);
+  OK(lookup, m, T, count, &options, &match);
+  return match.tokens;
+}
+
+static uint64_t add(kvcore_sequence seq, int32_t count) {
+  uint64_t missing = 99;
+  OK(step_add, m, step, &MAKE(rows, .seqs = &seq, .num_seqs = 1, .counts = &count, .num_counts = 1),
+     &missing);
+  return missing;
+}
+
+static kvcore_sequence compute(kvcore_sequence seq) {
+  EXPECT(add(seq, (int32_t)progress(seq).pending) == 0);
+  OK(step_commit, m, step, NULL, 0, 0);
+  return seq;
+}
+
+static void cache(size_t count, kvcore_admit_options options) {
+  OK(release, m, compute(admit(T, count, &options)));
+}
+
+// What programs that are already built rely on. A struct that grows keeps its entry.
+static void test_the_layout_of_version_1(void) {
+#define ENDS(type, last, size) \
+  EXPECT(offsetof(kvcore_##type, last) + sizeof(((kvcore_##type*)0)->last) == size)
+  ENDS(error, message, 512), ENDS(sequence, opaque, 16), ENDS(step, opaque, 16);
+  ENDS(transfer_id, opaque, 16), ENDS(group, checkpoint, 32), ENDS(codec, size, 16);
+  ENDS(tier, flags, 48), ENDS(options, flags, 64), ENDS(stats, event_overflows, 152);
+  ENDS(label, data, 16), ENDS(media, digest, 24), ENDS(segment, num_positions, 32);
+  ENDS(admit_options, flags, 88), ENDS(match, blocks_needed, 24), ENDS(part, segment, 24);
+  ENDS(progress, lossy, 32), ENDS(splice, end, 8), ENDS(rows, num_sources, 72);
+  ENDS(shape, blocks, 56), ENDS(buffer, stride, 40), ENDS(tables, pad_slot, 512);
+  ENDS(location, offsets, 24), ENDS(span, count, 12), ENDS(transfer, num_spans, 120);
+  ENDS(event, num_media, 112);
+  EXPECT(kvcore_abi_version() == KVCORE_ABI_VERSION);
+}
+
+static void test_options(void) {
+  kvcore_manager* none = NULL;
+#define REFUSED(words, ...) \
+  BAD(words, manager_create, &MAKE(options, .num_blocks = 8, __VA_ARGS__), &none)
+  BAD("num_blocks is 0", manager_create, &MAKE(options, .num_blocks = 0), &none);
+  REFUSED("block_size is 4294967295", .block_size = UINT32_MAX);
+  REFUSED("eviction is 4", .eviction = 4);
+  REFUSED("flags 2", .flags = 3);
+  REFUSED("groups is null", .num_groups = 1);
+  REFUSED("the most is 16", .groups = &MAKE(group, .size = 1), .num_groups = 17);
+  REFUSED("kind is 3", .groups = &MAKE(group, .kind = 3), .num_groups = 1);
+  REFUSED("differ", .groups = (kvcore_group[]){MAKE(group, .size = 1), {.struct_size = 8}},
+          .num_groups = 2);
+  REFUSED("name is null", .tiers = &MAKE(tier, .size = 1), .num_tiers = 1);
+  REFUSED("flags 2", .tiers = &MAKE(tier, .name = "a", .flags = 2), .num_tiers = 1);
+  REFUSED("codecs is null", .tiers = &MAKE(tier, .name = "a", .num_codecs = 1), .num_tiers = 1);
+
+  char name[1001] = {0};  // a message that is too long ends on a whole character
+  for (int i = 0; i < 1000; i += 2) memcpy(name + i, "\xC3\xA9", 2);
+  REFUSED("tier '", .tiers = &MAKE(tier, .name = name), .num_tiers = 1);
+  EXPECT(strlen(error.message) == 510 && error.message[509] == '\xA9');
+  EXPECT(kvcore_manager_create(NULL, &none, NULL) == KVCORE_ERROR_ARGUMENT && none == NULL);
+
+  OK(manager_create, &MAKE(options, .num_blocks = 8, .flags = KVCORE_NULL_BLOCK), &m);
+  EXPECT(stats().block_size == 16 && stats().capacity == 7 && stats().max_tokens >= 112);
+}
+
+static void test_structs_of_other_releases(void) {
+  kvcore_manager* other = NULL;
+  BAD("struct_size of 0", manager_create, &(kvcore_options){.num_blocks = 8}, &other);
+  BAD("struct_size of 0", get_stats, m, &(kvcore_stats){.struct_size = 0});
+
+  // Shorter: what lies beyond is neither read nor written.
+  start((kvcore_options){
+      .struct_size = offsetof(kvcore_options, eviction), .num_blocks = 8, .eviction = 99});
+  kvcore_stats shorter = {.struct_size = offsetof(kvcore_stats, free), .free = 99};
+  OK(get_stats, m, &shorter);
+  EXPECT(shorter.capacity == 8 && shorter.free == 99 && shorter.struct_size == 32);
+
+  struct {
+    kvcore_stats known;
+    uint64_t unknown;
+  } longer = {{.struct_size = sizeof longer}, 99};
+  OK(get_stats, m, &longer.known);
+  EXPECT(longer.known.free == 8 && longer.unknown == 0);
+
+  struct {
+    kvcore_group known;
+    uint64_t unknown;
+  } groups[] = {{{.struct_size = sizeof *groups}, 0},
+                {{.struct_size = sizeof *groups, .kind = KVCORE_GROUP_WINDOW, .window = 4}, 0}};
+  const kvcore_options options =
+      MAKE(options, .num_blocks = 32, .groups = &groups[0].known, .num_groups = 2);
+  start(options);
+  const kvcore_sequence seq = compute(admit(T, 17, NULL));
+  size_t full, window;
+  OK(get_block_table, m, seq, 0, NULL, 0, &full);
+  OK(get_block_table, m, seq, 1, NULL, 0, &window);
+  EXPECT(full == 5 && window == 2);
+  SIZED(shape, shape);
+  int32_t length[1];
+  add(seq, 1);
+  OK(step_shape, m, step, 1, &shape);
+  OK(step_tables, m, step, &MAKE(tables, .seq_lens = VECTOR(length), .group = 1));
+  EXPECT(shape.width == 2 && length[0] == 6);
+  groups[1].unknown = 1;
+  BAD("upgrade", manager_create, &options, &other);
+}
+
+static void test_scopes(void) {
+#define WITH(...) MAKE(admit_options, __VA_ARGS__)
+  start(MAKE(options, .num_blocks = 32, .eviction = KVCORE_EVICT_ADAPTIVE));
+  cache(9, WITH(.salt = TEXT("1"), .kind = "chat"));
+  EXPECT(hit(9, WITH(.salt = TEXT("1"))) == 8 && hit(9, WITH(.flags = 0)) == 0);
+  EXPECT(hit(9, WITH(.salt = {KVCORE_LABEL_INTEGER, 1, "1"})) == 0);
+  EXPECT(hit(9, WITH(.salt = TEXT("1"), .adapter = TEXT("\xF0\x9F\x98\x80"))) == 0);
+  EXPECT(hit(9, WITH(.salt = TEXT("1"), .max_hit = &(uint32_t){0})) == 0);
+  EXPECT(hit(9, WITH(.salt = TEXT("1"), .media = &(kvcore_media){4, 6, TEXT("cat")},
+                     .num_media = 1)) == 4);
+  cache(9, WITH(.flags = KVCORE_ADMIT_NO_STORE));
+  EXPECT(hit(9, WITH(.flags = 0)) == 0);
+  OK(reset, m);
+  EXPECT(hit(9, WITH(.salt = TEXT("1"))) == 0 && stats().resets == 1);
+
+  kvcore_sequence seq;
+#define UNADMITTED(words, ...) BAD(words, admit, m, T, 9, &WITH(__VA_ARGS__), &seq)
+  UNADMITTED("salt has the type 0", .salt = {.size = 1, .data = "a"});
+  UNADMITTED("salt has the type 4", .salt = {4, 1, "a"});
+  UNADMITTED("adapter is null", .adapter = {KVCORE_LABEL_BYTES, 1, NULL});
+  UNADMITTED("UTF-8", .salt = TEXT("\xFF"));
+  UNADMITTED("UTF-8", .salt = TEXT("\xC3"));
+  UNADMITTED("UTF-8", .salt = TEXT("\xC0\x80"));
+  UNADMITTED("UTF-8", .kind = "\xC3(");
+  UNADMITTED("digits", .salt = {KVCORE_LABEL_INTEGER, 2, "01"});
+  UNADMITTED("digits", .salt = {KVCORE_LABEL_INTEGER, 1, "-"});
+  UNADMITTED("media range", .media = &(kvcore_media){4, 10, TEXT("cat")}, .num_media = 1);
+  UNADMITTED("flags 4", .flags = 4);
+  BAD("tokens[1] is -2", admit, m, (int32_t[]){1, -2}, 2, NULL, &seq);
+  BAD("the most is", admit, m, T, SIZE_MAX, NULL, &seq);
+  EXPECT(stats().sequences == 0);
+}
+
+static void test_sequences(void) {
+  start(MAKE(options, .num_blocks = 4));
+  kvcore_sequence seq = admit(T, 9, NULL), twin = admit(T, 9, NULL), fork;
+  FAILS(CAPACITY, "blocks", admit, m, T, 20, NULL, &fork);
+  SIZED(match, match);
+  OK(lookup, m, T, 9, NULL, &match);
+  EXPECT(match.tokens == 0 && match.blocks_needed == 3);
+  compute(seq);
+  uint32_t gained;
+  OK(resume, m, twin, &gained);
+  EXPECT(gained == 8);
+  OK(release, m, twin);
+
+  OK(fork, m, seq, &fork);
+  OK(append, m, fork, (int32_t[]){40, 41}, 2, &(kvcore_media){9, 10, TEXT("cat")}, 1);
+  const kvcore_progress now = progress(fork);
+  EXPECT(now.length == 11 && now.computed == 9 && now.pending == 2 && now.scheduled == 0);
+  int32_t items[11];
+  size_t count = 0;
+  BAD("room for 10 but there are 11", get_tokens, m, fork, items, 10, &count);
+  EXPECT(count == 0);
+  OK(get_tokens, m, fork, items, 11, &count);
+  SAME(items + count - 3, 9, 40, 41);
+  OK(get_block_table, m, fork, 0, items, 11, &count);
+  EXPECT(count == 3);
+  SAME(items, 0, 1, 2);
+  BAD("group", get_block_table, m, fork, 1, items, 11, &count);
+
+  int32_t copies[2][2];
+  add(fork, 2);
+  FAILS(STATE, "step", fork, m, fork, &twin);
+  OK(step_tables, m, step, &MAKE(tables, .copies = MATRIX(copies)));
+  SAME(copies, 2, 3, -1, -1);
+  OK(step_abort, m, step);
+  OK(truncate, m, fork, 3);
+  EXPECT(progress(fork).length == 3 && progress(fork).computed == 2);
+  BAD("length is 4294967295", truncate, m, fork, UINT32_MAX);
+  OK(release, m, fork);
+
+  uint64_t missing;
+  kvcore_sequence other = admit(T + 10, 8, NULL);
+  EXPECT(add(other, 8) == 1);
+  OK(reserve, m, other, 8, NULL, 0, &missing);
+  EXPECT(missing == 1);
+  OK(reserve, m, other, 8, &seq, 1, &missing);
+  EXPECT(missing == 0 && progress(seq).computed == 8);
+  OK(step_add, m, step,
+     &MAKE(rows, .seqs = &other, .num_seqs = 1, .counts = &T[9], .num_counts = 1, .victims = &seq,
+           .num_victims = 1),
+     &missing);
+  EXPECT(missing == 0 && progress(seq).computed == 4);
+  OK(reclaim, m, KVCORE_ALL, &seq, 1, &gained);
+  EXPECT(gained == 1 && stats().trimmed_tokens == 9 && stats().held == 3);
+  kvcore_step_destroy(m, step);
+  EXPECT(progress(other).scheduled == 0);
+}
+
+static void test_tables(void) {
+  start(MAKE(options, .num_blocks = 8));
+  const kvcore_sequence seqs[] = {admit(T, 5, NULL), admit(T + 10, 3, NULL)};
+  uint64_t missing;
+  BAD("counts", step_add, m, step, &MAKE(rows, .seqs = seqs, .num_seqs = 2), &missing);
+  OK(step_add, m, step,
+     &MAKE(rows, .seqs = seqs, .num_seqs = 2, .counts = (int32_t[]){6, 2}, .num_counts = 2),
+     &missing);
+  SIZED(shape, shape);
+  OK(step_shape, m, step, 0, &shape);
+  EXPECT(shape.rows == 2 && shape.tokens == 8 && shape.width == 2 && shape.blocks == 3);
+
+  int32_t ids[9], positions[9], starts[4], lens[3], indptr[3], indices[4], last[3],
+      table[3][3] = {{0}};
+  int64_t slots[9];
+  int8_t samples[3];
+  kvcore_tables tables = MAKE(
+      tables, .input_ids = VECTOR(ids), .positions = VECTOR(positions),
+      .slot_mapping = VECTOR(slots), .query_start_loc = VECTOR(starts), .seq_lens = VECTOR(lens),
+      .samples = VECTOR(samples), .block_table = {table, 4, 3, 2, sizeof *table},
+      .indptr = VECTOR(indptr), .indices = VECTOR(indices), .last_page_len = VECTOR(last),
+      .pad_token = 77, .pad_block = 88, .block_table_id = 1);
+  OK(step_tables, m, step, &tables);
+  SAME(ids, 1, 2, 3, 4, 5, -1, 11, 12, 77);
+  SAME(positions, 0, 1, 2, 3, 4, 5, 0, 1, 0);
+  SAME(starts, 0, 6, 8, 8);
+  SAME(lens, 6, 2, 0);
+  SAME(table, 0, 1, 0, 2, 88, 0, 88, 88, 0);
+  SAME(indptr, 0, 2, 3);
+  SAME(indices, 0, 1, 2, 88);
+  SAME(last, 2, 2, 4);
+  EXPECT(slots[5] == 5 && slots[6] == 8 && slots[8] == -1 && memcmp(samples, "\1\0\0", 3) == 0);
+  table[0][0] = 55;  // against the promise, to show that it is relied on
+  tables.pad_slot = &(int64_t){0};
+  OK(step_tables, m, step, &tables);
+  EXPECT(slots[8] == 0 && table[0][0] == 55);
+
+#define UNWRITTEN(words, ...) BAD(words, step_tables, m, step, &MAKE(tables, __VA_ARGS__))
+  UNWRITTEN("needs 8 entries of input_ids", .input_ids = VECTOR(lens));
+  UNWRITTEN("input_ids is null", .input_ids = {.item_size = 4, .rows = 9});
+  UNWRITTEN("item_size of 0", .input_ids = {.data = ids, .rows = 9});
+  UNWRITTEN("int32 or int64", .seq_lens = VECTOR(samples));
+  UNWRITTEN("3 columns", .seq_lens = MATRIX(table));
+  UNWRITTEN("needs 2 columns", .block_table = VECTOR(lens));
+  UNWRITTEN("stride of 3", .block_table = {table, 4, 3, 3, 3});
+  UNWRITTEN("group", .group = 1);
+
+  BAD("the step has 2", step_commit, m, step, T, 1, 1);
+  BAD("0 columns", step_commit, m, step, T, 2, 0);
+  OK(step_commit, m, step, (int32_t[]){30, 31, -1, -1}, 2, 2);
+  EXPECT(progress(seqs[0]).length == 7 && progress(seqs[0]).computed == 6 &&
+         progress(seqs[1]).length == 3);
+}
+
+static void test_segments(void) {
+  start(MAKE(options, .num_blocks = 16));
+  const kvcore_segment segment = {TEXT("sidecar"), (int32_t[]){1, 4, 5}, 3};
+  kvcore_sequence source = compute(admit(T, 6, &WITH(.segment = &segment))), seq;
+  EXPECT(progress(source).length == 4 && hit(6, WITH(.segment = &segment)) == 4);
+  const kvcore_part parts[] = {{T + 10, 2, NULL}, {T, 6, &segment}, {T + 12, 1, NULL}};
+  BAD("last", compose, m, parts, 2, 0, NULL, &seq);
+  OK(compose, m, parts, 3, 2, NULL, &seq);
+  kvcore_splice splice;
+  size_t count;
+  OK(get_splices, m, seq, &splice, 1, &count);
+  EXPECT(count == 1 && splice.begin == 4 && splice.end == 6);
+
+  uint64_t missing;
+  kvcore_rows rows = MAKE(rows, .seqs = &seq, .num_seqs = 1, .counts = &T[6], .num_counts = 1);
+  FAILS(STATE, "source", step_add, m, step, &rows, &missing);
+  rows.sources = &source, rows.num_sources = 1;
+  OK(step_add, m, step, &rows, &missing);
+  SIZED(shape, shape);
+  OK(step_shape, m, step, 0, &shape);
+  EXPECT(shape.moves == 2 && shape.rows == 2 && shape.tokens == 5);
+  int32_t moves[2][3], positions[5];
+  OK(step_tables, m, step, &MAKE(tables, .moves = MATRIX(moves), .positions = VECTOR(positions)));
+  SAME(moves, 1, 8, 2, 2, 9, 2);
+  SAME(positions, 8, 0, 1, 2, 3);
+  OK(step_commit, m, step, T, 1, 1);
+  EXPECT(progress(seq).computed == 7);
+}
+
+// Copies one integer a block between `tiers`, and returns how many blocks.
+static size_t run_transfers(int32_t tiers[2][16], uint32_t kind) {
+  kvcore_batch* batch;
+  size_t count, blocks = 0;
+  OK(take_transfers, m, &batch, &count);
+  for (size_t i = 0; i < count; ++i) {
+    SIZED(transfer, t);
+    OK(get_transfer, batch, i, &t);
+    EXPECT(t.kind == kind && t.blocking == (kind == KVCORE_TRANSFER_DEMOTE) && t.filled == 4);
+    const kvcore_location host = t.blocking ? t.target : t.source;
+    EXPECT(host.tier == 1 &&
+           host.offsets[t.num_blocks - 1] == 2 * (uint64_t)host.blocks[t.num_blocks - 1]);
+    for (const kvcore_span* span = t.spans; span < t.spans + t.num_spans; ++span) {
+      memcpy(&tiers[t.target.tier][span->target], &tiers[t.source.tier][span->source],
+             sizeof(int32_t) * (size_t)span->count);
+    }
+    blocks += t.num_blocks;
+    BAD("arrived", finish, m, t.id, 99);
+    OK(finish, m, t.id, KVCORE_ALL);
+    FAILS(HANDLE, "transfer", finish, m, t.id, KVCORE_ALL);
+    BAD("index is", get_transfer, batch, count, &t);
+    BAD("transfer is null", get_transfer, batch, i, NULL);
+    BAD("0 events", get_event, batch, 0, &MAKE(event, .kind = 0));
+  }
+  EXPECT((batch == NULL) == (count == 0));
+  kvcore_batch_destroy(batch);
+  return blocks;
+}
+
+static void test_transfers(void) {
+  const kvcore_tier host =
+      MAKE(tier, .name = "host", .size = 32, .codecs = &(kvcore_codec){"int8", 2}, .num_codecs = 1);
+  start(MAKE(options, .num_blocks = 3, .tiers = &host, .num_tiers = 1));
+  int32_t tiers[2][16] = {{100, 101}}, table[3];
+  cache(9, WITH(.flags = 0));
+  const kvcore_sequence other = admit(T + 8, 12, &WITH(.flags = KVCORE_ADMIT_NO_STORE));
+  add(other, 12);
+  uint32_t blocking;
+  OK(get_blocking, m, &blocking);
+  EXPECT(blocking > 0);
+  FAILS(STATE, "transfers", step_tables, m, step, &MAKE(tables, .group = 0));
+  EXPECT(run_transfers(tiers, KVCORE_TRANSFER_DEMOTE) == 2);
+  OK(get_blocking, m, &blocking);
+  EXPECT(blocking == 0 && run_transfers(tiers, 0) == 0);
+  memset(tiers[0], 0, sizeof *tiers);
+  OK(step_commit, m, step, NULL, 0, 0);
+  OK(release, m, other);
+
+  SIZED(match, match);
+  OK(lookup, m, T, 9, &WITH(.flags = KVCORE_ADMIT_EXACT), &match);
+  EXPECT(match.loadable == 0);
+  OK(lookup, m, T, 9, NULL, &match);
+  EXPECT(match.tokens == 0 && match.loadable == 8);
+  const kvcore_sequence seq = admit(T, 9, NULL);
+  uint64_t missing;
+  OK(load, m, seq, KVCORE_ALL, NULL, 0, &missing);
+  EXPECT(missing == 0 && progress(seq).loading == 8);
+  EXPECT(run_transfers(tiers, KVCORE_TRANSFER_LOAD) == 2);
+  size_t count;
+  OK(get_block_table, m, seq, 0, table, 3, &count);
+  EXPECT(progress(seq).computed == 8 && progress(seq).lossy == 1);
+  EXPECT(tiers[0][table[0]] == 100 && tiers[0][table[1]] == 101);
+
+  start(MAKE(options, .num_blocks = 3,
+             .tiers = &MAKE(tier, .name = "host", .size = 8, .flags = KVCORE_TIER_NO_SPILL),
+             .num_tiers = 1));
+  cache(9, WITH(.flags = 0));
+  EXPECT(add(admit(T + 8, 12, NULL), 12) == 0 && stats().transfers == 0);
+}
+
+static void test_events(void) {
+  kvcore_batch* batch;
+  size_t count;
+  SIZED(event, event);
+  FAILS(STATE, "events", take_events, m, &batch, &count);
+  start(MAKE(options, .num_blocks = 8, .events = 3));
+  cache(9,
+        WITH(.salt = TEXT("alice"), .media = &(kvcore_media){1, 3, TEXT("cat")}, .num_media = 1));
+  OK(take_events, m, &batch, &count);
+  OK(get_event, batch, 0, &event);
+  EXPECT(event.kind == KVCORE_EVENT_STORED && event.parent == 0 && event.hashes[0] != 0);
+  EXPECT(event.num_tokens == 4 * event.num_hashes && event.tokens[3] == 4);
+  EXPECT(event.salt.type == KVCORE_LABEL_TEXT && event.salt.size == 5 &&
+         memcmp(event.salt.data, "alice", 5) == 0);
+  EXPECT(event.adapter.type == KVCORE_LABEL_ABSENT && event.num_media == 1);
+  EXPECT(event.media->end == 3 && memcmp(event.media->digest.data, "cat", 3) == 0);
+  BAD("index is", get_event, batch, count, &event);
+  BAD("event is null", get_event, batch, 0, NULL);
+  kvcore_batch_destroy(batch);
+
+  cache(17, WITH(.flags = 0));
+  OK(take_events, m, &batch, &count);
+  OK(get_event, batch, 0, &event);
+  EXPECT(count == 1 && event.kind == KVCORE_EVENT_OVERFLOW && stats().event_overflows == 1);
+  kvcore_batch_destroy(batch);
+
+  OK(take_snapshot, m, &batch, &count);
+  stop();
+  size_t blocks = 0;
+  for (size_t i = 0; i < count; ++i, blocks += event.num_hashes) {
+    OK(get_event, batch, i, &event);
+    EXPECT(event.kind == (i == 0 ? KVCORE_EVENT_CLEARED : KVCORE_EVENT_STORED));
+  }
+  EXPECT(blocks == 6);
+  kvcore_batch_destroy(batch);
+}
+
+static void test_null_and_stale_arguments(void) {
+  start(MAKE(options, .num_blocks = 8, .events = 8));
+  const kvcore_sequence live = admit(T, 9, NULL);
+  const kvcore_part part = {T, 9, NULL};
+  const kvcore_rows rows = MAKE(rows, .seqs = &live, .num_seqs = 1, .counts = T, .num_counts = 1);
+  kvcore_sequence seq;
+  kvcore_batch* batch;
+  uint64_t missing;
+  uint32_t number;
+  size_t count;
+  SIZED(progress, now);
+  SIZED(shape, shape);
+  SIZED(match, match);
+
+#define WITH_HANDLES(TRY, manager, of, in)                  \
+  TRY(fork, manager, of, &seq);                             \
+  TRY(append, manager, of, T, 1, NULL, 0);                  \
+  TRY(truncate, manager, of, 1);                            \
+  TRY(resume, manager, of, &number);                        \
+  TRY(release, manager, of);                                \
+  TRY(get_progress, manager, of, &now);                     \
+  TRY(get_tokens, manager, of, NULL, 0, &count);            \
+  TRY(get_block_table, manager, of, 0, NULL, 0, &count);    \
+  TRY(get_splices, manager, of, NULL, 0, &count);           \
+  TRY(reserve, manager, of, 1, NULL, 0, &missing);          \
+  TRY(reclaim, manager, 1, &of, 1, &number);                \
+  TRY(load, manager, of, 1, NULL, 0, &missing);             \
+  TRY(finish, manager, (kvcore_transfer_id){{0}}, 0);       \
+  TRY(step_add, manager, in, &rows, &missing);              \
+  TRY(step_shape, manager, in, 0, &shape);                  \
+  TRY(step_tables, manager, in, &MAKE(tables, .group = 0)); \
+  TRY(step_commit, manager, in, NULL, 0, 0);                \
+  TRY(step_abort, manager, in)
+#define STALE(...) FAILS(HANDLE, "this", __VA_ARGS__)
+#define UNMANAGED(...) BAD("manager is null", __VA_ARGS__)
+  kvcore_sequence released = admit(T, 1, NULL), zero = {{0}};
+  kvcore_step destroyed;
+  kvcore_manager* other;
+  OK(release, m, released);
+  OK(step_create, m, &destroyed);
+  kvcore_step_destroy(m, destroyed);
+  OK(manager_create, &MAKE(options, .num_blocks = 8), &other);
+  WITH_HANDLES(STALE, m, released, destroyed);
+  WITH_HANDLES(STALE, m, zero, (kvcore_step){{0}});
+  WITH_HANDLES(STALE, other, live, step);
+  WITH_HANDLES(UNMANAGED, NULL, live, step);
+  kvcore_manager_destroy(other);
+  kvcore_step_destroy(m, destroyed);
+  kvcore_step_destroy(NULL, step);
+  UNMANAGED(manager_create, &MAKE(options, .num_blocks = 8), NULL);
+  UNMANAGED(reset, NULL);
+  UNMANAGED(check, NULL);
+  UNMANAGED(get_stats, NULL, &MAKE(stats, .free = 0));
+  UNMANAGED(admit, NULL, T, 9, NULL, &seq);
+  UNMANAGED(lookup, NULL, T, 9, NULL, &match);
+  UNMANAGED(compose, NULL, &part, 1, 0, NULL, &seq);
+  UNMANAGED(step_create, NULL, &destroyed);
+  UNMANAGED(take_transfers, NULL, &batch, &count);
+  UNMANAGED(take_events, NULL, &batch, &count);
+  UNMANAGED(take_snapshot, NULL, &batch, &count);
+  UNMANAGED(get_blocking, NULL, &number);
+
+  const kvcore_stats before = stats();
+#define NULLED(name, ...) BAD(name " is null", __VA_ARGS__)
+  NULLED("stats", get_stats, m, NULL);
+  NULLED("tokens", admit, m, NULL, 9, NULL, &seq);
+  NULLED("media", admit, m, T, 9, &WITH(.num_media = 1), &seq);
+  NULLED("positions", admit, m, T, 9, &WITH(.segment = &(kvcore_segment){.num_positions = 1}),
+         &seq);
+  NULLED("seq", admit, m, T, 9, NULL, NULL);
+  NULLED("tokens", lookup, m, NULL, 9, NULL, &match);
+  NULLED("match", lookup, m, T, 9, NULL, NULL);
+  NULLED("parts", compose, m, NULL, 1, 0, NULL, &seq);
+  NULLED("tokens", compose, m, &(kvcore_part){.num_tokens = 1}, 1, 0, NULL, &seq);
+  NULLED("seq", compose, m, &part, 1, 0, NULL, NULL);
+  NULLED("fork", fork, m, live, NULL);
+  NULLED("tokens", append, m, live, NULL, 1, NULL, 0);
+  NULLED("media", append, m, live, T, 1, NULL, 1);
+  NULLED("gained", resume, m, live, NULL);
+  NULLED("progress", get_progress, m, live, NULL);
+  NULLED("tokens", get_tokens, m, live, NULL, 9, &count);
+  NULLED("count", get_tokens, m, live, NULL, 0, NULL);
+  NULLED("victims", reserve, m, live, 9, NULL, 1, &missing);
+  NULLED("missing", reserve, m, live, 9, NULL, 0, NULL);
+  NULLED("victims", reclaim, m, 1, NULL, 1, &number);
+  NULLED("gained", reclaim, m, 1, &live, 1, NULL);
+  NULLED("victims", load, m, live, 9, NULL, 1, &missing);
+  NULLED("missing", load, m, live, 9, NULL, 0, NULL);
+  NULLED("step", step_create, m, NULL);
+  NULLED("rows", step_add, m, step, NULL, &missing);
+  NULLED("missing", step_add, m, step, &rows, NULL);
+  NULLED("seqs", step_add, m, step, &MAKE(rows, .num_seqs = 1), &missing);
+  NULLED("counts", step_add, m, step, &MAKE(rows, .num_counts = 1), &missing);
+  NULLED("victims", step_add, m, step, &MAKE(rows, .num_victims = 1), &missing);
+  NULLED("sources", step_add, m, step, &MAKE(rows, .num_sources = 1), &missing);
+  NULLED("shape", step_shape, m, step, 0, NULL);
+  NULLED("tables", step_tables, m, step, NULL);
+  NULLED("sampled", step_commit, m, step, NULL, 1, 1);
+  NULLED("batch", take_transfers, m, NULL, &count);
+  NULLED("count", take_events, m, &batch, NULL);
+  NULLED("batch", take_snapshot, m, NULL, &count);
+  NULLED("count", get_blocking, m, NULL);
+  NULLED("batch", get_transfer, NULL, 0, &MAKE(transfer, .kind = 0));
+  NULLED("batch", get_event, NULL, 0, &MAKE(event, .kind = 0));
+  const kvcore_stats after = stats();
+  EXPECT(memcmp(&before, &after, sizeof after) == 0 && progress(live).length == 9);
+}
+
+// Lets each allocation of a call fail in turn, until it has none left to fail.
+#define SURVIVES(...)                                                          \
+  for (int allowed = 0;; ++allowed) {                                          \
+    const kvcore_stats before = stats();                                       \
+    allocations_left = allowed;                                                \
+    const kvcore_status status = CALL(__VA_ARGS__);                            \
+    allocations_left = -1;                                                     \
+    EXPECT(status == KVCORE_OK ? allowed > 0 : status == KVCORE_ERROR_MEMORY); \
+    if (status == KVCORE_OK) break;                                            \
+    const kvcore_stats after = stats();                                        \
+    EXPECT(memcmp(&before, &after, sizeof after) == 0);                        \
+    OK(check, m);                                                              \
+  }
+
+static void test_running_out_of_memory(void) {
+  const kvcore_options options =
+      MAKE(options, .num_blocks = 3, .events = 99, .tiers = &MAKE(tier, .name = "host", .size = 8),
+           .num_tiers = 1);
+  start(options);
+  kvcore_manager* other;
+  SURVIVES(manager_create, &options, &other);
+  kvcore_manager_destroy(other);
+  kvcore_sequence seq;
+  kvcore_batch* batch;
+  size_t count;
+  uint64_t missing;
+  SURVIVES(admit, m, T, 9, &WITH(.media = &(kvcore_media){1, 3, TEXT("cat")}, .num_media = 1),
+           &seq);
+  SURVIVES(step_add, m, step,
+           &MAKE(rows, .seqs = &seq, .num_seqs = 1, .counts = &T[8], .num_counts = 1), &missing);
+  OK(step_commit, m, step, T, 1, 1);
+  OK(release, m, seq);
+  SIZED(event, event);
+  SURVIVES(take_events, m, &batch, &count);
+  SURVIVES(get_event, batch, 0, &event);
+  EXPECT(event.num_media == 1);
+  kvcore_batch_destroy(batch);
+  add(admit(T + 8, 12, NULL), 12);
+  SURVIVES(take_transfers, m, &batch, &count);
+  EXPECT(count > 0 && count == stats().transfers);
+  kvcore_batch_destroy(batch);
+}
+
+static void* serve(void* first) {
+  kvcore_error own;
+  kvcore_step its_step;
+  EXPECT(kvcore_step_create(m, &its_step, &own) == KVCORE_OK);
+  for (int i = 0; i < 2000; ++i) {
+    kvcore_sequence seq;
+    uint64_t missing;
+    const kvcore_rows rows =
+        MAKE(rows, .seqs = &seq, .num_seqs = 1, .counts = &T[8], .num_counts = 1);
+    EXPECT(kvcore_admit(m, (const int32_t*)first + i % 3, 9, NULL, &seq, &own) == KVCORE_OK);
+    EXPECT(kvcore_step_add(m, its_step, &rows, &missing, &own) == KVCORE_OK && missing == 0);
+    EXPECT(kvcore_step_commit(m, its_step, T, 1, 1, &own) == KVCORE_OK);
+    EXPECT(kvcore_release(m, seq, &own) == KVCORE_OK);
+    EXPECT(kvcore_release(m, seq, &own) == KVCORE_ERROR_HANDLE && strstr(own.message, "released"));
+  }
+  return NULL;
+}
+
+static void test_threads(void) {
+  start(MAKE(options, .num_blocks = 20));
+  pthread_t threads[4];
+  for (int i = 0; i < 4; ++i) EXPECT(pthread_create(&threads[i], NULL, serve, (void*)(T + i)) == 0);
+  for (int i = 0; i < 4; ++i) pthread_join(threads[i], NULL);
+  EXPECT(stats().admitted == 8000 && stats().held == 0 && stats().hit_tokens > 0);
+}
+
+int main(void) {
+  test_the_layout_of_version_1();
+  test_options();
+  test_structs_of_other_releases();
+  test_scopes();
+  test_sequences();
+  test_tables();
+  test_segments();
+  test_transfers();
+  test_events();
+  test_null_and_stale_arguments();
+  test_running_out_of_memory();
+  test_threads();
+  stop();
+  puts("kvcore.h: all passed");
+  return 0;
+}

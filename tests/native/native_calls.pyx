@@ -1,0 +1,68 @@
+# cython: language_level=3, freethreading_compatible=True
+"""Single calls for cython_checks.py, each made without the GIL."""
+
+from libc.stdint cimport int32_t, uint64_t
+
+from kvcore.native cimport *
+
+
+def load():
+    kvcore_import()
+
+
+def add(manager, step, seq, int32_t count):
+    cdef kvcore_manager* m = kvcore_borrow_manager(manager)
+    cdef kvcore_step s
+    cdef kvcore_sequence handle
+    cdef kvcore_rows rows
+    cdef kvcore_error error
+    cdef uint64_t missing
+    kvcore_borrow_step(step, &s)
+    kvcore_borrow_sequence(seq, &handle)
+    with nogil:
+        KVCORE_INIT(&rows)
+        rows.seqs, rows.num_seqs, rows.counts, rows.num_counts = &handle, 1, &count, 1
+        kvcore_raise_for(kvcore_step_add(m, s, &rows, &missing, &error), &error)
+    return missing
+
+
+def block_table(manager, step, int32_t[:, ::1] out, int number):
+    cdef kvcore_manager* m = kvcore_borrow_manager(manager)
+    cdef kvcore_step s
+    cdef kvcore_tables tables
+    cdef kvcore_error error
+    kvcore_borrow_step(step, &s)
+    KVCORE_INIT(&tables)
+    tables.block_table = kvcore_buffer(&out[0, 0], 4, out.shape[0], out.shape[1], 0)
+    tables.block_table_id = number
+    with nogil:
+        kvcore_raise_for(kvcore_step_tables(m, s, &tables, &error), &error)
+
+
+def commit(manager, step):
+    cdef kvcore_manager* m = kvcore_borrow_manager(manager)
+    cdef kvcore_step s
+    cdef kvcore_error error
+    kvcore_borrow_step(step, &s)
+    with nogil:
+        kvcore_raise_for(kvcore_step_commit(m, s, NULL, 0, 0, &error), &error)
+
+
+def admit_on_its_own(int num_blocks, int32_t[::1] tokens):
+    """Makes a manager of its own, and returns the sequence's length."""
+    cdef kvcore_options options
+    cdef kvcore_manager* m = NULL
+    cdef kvcore_sequence seq
+    cdef kvcore_progress now
+    cdef kvcore_error error
+    with nogil:
+        KVCORE_INIT(&options)
+        KVCORE_INIT(&now)
+        options.num_blocks, options.eviction = num_blocks, KVCORE_EVICT_SLRU
+        try:
+            kvcore_raise_for(kvcore_manager_create(&options, &m, &error), &error)
+            kvcore_raise_for(kvcore_admit(m, &tokens[0], len(tokens), NULL, &seq, &error), &error)
+            kvcore_raise_for(kvcore_get_progress(m, seq, &now, &error), &error)
+        finally:
+            kvcore_manager_destroy(m)
+    return now.length

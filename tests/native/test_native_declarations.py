@@ -1,0 +1,59 @@
+"""kvcore.h is declared three times more: to extensions, to Cython, and in its test."""
+
+import re
+from pathlib import Path
+
+import kvcore
+
+ROOT = Path(__file__).parents[2]
+
+
+def read(path, comment):
+    return re.sub(f"{comment}.*", "", (ROOT / path).read_text("utf-8"))
+
+
+HEADER = read("csrc/include/kvcore/kvcore.h", "//")
+PXD = read("kvcore/native.pxd", "#")
+FUNCTIONS = {
+    name: (result, arguments.replace("void", "").split())
+    for result, name, arguments in re.findall(r"^(\w+) kvcore_(\w+)\(([^)]*)\);", HEADER, re.M)
+}
+# Extensions that are already built find a function by its place.
+TABLE = """
+    abi_version manager_create manager_destroy reset get_stats check admit lookup compose fork
+    append truncate resume release get_progress get_tokens get_block_table get_splices reserve
+    reclaim step_create step_destroy step_add step_shape step_tables step_commit step_abort
+    batch_destroy load take_transfers get_transfer finish get_blocking take_events take_snapshot
+    get_event borrow_manager borrow_sequence borrow_step raise_for
+"""
+
+
+def test_the_table_has_every_function_in_its_place():
+    text = read("csrc/include/kvcore/python.h", "//")
+    listed, own = re.findall(r"\bX\((\w+)\)", text), re.findall(r"\(\*(\w+)\)\(", text)
+    assert listed + own == TABLE.split()
+    assert set(listed) == set(FUNCTIONS)
+
+
+def test_the_pxd_has_every_function_constant_and_field():
+    found = re.findall(r'(\w+) kvcore_(\w+) "kvcore_api\(\)->\2"\(([^)]*)\)\n', PXD)
+    assert {name: (result, arguments.split()) for result, name, arguments in found} == FUNCTIONS
+    constants = set(re.findall(r"KVCORE_\w+", HEADER)) - {"KVCORE_KVCORE_H"}
+    assert set(re.findall(r"KVCORE_\w+", PXD)) == constants
+    for name, body in re.findall(r"struct (\w+) \{(.*?)\}", HEADER, re.S):
+        lines = re.search(rf"struct {name}:\n(.*?)\n\n", PXD, re.S)[1].splitlines()
+        declared = [re.fullmatch(r" *(.*?[^,]) ((?:\w+, )*\S+)", line) for line in lines]
+        fields = [f"{m[1]} {field}" for m in declared if m for field in m[2].split(", ")]
+        wanted = [field.strip() for field in body.split(";")[:-1] if "opaque" not in field]
+        assert [field for field in fields if "pass" not in field] == wanted
+
+
+def test_the_c_test_calls_every_function():
+    text = read("tests/native/c_test.c", "//")
+    called = re.findall(r"\bOK\((\w+),", text) + re.findall(r"\bkvcore_(\w+)\(", text)
+    assert set(FUNCTIONS) - set(called) == set()
+
+
+def test_the_package_has_the_headers_and_the_cmake_files():
+    assert (Path(kvcore.get_include()) / "kvcore" / "kvcore.h").is_file()
+    assert (Path(kvcore.get_cmake_dir()) / "kvcore-config.cmake").is_file()
