@@ -56,7 +56,7 @@ def test_engines_on_one_manager_read_the_right_kv():
         step = manager.step()
 
         def serve(i):
-            tokens = [0, 1, 2, 3] + [i % 23] * 5
+            tokens = [0, 1, 2, 3] + [i % 53] * 5
             seq = manager.admit(tokens)
             assert step.add(seq, seq.pending) == 0
             tables = step.tables()
