@@ -126,6 +126,13 @@ def test_large_traces_within_the_limits(pipe):
     assert len(read_trace(pipe(array)).requests) == 40
 
 
+def test_a_recorded_answer_takes_the_memory_of_its_hashes(pipe):
+    row = {"kvcore_trace": 1, "timestamp": 0, "block_size": 4096, "input_length": 1}
+    row |= {"output_length": 2**22, "prompt_hashes": [], "output_hashes": ["0" * 16] * 1024}
+    # The last row is bad, so that all the others are held when it is refused.
+    refused(TraceError, "line 6", read_trace, pipe((json.dumps(row) + "\n").encode() * 5 + b"{}"))
+
+
 def test_a_recorder_writes_nothing_that_a_reader_would_refuse(tmp_path, monkeypatch):
     ranges = [(i, i + 1, 50) for i in range(limits.MAX_JSON_CONTAINERS)]
     with Recorder(tmp_path / "trace", 4096) as recorder:

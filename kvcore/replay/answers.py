@@ -23,8 +23,8 @@ class Answers:
         self._unused = _unused_ids(requests)
 
     def tokens(self, request: Request) -> Iterator[int]:
-        if request.output_tokens is not None and len(request.output_tokens):
-            return map(int, request.output_tokens)
+        if (answer := request.output_tokens) is not None and len(answer):
+            return map(int, answer)
         return repeat(next(self._unused))
 
 
@@ -33,7 +33,7 @@ def _unused_ids(requests: Sequence[Request]) -> Iterator[int]:
     for low in range(_TOKEN_IDS - _WINDOW, -1, -_WINDOW):
         unused = np.ones(_WINDOW, dtype=bool)
         for request in requests:
-            for ids in (request.ids, request.output_tokens):
+            for ids in (request.ids, request.output_ids):
                 if ids is not None:
                     offsets = ids[ids >= low] - low
                     unused[offsets[offsets < _WINDOW]] = False

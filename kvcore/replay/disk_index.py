@@ -138,9 +138,9 @@ def _prefix(line: str) -> Request:
 
 def _cached(manager: kvcore.BlockManager, requests: Iterable[Request]) -> Iterator[Request]:
     for request in requests:
-        if request.output_tokens is not None:
-            ids = np.concatenate([request.tokens(), request.output_tokens])
-            request = replace(request, prompt_length=len(ids), ids=ids, span=1, output_tokens=None)
+        if (answer := request.output_tokens) is not None:
+            ids = np.concatenate([request.tokens(), answer])
+            request = replace(request, prompt_length=len(ids), ids=ids, span=1, output_ids=None)
         # A lookup leaves the last token out.
         tokens = np.append(request.tokens(), np.int32(0))
         match = manager.lookup(tokens, salt=request.salt, adapter=request.adapter)
@@ -149,7 +149,8 @@ def _cached(manager: kvcore.BlockManager, requests: Iterable[Request]) -> Iterat
 
 
 def _head(request: Request, length: int) -> Request:
-    return replace(request, prompt_length=length, ids=request.ids[: -(-length // request.span)])
+    ids = request.ids[: -(-length // request.span)].copy()  # a view would keep the rest alive
+    return replace(request, prompt_length=length, ids=ids)
 
 
 def _vocabulary(trace: Trace) -> str:

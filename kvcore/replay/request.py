@@ -15,7 +15,7 @@ Tokens = NDArray[np.int32]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
-    """A request whose prompt stays compact until `tokens()` is called.
+    """A request that stays compact until its tokens are asked for.
 
     Attributes:
         arrival: Seconds since the first request of its trace.
@@ -23,7 +23,7 @@ class Request:
         output_length: Tokens in the answer.
         ids: One token id for every `span` tokens of the prompt; the last covers the remainder.
         span: 1 where the tokens themselves are known.
-        output_tokens: The answer, where it is known.
+        output_ids: The answer, where it is known: an id for each span that it lies in.
         salt, adapter: The scope to admit the request in.
         type: The trace's name for this kind of request, which the manager gets as its `kind`.
         retention: The priorities to admit it with.
@@ -34,7 +34,7 @@ class Request:
     output_length: int
     ids: Tokens
     span: int = 1
-    output_tokens: Tokens | None = None
+    output_ids: Tokens | None = None
     salt: str | int | None = None
     adapter: str | int | None = None
     type: str | None = None
@@ -49,6 +49,14 @@ class Request:
         if self.span == 1:
             return self.ids.copy()
         return self.ids.repeat(self.span)[: self.prompt_length]
+
+    @property
+    def output_tokens(self) -> Tokens | None:
+        """The answer's tokens, where they are known."""
+        if self.output_ids is None or self.span == 1:
+            return self.output_ids
+        start = self.prompt_length % self.span
+        return self.output_ids.repeat(self.span)[start : start + self.output_length]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ PARSER = tuple(f"kvcore.storage.{name}" for name in ("record", "recovery", "disk
 BREAK = b"\xfe\xed\xfe\xed"
 WORDS = [BREAK, b"none", b"int8", b"fragment ", b"s\1\1\0\0\0x", b"a\3\xff\xff\xff\xff", b"m", b"g"]
 WORDS += [b"\xff\xff\xff\xff", b"\xff\xff\xff\x7f", bytes(4), b"\1\0\0\0", b"\xff" * 8]
-CHECKSUMS, KEY, PARENT = 1, 2, 4
+CHECKSUMS, KEY, PARENT, LONG_MARK = 1, 2, 4, 8
 # The manual's table, so that the oracle shares no code with the reader.
 FIXED = struct.Struct("<8sHBBBIIIQQ32s32sI")
 FIELDS = "magic version group fidelity codec mark tokens depth size serial key parent crc"
@@ -57,6 +57,8 @@ def repaired(parts):
         record = unpack(data)
         if flags & PARENT and previous:
             record |= {"parent": previous["key"], "depth": (previous["depth"] + 1) % 2**32}
+        if flags & LONG_MARK:  # beyond a slot, and beyond what an input could hold
+            record["mark"] += bytes(5000)
         if flags & KEY:
             record["key"] = keys.block_key(
                 keys.sha256, *map(record.get, ("parent", "mark", "tokens"))
@@ -107,7 +109,7 @@ def mutate(data, rng):
     else:
         choices = [b"", word, old + word, old[:-4] + word, old[:-1], old + old]
     record[name] = rng.choice([other[name], *choices])
-    parts[at : at + rng.randrange(2)] = [bytes([rng.choice([1, 3, 3, 7])]) + pack(record)]
+    parts[at : at + rng.randrange(2)] = [bytes([rng.choice([1, 3, 3, 7, 11])]) + pack(record)]
     return data[:1] + BREAK.join(parts)
 
 

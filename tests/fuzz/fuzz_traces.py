@@ -120,7 +120,7 @@ def run(data):
     manager = kvcore.BlockManager(256, 4)
     assert replay(trace.requests, manager).requests == len(trace.requests)
     manager.check()
-    if max(request.prompt_length for request in trace.requests) <= 64:
+    if all(map(is_short, trace.requests)):
         assert described(read(as_lines(map(own_row, trace.requests)).encode())) == described(trace)
 
 
@@ -135,4 +135,8 @@ def own_row(request):
 
 
 def described(trace):
-    return trace and [own_row(r) if r.prompt_length <= 64 else r.span for r in trace.requests]
+    return trace and [own_row(r) if is_short(r) else r.span for r in trace.requests]
+
+
+def is_short(request):
+    return request.prompt_length <= 64

@@ -28,7 +28,7 @@ import atheris
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS_AN_INPUT = 5
 MEMORY = 512 * 2**20  # beyond what the process has at the start
-LONGEST_INPUT = 4096
+LONGEST_INPUT = 6000
 
 
 class TooSlow(BaseException):

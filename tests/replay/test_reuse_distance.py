@@ -7,7 +7,7 @@ from kvcore.replay.measure.reuse import Reuse
 
 def request(arrival, tokens, answer=(), **scope):
     ids, output = np.array(tokens, np.int32), np.array(answer, np.int32)
-    return Request(arrival, len(ids), len(output), ids, output_tokens=output, **scope)
+    return Request(arrival, len(ids), len(output), ids, output_ids=output, **scope)
 
 
 @pytest.mark.parametrize(("name", "size"), [("chat", 150), ("retrieval", 600), ("agent", 10)])

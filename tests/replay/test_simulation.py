@@ -24,7 +24,7 @@ def request(arrival, prompt, answer, **fields):
     known = None if isinstance(answer, int) else np.array(answer, np.int32)
     length = answer if known is None else len(known)
     ids = np.array(prompt, np.int32)
-    return Request(arrival, len(ids), length, ids, output_tokens=known, **fields)
+    return Request(arrival, len(ids), length, ids, output_ids=known, **fields)
 
 
 def scheduler(blocks=100, block_size=1, **options):

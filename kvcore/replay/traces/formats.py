@@ -78,7 +78,7 @@ class _Kvcore(Format):
             len(tokens),
             output_length,
             tokens,
-            output_tokens=output,
+            output_ids=output,
             salt=row.scope("salt"),
             adapter=row.scope("adapter"),
             type=row.label("type"),
@@ -120,9 +120,7 @@ class _Recorded(Format):
             answer,
             blocks[: whole + bool(rest)],
             span=size,
-            output_tokens=blocks[whole:].repeat(size)[rest : rest + answer].copy()
-            if has_answer
-            else None,
+            output_ids=blocks[whole:] if has_answer else None,
             type=row.label("type"),
         )
         return replace(request, retention=self._retention.read(row, request.tokens))

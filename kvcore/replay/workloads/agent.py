@@ -65,7 +65,7 @@ def _agent(
             transcript, end = transcript_from(summary, turn), len(summary)
         end += result
         answer = transcript[end : end + call]
-        yield Request(arrival, end, call, transcript[:end], output_tokens=answer, type="agent")
+        yield Request(arrival, end, call, transcript[:end], output_ids=answer, type="agent")
         end += call
         arrival += call * SECONDS_PER_OUTPUT_TOKEN
 

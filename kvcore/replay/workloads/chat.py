@@ -55,7 +55,7 @@ def _conversation(draws: Draws, system_prompt: Tokens, arrival: float) -> Iterat
             prompt_length=end,
             output_length=answer,
             ids=transcript[:end],
-            output_tokens=transcript[end : end + answer],
+            output_ids=transcript[end : end + answer],
             type="chat",
         )
         end += answer
