@@ -6,7 +6,7 @@ import ctypes
 import json
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -34,7 +34,9 @@ ROPES = {
 Row = dict[str, Any]
 
 
-def first_tokens(model: Any, count: int, length: int, repeats: int) -> Iterator[Row]:
+def first_tokens(
+    model: Any, count: int, length: int, repeats: int, clock: Callable[[], float]
+) -> Iterator[Row]:
     """Every request has the same prefix, the documents in a new order, and a new question."""
     generator = np.random.default_rng(0)
 
@@ -58,10 +60,10 @@ def first_tokens(model: Any, count: int, length: int, repeats: int) -> Iterator[
         # Each turn begins with another document, so full recompute can hit only the prefix.
         order = documents[turn:] + documents[:turn][::-1]
         parts = Composition(prefix=prefix, documents=order, prompt=tokens(QUESTION))
-        start = time.perf_counter()
+        start = clock()
         [request] = engine.generate([parts], Decoding(max_tokens=1, recompute=recompute))
         return {
-            "seconds": time.perf_counter() - start,
+            "seconds": clock() - start,
             "hit_tokens": request.hit_tokens,
             "sequence_blocks": -(-request.jobs[0].longest // BLOCK_SIZE),
         }
@@ -121,6 +123,7 @@ def rotations(dtype: str, mib: int, repeats: int) -> Iterator[Row]:
 @click.option("--repeats", type=click.IntRange(1), default=3, help="Orders; the median counts.")
 @click.option("--mib", type=click.IntRange(1), default=512, help="The pool for the rotation.")
 @click.option("--only", type=click.Choice(["model", "kernel"]), help="By default, both.")
+@click.option("--cpu-time", is_flag=True, help="Time the model in CPU seconds, on a busy machine.")
 @click.option("--json", "as_json", is_flag=True)
 @click.option("--check", is_flag=True, help="Exit with status 1 if the target is missed.")
 def main(
@@ -130,6 +133,7 @@ def main(
     repeats: int,
     mib: int,
     only: str | None,
+    cpu_time: bool,
     as_json: bool,
     check: bool,
 ) -> None:
@@ -140,9 +144,12 @@ def main(
     # Once glibc has freed a block this large it keeps smaller ones, so PyTorch's temporaries do not
     # fault their pages in each time.
     np.empty(31 << 20, np.uint8)
+    clock = time.process_time if cpu_time else time.perf_counter
     setup = {"model": name, "threads": torch.get_num_threads(), "path": paths()[0], **describe()}
     methods = (
-        [] if only == "kernel" else list(first_tokens(load_model(name), documents, length, repeats))
+        []
+        if only == "kernel"
+        else list(first_tokens(load_model(name), documents, length, repeats, clock))
     )
     torch.set_num_threads(1)
     kernels = [] if only == "model" else [row for d in DTYPES for row in rotations(d, mib, 5)]

@@ -128,13 +128,13 @@ class Admission:
 
     def _is_about_to_hit(self, job: Job) -> bool:
         """Is its next block being computed for another prompt? Then it is better to wait a step."""
-        end = job.seq.computed + self.manager.block_size
-        return end < len(job.head) + bool(job.documents) and any(
+        head, end = job.head, job.seq.computed + self.manager.block_size
+        return end < len(head) + bool(job.documents) and any(
             count > 1
             and not (other.done or other.pruned_tokens)
             and other.seq.computed < end
             and (other.salt, other.adapter) == (job.salt, job.adapter)
-            and np.array_equal(other.head[:end], job.head[:end])
+            and np.array_equal(other.head[:end], head[:end])
             for batch in self.roster.open
             for other, count in zip(batch.jobs, batch.counts, strict=True)
         )

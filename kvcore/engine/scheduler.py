@@ -303,8 +303,8 @@ class Scheduler:
 
     def _add_rows(self, batch: Batch, jobs: list[Job]) -> bool:
         """Returns whether all of them were served, with some of the token budget left."""
-        budget, grouped = self.token_budget - batch.computed, self._grouped
-        composer = self._composer
+        budget, grouped = self.token_budget - sum(batch.counts) + batch.copied, self._grouped
+        composer, composing = self._composer, self._composer.used
         rows: dict[Job, int] = {}
         for job in jobs if self.mover is None else [job for job in jobs if not job.seq.loading]:
             if budget == 0:
@@ -323,7 +323,7 @@ class Scheduler:
                 count = longest_row(self.manager, job.seq, min(count, budget))
                 if job in batch.drafts:
                     batch.drafts[job] = batch.drafts[job][: max(0, count - 1)]
-            if job.splices and count > 1:
+            if composing and job.splices and count > 1:
                 count, computed = composer.size_row(job, count, budget)
                 if count:
                     rows[job], budget = count, budget - computed
@@ -331,7 +331,7 @@ class Scheduler:
                 rows[job] = count = min(count, budget)
                 budget -= count
 
-        step, sources = batch.step, composer.ready() if composer.used else ()
+        step, sources = batch.step, composer.ready() if composing else ()
         if missing := step.add([job.seq for job in rows], list(rows.values()), sources=sources):
             if self._packing.ask(missing):
                 return False
@@ -344,7 +344,7 @@ class Scheduler:
                 start = job.dropped + job.seq.computed + job.seq.scheduled - count
                 if start < job.reached:
                     self.counters.recomputed_tokens += min(count, job.reached - start)
-            if job.splices:
+            if composing and job.splices:
                 composer.note_row(batch, job, count)
             job.awaited += pending == 0
             batch.samples.append(pending == 0)

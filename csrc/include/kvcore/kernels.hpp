@@ -1,5 +1,5 @@
 // Moves KV blocks between an engine's pool and byte buffers, quantizing on the way, and slots
-// within the pool, rotating on the way. It knows no manager. docs/codecs.md gives the encoded
+// within the pool, rotating on the way. It knows no manager. docs/formats.md gives the encoded
 // format, which no pool layout and no Path changes.
 //
 // The calls keep no state, so any number of threads may run them on distinct targets. Each checks
