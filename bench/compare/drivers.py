@@ -63,6 +63,7 @@ class Driver(Protocol):
     """A module in `contenders/`. It defines only the classes that its workloads use."""
 
     Cache: Callable[[int], Cache]
+    TieredCache: Callable[[int], Cache]
     Batch: Callable[[int, Sequence[Tokens]], Batch]
     Pool: Callable[[int], Pool]
     configured: Callable[[], AbstractContextManager[object]]

@@ -23,7 +23,7 @@ class Row:
 
 ROWS = (
     Row("request from an array, mean µs", "admit", "mean_us", {"vllm": 250, "sglang": 12}),
-    Row("request from an array, P99 µs", "admit", "p99_us"),
+    Row("request from an array, P99 µs", "admit", "p99_us", {"sglang": 10}),
     Row("hit tokens", "admit", "hit_tokens", {"vllm": 1}, more_is_better=True),
     Row(
         "request from a list, mean µs",
@@ -32,12 +32,32 @@ ROWS = (
         {"vllm": 40},
         same_as={"vllm": "admit"},  # vLLM takes nothing but lists
     ),
+    Row(
+        "request with tiers, events and adaptive, mean µs",
+        "admit-all-on",
+        "mean_us",
+        {"vllm": 20},
+        same_as={"vllm": "admit"},  # with none of them
+    ),
     Row("floor: copy tokens and ids, mean µs", "floor", "mean_us"),
     Row("request from an array / floor", "admit", "mean_us", over="floor"),
     Row("decode step of 256, mean µs", "decode", "mean_us", {"vllm": 100, "sglang": 10}),
     Row("allocate and free one block, ns", "allocator", "single_ns", {"vllm": 5}),
     Row("allocate and free each of 1,024, ns", "allocator", "bulk_ns", {"vllm": 100}),
+    Row("short request, 1M blocks, mean µs", "full-1m", "mean_us"),
+    Row("short request, 10M blocks, mean µs", "full-10m", "mean_us"),
+    Row("short request, 10M / 1M", "full-10m", "mean_us", at_most=2, over="full-1m"),
+    Row("short request, 1M blocks, slowest µs", "full-1m", "max_us"),
+    Row("short request, 10M blocks, slowest µs", "full-10m", "max_us"),
     Row("bytes per cached block", "memory", "bytes_per_block", at_most=80),
+    Row("bytes per cached block, 10M blocks", "memory-10m", "bytes_per_block"),
+    Row(
+        "bytes per cached block, 10M / 1M",
+        "memory-10m",
+        "bytes_per_block",
+        at_most=1,
+        over="memory",
+    ),
     Row("bytes per cached block, after the trace", "memory-churned", "bytes_per_block", at_most=80),
     Row("bytes per cached block, short prompts in batches", "memory-batched", "bytes_per_block"),
 )

@@ -45,7 +45,7 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
 def measure(workload: Workload, driver: Driver, trace: Trace, rehearsal: Trace) -> Figures:
     # The first touch of a page can cost more than the work, above all in a virtual machine, and
     # a server pays for it only once. So a discarded run, on a manager of its own, warms the heap.
-    if workload.timed:
+    if workload.timed and not workload.repeats_itself:
         if workload.needs_trace:
             _ = trace.prompts  # made first, or they would take the warmed pages
         workload.run(driver, rehearsal)

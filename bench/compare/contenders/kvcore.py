@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import kvcore
 
@@ -13,8 +14,8 @@ configured = nullcontext
 
 
 class _Manager:
-    def __init__(self, blocks: int) -> None:
-        self.manager = kvcore.BlockManager(num_blocks=blocks, block_size=BLOCK_SIZE)
+    def __init__(self, blocks: int, **options: Any) -> None:
+        self.manager = kvcore.BlockManager(blocks, BLOCK_SIZE, **options)
         self.step = self.manager.step()
 
     def prepare(self, tokens: Tokens) -> Tokens:
@@ -45,6 +46,34 @@ class Cache(_Manager):
         self.step.commit([0] * len(seqs))
         for seq in seqs:
             self.manager.release(seq)
+
+
+class TieredCache(_Manager):
+    """With two lower tiers, events and `adaptive`. It ends every transfer, and moves no byte."""
+
+    def __init__(self, blocks: int) -> None:
+        tiers = [kvcore.Tier("host", 2 * blocks), kvcore.Tier("disk", 5 * blocks)]
+        super().__init__(blocks, tiers=tiers, events=blocks, eviction="adaptive")
+
+    def serve(self, request: Tokens) -> int:
+        manager, step = self.manager, self.step
+        seq = manager.admit(request)
+        missing = manager.load(seq)
+        self._finish_transfers()
+        hit = seq.computed
+        if missing or step.add(seq, seq.pending):
+            raise RuntimeError("kvcore found no room for a prompt")
+        self._finish_transfers()
+        step.commit()
+        manager.release(seq)
+        if (events := manager.events()) and events[0].kind == "overflow":
+            raise RuntimeError("kvcore lost events")
+        return hit
+
+    def _finish_transfers(self) -> None:
+        while transfers := self.manager.transfers():
+            for transfer in transfers:
+                transfer.finish()
 
 
 class Batch(_Manager):

@@ -23,6 +23,11 @@ def from_lists(driver: Driver, trace: Trace) -> Figures:
     return _replay(driver.Cache(POOL_BLOCKS), trace, lambda prompt: prompt.tolist())
 
 
+def with_everything_on(driver: Driver, trace: Trace) -> Figures:
+    cache = driver.TieredCache(POOL_BLOCKS)
+    return _replay(cache, trace, cache.prepare)
+
+
 def _replay(cache: Cache, trace: Trace, prepare: Callable[[Tokens], Any]) -> Figures:
     prompts, serve = trace.prompts, cache.serve
     elapsed, hits = [], []

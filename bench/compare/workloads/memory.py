@@ -16,11 +16,11 @@ BATCH = 256
 SHORT_PROMPT = 256  # tokens
 
 
-def filled(driver: Driver, _trace: Trace) -> Figures:
+def filled(driver: Driver, _trace: Trace, blocks: int = POOL_BLOCKS) -> Figures:
     """Distinct prompts that fill the pool exactly, with nothing shared or evicted."""
-    seeds = range(POOL_BLOCKS // PROMPT_BLOCKS)
-    figures = _growth(driver, (seeded_tokens(seed, PROMPT_BLOCKS * BLOCK_SIZE) for seed in seeds))
-    expect("cached blocks", int(figures["cached_blocks"]), POOL_BLOCKS)
+    seeds, length = range(blocks // PROMPT_BLOCKS), PROMPT_BLOCKS * BLOCK_SIZE
+    figures = _growth(driver, (seeded_tokens(seed, length) for seed in seeds), blocks=blocks)
+    expect("cached blocks", int(figures["cached_blocks"]), blocks)
     return figures
 
 
@@ -43,20 +43,21 @@ def _growth(
     serve: Callable[[Any, Tokens], object] = lambda cache, prompt: cache.serve(
         cache.prepare(prompt)
     ),
+    blocks: int = POOL_BLOCKS,
 ) -> Figures:
     # Code becomes resident when it first runs, and is not a cost per block.
     rehearsal = driver.Cache(PROMPT_BLOCKS)
     rehearsal.serve(rehearsal.prepare(seeded_tokens(0, PROMPT_BLOCKS * BLOCK_SIZE)))
 
     before = heap.resident_bytes()
-    cache = driver.Cache(POOL_BLOCKS)
+    cache = driver.Cache(blocks)
     heap.settle()
     for tokens in work:
         serve(cache, tokens)
     grown = heap.resident_bytes() - before
 
     usage = cache.usage()
-    expect("blocks free or cached at the end", sum(usage), POOL_BLOCKS)
+    expect("blocks free or cached at the end", sum(usage), blocks)
     if not usage.cached:
         raise WrongOutcome("no block was cached")
     return {"bytes_per_block": grown / usage.cached, "cached_blocks": usage.cached}
