@@ -1,5 +1,6 @@
 // The manager's methods for those who share its cache: its events, and the encoding of scopes.
 #include <array>
+#include <tuple>
 
 #include "bindings/convert.hpp"
 #include "bindings/manager.hpp"
@@ -23,21 +24,45 @@ py::object to_label(const Label& label) {
 }
 
 py::tuple to_media(const Scope& scope) {
+  if (scope.media.empty()) return py::tuple(0);
   py::list media;
   for (const auto& [start, end, digest] : scope.media)
     media.append(py::make_tuple(start, end, to_label(digest)));
   return {media};
 }
 
-py::list to_events(const Manager& manager, const std::vector<CacheEvent>& events) {
+// An array that takes over the vector's memory. There are dozens for a request, so it spares the
+// copy, and the vectors in which pybind11 would pass the shape.
+template <class T>
+py::object adopt(std::vector<T>&& values) {
+  auto owned = std::make_unique<std::vector<T>>(std::move(values));
+  const auto& numpy = py::detail::npy_api::get();
+  Py_intptr_t size = std::ssize(*owned);
+  auto array = py::reinterpret_steal<py::object>(numpy.PyArray_NewFromDescr_(
+      numpy.PyArray_Type_, py::dtype::of<T>().release().ptr(), 1, &size, nullptr, owned->data(),
+      size > 0 ? py::detail::npy_api::NPY_ARRAY_WRITEABLE_ : 0, nullptr));
+  if (!array) throw py::error_already_set();
+  if (size == 0) return array;
+  PyObject* const base = PyCapsule_New(owned.get(), nullptr, [](PyObject* self) {
+    const std::unique_ptr<std::vector<T>> gone(
+        static_cast<std::vector<T>*>(PyCapsule_GetPointer(self, nullptr)));
+  });
+  if (base == nullptr) throw py::error_already_set();
+  std::ignore = owned.release();
+  if (numpy.PyArray_SetBaseObject_(array.ptr(), base) != 0) throw py::error_already_set();
+  return array;
+}
+
+py::list to_events(const Manager& manager, std::vector<CacheEvent> events) {
   const py::object make = manager.results.attr("CacheEvent");
+  const py::object no_tokens = adopt(std::vector<Token>());
   py::list listed;
-  for (const CacheEvent& event : events) {
+  for (CacheEvent& event : events) {
     listed.append(
         make(kEventKinds.at(static_cast<std::size_t>(event.kind)), tier_name(manager, event.tier),
-             py::array_t<std::uint64_t>(std::ssize(event.hashes), event.hashes.data()),
-             event.parent, event.start, to_array(event.tokens), to_label(event.scope.salt),
-             to_label(event.scope.adapter), to_media(event.scope)));
+             adopt(std::move(event.hashes)), event.parent, event.start,
+             event.tokens.empty() ? no_tokens : adopt(std::move(event.tokens)),
+             to_label(event.scope.salt), to_label(event.scope.adapter), to_media(event.scope)));
   }
   return listed;
 }

@@ -40,13 +40,9 @@ CacheEvent Announcer::describe(CacheEvent::Kind kind, RunId id, std::uint32_t ti
   const Tokens tokens = run.tokens.view().subspan(std::size_t{from - run.begin} * block_size_);
   CacheEvent event{
       .kind = kind, .tier = tier, .hashes = std::vector<std::uint64_t>(run.end - from)};
-  Sum sum = run.notes->sum;
-  for (std::uint32_t at = run.end; at-- > from;) {
-    event.hashes[at - from] = id_of(sum);
-    sum = sum - sum_of(tokens.subspan(std::size_t{at - from} * block_size_, block_size_),
-                       std::size_t{at} * block_size_,
-                       at == run.begin ? run.mark_text() : std::string_view());
-  }
+  const std::size_t start = std::size_t{from} * block_size_;
+  const Sum sum = list_ids(tokens, start, run.notes->sum, event.hashes) -
+                  sum_of({}, start, from == run.begin ? run.mark_text() : std::string_view());
   if (kind != CacheEvent::Kind::kStored) return event;
   event.parent = from == 0 ? 0 : id_of(sum);
   event.start = from;

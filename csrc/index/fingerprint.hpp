@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "kvcore/types.hpp"
@@ -36,5 +37,9 @@ struct Sum {
   const std::uint64_t id = mixed((std::uint64_t{sum.high} << 32U) | sum.low);
   return id == 0 ? 1 : id;
 }
+
+// The id of the prefix through each block of `tokens`, given the sum through the last. Returns the
+// sum before the first, with any mark on that block still in it.
+Sum list_ids(Tokens tokens, std::size_t start, Sum sum, std::span<std::uint64_t> ids) noexcept;
 
 }  // namespace kvcore

@@ -24,9 +24,33 @@ void join(Stretch& to, const Stretch& part) noexcept {
 
 Location locate(const Tier& tier, const Stretch& stretch) {
   Location at{.tier = stretch.traits.tier, .codec = stretch.traits.codec, .blocks = stretch.blocks};
-  at.offsets.reserve(at.blocks.size());
-  for (const BlockId block : at.blocks) at.offsets.push_back(tier.offset(stretch.traits, block));
+  at.offsets.resize(at.blocks.size());
+  const std::uint32_t own = tier.class_of(stretch.traits);
+  const std::uint64_t size = tier.sizes[own];
+  if (tier.per_slab[own] * size == tier.slab_size) {  // a plain array, which needs no division
+    std::ranges::transform(at.blocks, at.offsets.begin(),
+                           [=](BlockId block) { return static_cast<std::uint32_t>(block) * size; });
+  } else {
+    std::ranges::transform(at.blocks, at.offsets.begin(),
+                           [&](BlockId block) { return tier.offset(stretch.traits, block); });
+  }
   return at;
+}
+
+// The sizes are those of a block at each end.
+auto spans_of(const Location& source, std::uint64_t source_size, const Location& target,
+              std::uint64_t target_size) {
+  decltype(Transfer::spans) spans;
+  for (std::size_t begin = 0, end = 1; begin < target.blocks.size(); begin = end++) {
+    while (end < target.blocks.size() &&
+           source.offsets[end] == source.offsets[end - 1] + source_size &&
+           target.offsets[end] == target.offsets[end - 1] + target_size) {
+      ++end;
+    }
+    spans.push_back(
+        {source.blocks[begin], target.blocks[begin], static_cast<std::int32_t>(end - begin)});
+  }
+  return spans;
 }
 
 }  // namespace
@@ -154,16 +178,11 @@ Transfer Transfers::describe(std::uint32_t index) const {
                     .start = range.begin};
   if (to.options.persistent) transfer.prefix = tree_.prefix(range.run);
 
-  const auto adjoins = [&](const Tier& tier, const Location& at, std::size_t i) {
-    return at.offsets[i] ==
-           at.offsets[i - 1] + tree_.lanes().units(group, tier.options.codecs[at.codec].size);
+  const auto units = [&](const Tier& tier, const Location& at) {
+    return tree_.lanes().units(group, tier.options.codecs[at.codec].size);
   };
-  for (std::size_t i = 0; i < transfer.target.blocks.size(); ++i) {
-    if (i == 0 || !adjoins(from, transfer.source, i) || !adjoins(to, transfer.target, i)) {
-      transfer.spans.push_back({transfer.source.blocks[i], transfer.target.blocks[i], 0});
-    }
-    ++transfer.spans.back().count;
-  }
+  transfer.spans = spans_of(transfer.source, units(from, transfer.source), transfer.target,
+                            units(to, transfer.target));
   return transfer;
 }
 

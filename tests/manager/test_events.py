@@ -99,3 +99,18 @@ def test_events_that_cannot_be_had_are_refused():
         kvcore.BlockManager(8).events()
     with pytest.raises(kvcore.ArgumentError, match="full group"):
         kvcore.BlockManager(8, groups=[kvcore.Group("window", window=4)], events=10)
+
+
+@pytest.mark.parametrize("size", [3, 16])
+def test_a_blocks_hash_does_not_depend_on_how_many_blocks_its_event_has(size):
+    def hashes(blocks_in_a_step):
+        manager = kvcore.BlockManager(100, size, events=1000)
+        step, seq = manager.step(), manager.admit(range(100 * size), salt="a")
+        while seq.pending:
+            step.add(seq, min(seq.pending, blocks_in_a_step * size))
+            step.commit()
+        events = manager.events()
+        assert [event.parent for event in events] == [0, *[e.hashes[-1] for e in events[:-1]]]
+        return [block for event in events for block in event.hashes.tolist()]
+
+    assert hashes(1) == hashes(37) == hashes(100)
