@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,6 +58,9 @@ class Segment:
 
     def __hash__(self) -> int:
         return hash(self._key())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return partial(Segment, positions=self.positions, extractor=self.extractor), (self.tokens,)
 
     def __repr__(self) -> str:
         maker = "" if self.extractor is None else f" in {self.slots} slots by {self.extractor!r}"

@@ -12,8 +12,8 @@ namespace {
 
 ArenaOptions validated(ArenaOptions options) {
   constexpr auto kBad = ErrorKind::kArgument;
-  if (options.units == 0 || options.units > kMaxCount) {
-    fail(kBad, "num_blocks is ", options.units, " but must be from 1 to ", kMaxCount);
+  if (options.units == 0 || options.units > kMaxBlocks) {
+    fail(kBad, "num_blocks is ", options.units, " but must be from 1 to ", kMaxBlocks);
   }
   if (options.sizes.empty()) fail(kBad, "sizes is empty; give at least one size class");
   std::uint64_t least = 1;

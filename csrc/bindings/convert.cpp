@@ -117,6 +117,19 @@ py::array as_array(py::handle source, const char* name) {
   }
 }
 
+void check_size(std::size_t size, const char* name) {
+  if (size <= kMaxLength) return;
+  fail(ErrorKind::kCapacity, name, " has ", size, " entries; the most is ", kMaxLength);
+}
+
+// A range can promise more items than there is memory for.
+py::object list_items(py::handle source, const char* name) {
+  const Py_ssize_t size = PyObject_LengthHint(source.ptr(), 0);
+  if (size < 0) throw py::error_already_set();
+  check_size(static_cast<std::size_t>(size), name);
+  return steal(PySequence_List(source.ptr()));
+}
+
 // Text and bytes iterate, but not over what the caller meant; sets and dicts have no order to
 // trust.
 bool is_ordered_collection(py::handle source) {
@@ -143,7 +156,7 @@ Ints::Ints(py::handle source, const char* name, Shape shape) {
              (is_ordered_collection(source) && PyObject_CheckBuffer(object) != 0)) {
     read_array(as_array(source, name), name, shape);
   } else if (is_ordered_collection(source)) {
-    read_items(steal(PySequence_List(object)), name, shape);
+    read_items(list_items(source, name), name, shape);
   } else {
     fail_type(name, shape == Shape::kVectorOrScalar ? "an integer, or a list of them" : kIntegers,
               source);
@@ -161,9 +174,7 @@ void Ints::read_array(const py::array& array, const char* name, Shape shape) {
     fail(ErrorKind::kArgument, name, " has ", dims, " dimensions but must have ",
          shape == Shape::kRows ? "1 or 2" : "1");
   }
-  if (size > kMaxCount) {
-    fail(ErrorKind::kArgument, name, " has ", size, " entries; the most is ", kMaxCount);
-  }
+  check_size(size, name);
   is_scalar_ = dims == 0;
   if (dims > 0) rows_ = static_cast<std::size_t>(array.shape(0));
   if (dims > 1) columns_ = static_cast<std::size_t>(array.shape(1));
@@ -229,6 +240,7 @@ void Ints::read_rows(py::handle items, const char* name) {
     columns_ = std::max(columns_, sizes.back());
   }
   rows_ = sizes.size();
+  check_size(rows_ * columns_, name);
   converted_.truncate(0);
   std::int32_t* target = converted_.extend(rows_ * columns_);
   const std::int32_t* source = values.data();

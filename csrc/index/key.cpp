@@ -15,9 +15,9 @@ void encode(std::string& text, std::size_t number) {
 }
 
 void encode(std::string& text, const Label& label) {
-  if (label.value.size() > kMaxCount) {
+  if (label.value.size() > kMaxLabel) {
     fail(ErrorKind::kArgument, "a label has ", label.value.size(), " bytes; the most is ",
-         kMaxCount);
+         kMaxLabel, ", so pass its digest");
   }
   text += static_cast<char>(label.type);
   encode(text, label.value.size());
@@ -190,8 +190,9 @@ void copy_tokens(Tokens tokens, Token* target) {
 }
 
 void check_block_size(std::uint32_t block_size) {
-  if (block_size == 0 || block_size > kMaxCount) {
-    fail(ErrorKind::kArgument, "block_size is ", block_size, " but must be from 1 to ", kMaxCount);
+  if (block_size == 0 || block_size > kMaxBlockSize) {
+    fail(ErrorKind::kArgument, "block_size is ", block_size, " but must be from 1 to ",
+         kMaxBlockSize);
   }
 }
 

@@ -80,8 +80,8 @@ struct PrefixIndex::State {
              [this](const Traits&, Blocks blocks) { ids.erase(blocks); }) {}
 
   [[nodiscard]] Query query(Tokens tokens, const Scope& scope) const {
-    if (tokens.size() > kMaxCount) {
-      fail(ErrorKind::kArgument, "there are ", tokens.size(), " tokens; the most is ", kMaxCount);
+    if (tokens.size() > kMaxLength) {
+      fail(ErrorKind::kArgument, "there are ", tokens.size(), " tokens; the most is ", kMaxLength);
     }
     copy_tokens(tokens, nullptr);
     Marks marks(scope, tokens.size(), tree.block_size());

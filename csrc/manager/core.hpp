@@ -191,6 +191,7 @@ class Core {
 
   // segments.cpp
   void check_can_splice() const;
+  void check_splice_fits(std::uint32_t end, std::uint64_t source_slots, const char* advice) const;
   static void check_not_segment(const Sequence& seq, const char* call);
   SequenceId admit_segment(Tokens tokens, const AdmitOptions& options, const Segment& segment);
   static std::shared_ptr<const std::vector<Insert>> inserts_within(const Sequence& seq,

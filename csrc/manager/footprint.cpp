@@ -46,10 +46,9 @@ std::uint64_t Core::usable(std::uint32_t capacity) const noexcept {
   return capacity - std::min<std::uint64_t>(capacity, pinned);
 }
 
-// One short of the limit, so that a full sequence can still gain its sampled token.
 std::uint32_t Core::most_tokens(std::uint32_t capacity) const noexcept {
   std::uint32_t fits = 0;
-  for (std::uint32_t too_many = kMaxCount; fits + 1 < too_many;) {
+  for (std::uint32_t too_many = kMaxLength + 1; fits + 1 < too_many;) {
     const std::uint32_t middle = fits + ((too_many - fits) / 2);
     (footprint(middle, 1) <= usable(capacity) ? fits : too_many) = middle;
   }
@@ -58,7 +57,7 @@ std::uint32_t Core::most_tokens(std::uint32_t capacity) const noexcept {
 
 void Core::refuse_length(std::uint64_t tokens, const char* what) const {
   const std::uint64_t blocks = footprint(tokens, 1);
-  if (blocks <= usable(capacity_)) {
+  if (blocks <= usable(capacity_) || tokens > kMaxLength) {
     fail(ErrorKind::kCapacity, what, " has ", tokens, " tokens but the most is ", max_tokens_);
   }
   fail(ErrorKind::kCapacity, what, " needs ", blocks, " blocks (", tokens,

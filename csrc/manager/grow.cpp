@@ -273,8 +273,8 @@ StepShape Core::draft_rows(Step& step, SequenceIds ids, std::span<const std::int
     shape.width = std::max(shape.width, drafted.blocks);
     shape.blocks += drafted.blocks;
   }
-  if (slots > kMaxCount) {
-    fail(ErrorKind::kArgument, "the step would have ", slots, " slots; the most is ", kMaxCount);
+  if (slots > kMaxLength) {
+    fail(ErrorKind::kArgument, "the step would have ", slots, " slots; the most is ", kMaxLength);
   }
   shape.tokens = static_cast<std::uint32_t>(slots);
   return shape;

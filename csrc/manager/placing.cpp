@@ -195,7 +195,7 @@ Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity 
   if (tier_number == kDevice) fail(ErrorKind::kArgument, "only a lower tier can be restored");
   const std::size_t length = prefix.tokens.size();
   const auto end = static_cast<std::uint32_t>(length / options_.block_size);
-  if (length > kMaxCount || length % options_.block_size != 0 || start > end) {
+  if (length > kMaxLength || length % options_.block_size != 0 || start > end) {
     fail(ErrorKind::kArgument, "there are ", length, " tokens, but they must be whole blocks of ",
          options_.block_size, " that reach block ", start);
   }

@@ -19,8 +19,8 @@ void Core::set_size(std::uint32_t num_blocks) noexcept {
 void Core::check_size(std::uint32_t num_blocks) const {
   const std::uint64_t set_aside =
       (options_.null_block ? tiers_[kDevice].slab_size : 0) + options_.pin_budget;
-  if (num_blocks > kMaxCount) {
-    fail(ErrorKind::kArgument, "num_blocks is ", num_blocks, " but the most is ", kMaxCount);
+  if (num_blocks > kMaxBlocks) {
+    fail(ErrorKind::kArgument, "num_blocks is ", num_blocks, " but the most is ", kMaxBlocks);
   }
   if (num_blocks <= set_aside) {
     fail(ErrorKind::kArgument, "num_blocks is ", num_blocks, ", which leaves none",

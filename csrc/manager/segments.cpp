@@ -39,6 +39,16 @@ void Core::check_can_splice() const {
   }
 }
 
+// While slots are copied, their sources are in the pool beside the sequence.
+void Core::check_splice_fits(std::uint32_t end, std::uint64_t source_slots,
+                             const char* advice) const {
+  const std::uint64_t blocks = blocks_for(end) + (source_slots / options_.block_size);
+  if (blocks <= usable(capacity_)) return;
+  fail(ErrorKind::kCapacity, "a sequence of ", end,
+       " slots and the segments that it copies from need ", blocks,
+       " blocks at once but the pool has ", usable(capacity_), "; ", advice);
+}
+
 void Core::check_not_segment(const Sequence& seq, const char* call) {
   if (!seq.marks.is_segment()) return;
   fail(ErrorKind::kState, "cannot ", call, " a segment, whose tokens are its key; admit another");
@@ -71,7 +81,7 @@ SequenceId Core::compose(std::span<const Part> parts, const AdmitOptions& option
   }
   std::uint64_t length = 0;
   for (const Part& part : parts) length += part.tokens.size();
-  if (length > kMaxCount) refuse_length(length, "prompt");
+  if (length > kMaxLength) refuse_length(length, "prompt");
 
   std::vector<Token> tokens;
   const auto inserts = std::make_shared<std::vector<Insert>>();
@@ -98,6 +108,9 @@ SequenceId Core::compose(std::span<const Part> parts, const AdmitOptions& option
       position < fresh ? static_cast<void>(++insert.first) : take(position);
     }
     insert.slots.end = static_cast<std::uint32_t>(tokens.size());
+    if (insert.slots.begin < insert.slots.end) {
+      check_splice_fits(insert.slots.end, insert.segment.tokens().size(), "raise num_blocks");
+    }
     // An extractor may also have left out all the rest.
     if (fresh < part.tokens.size()) exact = std::min(exact, insert.slots.begin);
     inserts->push_back(std::move(insert));
@@ -137,6 +150,8 @@ void Core::note_splices(Row& row, Needs& needs) const {
          seq.tokens.size() - row.start, " slots left");
   }
   const std::uint32_t size = options_.block_size;
+  std::vector<const Sequence*> sources;
+  std::uint64_t source_slots = 0;
   const auto first = std::ranges::upper_bound(*seq.inserts, row.start, {},
                                               [](const Insert& it) { return it.slots.end; });
   for (auto insert = first; insert != seq.inserts->end() && insert->slots.begin < row.end;
@@ -147,6 +162,11 @@ void Core::note_splices(Row& row, Needs& needs) const {
     const Sequence& source =
         find_source(seq, *insert, static_cast<std::size_t>(insert - seq.inserts->begin()),
                     needs.sources, tree_.epoch());
+    if (std::ranges::find(sources, &source) == sources.end()) {
+      sources.push_back(&source);
+      check_splice_fits(row.end, source_slots += source.tokens.size(),
+                        "add fewer slots in a step, or raise num_blocks");
+    }
     const Table& table = source.tables[0];
     Move move{.source = {.blocks = Buffer<BlockId>(table.range(0, source.tokens.size() / size))},
               .slots = slots,

@@ -40,7 +40,7 @@ Want Core::want_of(const AdmitOptions& options) const {
 
 Prompt Core::check_prompt(Tokens tokens, const AdmitOptions& options) const {
   if (options.segment) check_can_splice();
-  if (tokens.size() > kMaxCount) refuse_length(tokens.size(), "prompt");
+  if (tokens.size() > kMaxLength) refuse_length(tokens.size(), "prompt");
   copy_tokens(tokens, nullptr);
   return {tokens, options.scope, options.segment, options_.block_size};
 }

@@ -67,9 +67,9 @@ std::vector<std::uint32_t> blocks_per_slab(const TierOptions& tier,
   std::vector<std::uint32_t> per_slab;
   for (const std::uint64_t size : sizes) {
     const std::uint64_t blocks = tier.size / slab_size * (slab_size / size);
-    if (blocks > kMaxCount) {
+    if (blocks > kMaxBlocks) {
       fail(kBad, "tier '", tier.name, "' would have ", blocks, " blocks of codec '",
-           tier.codecs[per_slab.size() % tier.codecs.size()].name, "'; the most is ", kMaxCount);
+           tier.codecs[per_slab.size() % tier.codecs.size()].name, "'; the most is ", kMaxBlocks);
     }
     per_slab.push_back(static_cast<std::uint32_t>(slab_size / size));
   }
@@ -141,8 +141,8 @@ std::uint32_t Tier::same_domain(const Traits& traits, Blocks blocks) const noexc
 }
 
 std::vector<Tier> make_tiers(const ManagerOptions& options) {
-  if (options.num_blocks == 0 || options.num_blocks > kMaxCount) {
-    fail(kBad, "num_blocks is ", options.num_blocks, " but must be from 1 to ", kMaxCount);
+  if (options.num_blocks == 0 || options.num_blocks > kMaxBlocks) {
+    fail(kBad, "num_blocks is ", options.num_blocks, " but must be from 1 to ", kMaxBlocks);
   }
   if (options.tiers.size() >= kMaxTiers) {
     fail(kBad, "there are ", options.tiers.size(), " tiers; the most is ", kMaxTiers - 1);

@@ -49,6 +49,9 @@ class SegmentDriver(TierDriver):
         self.segments.append(self.one_of([kvcore.Segment(tokens), compressed]))
         return self.segments[-1]
 
+    def padded(self, slots):
+        return -(-slots // self.size) * self.size
+
     def documents(self):
         return [seq for seq in self.seqs if isinstance(seq, Document)]
 
@@ -60,7 +63,7 @@ class SegmentDriver(TierDriver):
             return
         match = self.manager.lookup(segment, **options)
         real = self.manager.admit(segment, **options)
-        assert len(real) == -(-segment.slots // self.size) * self.size
+        assert len(real) == self.padded(segment.slots)
         assert (real.computed, real.pruned) == (match.tokens, len(segment) - segment.slots)
         self.seqs.append(Document(real, options, self.weights_of(options), segment=segment))
         self.seen["hit a whole segment"] += real.computed == len(real)
@@ -76,6 +79,7 @@ class SegmentDriver(TierDriver):
         for _ in range(self.pick(1, 3)):
             parts += [self.new_segment(), self.new_tokens(0, self.pick(0, 1))]
         parts.append(self.new_tokens(1, 2))
+        most = 0  # the slots that it needs at one time, with a source's
         slots, start, lost = [], 0, None  # each slot's token, position and source
         for part in parts:
             is_segment = isinstance(part, kvcore.Segment)
@@ -85,9 +89,10 @@ class SegmentDriver(TierDriver):
                 lost = len(slots) if lost is None else lost
                 rest = [(i, at) for i, at in enumerate(part.positions) if at >= recompute]
                 slots += [(part.tokens[at], start + at, (part, i)) for i, at in rest]
+                most = max(most, bool(rest) * (self.padded(len(slots)) + self.padded(part.slots)))
             start += len(part)
         tokens, positions, copied = zip(*slots, strict=True)
-        if len(tokens) > self.manager.max_tokens:
+        if max(most, len(tokens)) > self.manager.max_tokens:
             with pytest.raises(kvcore.CapacityError):
                 self.manager.compose(parts, recompute=recompute, **options)
             return
@@ -155,6 +160,13 @@ class SegmentDriver(TierDriver):
         needed = dict.fromkeys(source[0] for source in copied if source)
         lacking = [s for s in needed if not any(self.can_serve(d, s, seq) for d in documents)]
         sources = [document.real for document in documents]
+        slots = sum(map(self.padded, [start + count, *[segment.slots for segment in needed]]))
+        if needed and slots > self.manager.max_tokens:
+            with pytest.raises(
+                (kvcore.StateError, kvcore.CapacityError) if lacking else kvcore.CapacityError
+            ):
+                current.step.add(real, count, sources=sources)
+            return
         if lacking:
             before = self.observe()
             with pytest.raises(kvcore.StateError, match="copied from its segment"):

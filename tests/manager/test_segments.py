@@ -141,6 +141,20 @@ def test_the_step_holds_its_sources_and_they_are_no_victims():
     assert manager.available == 4
 
 
+def test_a_row_that_could_never_fit_beside_its_sources_is_an_error_and_not_a_shortage():
+    manager = kvcore.BlockManager(5, 4)
+    with pytest.raises(kvcore.CapacityError, match="need 6 blocks at once but the pool has 5"):
+        manager.compose([[1] * 7, A, [2]])
+    seq, sources = manager.compose([A, B, [2]]), computed(manager, A, B)
+    with pytest.raises(kvcore.CapacityError, match="add fewer slots"):
+        run(manager, seq, sources)
+    step = manager.step()
+    assert step.add(seq, 6, sources=sources) == 0
+    step.commit()
+    manager.release(sources.pop(0))
+    assert len(run(manager, seq, sources).moves) == 4
+
+
 def test_a_trimmed_sequence_copies_again_and_never_computes_those_slots(manager):
     sources = computed(manager, QUARTER)
     seq = manager.compose([QUARTER, [1]])
@@ -213,4 +227,4 @@ def test_a_segment_is_a_value():
     assert {segment, pickle.loads(pickle.dumps(segment))} == {Segment([1, 2, 3])}
     assert (len(QUARTER), QUARTER.slots) == (32, 8)
     with pytest.raises(ValueError, match="read-only"):
-        segment.tokens[0] = 9
+        pickle.loads(pickle.dumps(segment)).tokens[0] = 9

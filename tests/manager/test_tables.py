@@ -113,12 +113,12 @@ def test_a_bad_buffer_is_explained_before_any_is_written(step, name, buffer, mes
 
 
 def test_slots_beyond_int32_are_exact_or_refused():
-    manager, size = kvcore.BlockManager(4, 2**30), 2**30
+    manager, size = kvcore.BlockManager(4096, 2**20), 2**20
     step = manager.step()
-    step.add([manager.admit([1]) for _ in range(4)], 1)
-    assert step.tables().slot_mapping.tolist() == [0, size, 2 * size, 3 * size]
+    step.add([manager.admit([1]) for _ in range(4096)], 1)
+    assert step.tables().slot_mapping.tolist() == list(range(0, 2**32, size))
     with pytest.raises(kvcore.ArgumentError, match="needs a buffer of int64"):
-        step.tables({"slot_mapping": np.zeros(4, np.int32)})
+        step.tables({"slot_mapping": np.zeros(4096, np.int32)})
 
 
 def test_the_steps_own_block_table_cannot_be_edited(step):

@@ -13,8 +13,6 @@
 
 namespace kvcore {
 
-inline constexpr std::uint32_t kMaxSegment = 1U << 20U;  // tokens
-
 // Says that some tokens are a document on its own. By default it has a slot for each token, with
 // the KV that the model gives it from position 0.
 //

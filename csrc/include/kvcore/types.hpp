@@ -12,9 +12,15 @@ using BlockId = std::int32_t;  // indexes the engine's own KV tensors
 using Tokens = std::span<const Token>;
 using Blocks = std::span<const BlockId>;
 
-// The most blocks in a pool, tokens in a sequence and slots in a step. Kernels read all three as
-// int32.
+// Kernels read ids and counts as int32. As an option, this means no limit.
 inline constexpr std::uint32_t kMaxCount = std::numeric_limits<std::int32_t>::max();
+
+// Beyond these a call is refused before it allocates anything.
+inline constexpr std::uint32_t kMaxBlocks = 1U << 28U;     // in a pool or a tier
+inline constexpr std::uint32_t kMaxBlockSize = 1U << 20U;  // tokens
+inline constexpr std::uint32_t kMaxLength = 1U << 28U;     // tokens in a sequence, slots in a step
+inline constexpr std::uint32_t kMaxSegment = 1U << 20U;    // tokens
+inline constexpr std::uint32_t kMaxLabel = 1U << 20U;      // bytes
 
 // Names something that an object of this library keeps for the caller. Using it after its release,
 // or on another object, throws ErrorKind::kHandle. `Tag` only keeps the kinds apart.
