@@ -50,7 +50,9 @@ std::span<const GroupRow> GroupRows::list() {
     if (!lane.is_state()) {
       seen->blocks = row.blocks - skipped;
       if (seen->blocks > 0) seen->first = ids_of(row, skipped);
-      seen->version = row.stamp(lane_);
+      // A later row's copy may have replaced a block of only one of the two lanes.
+      const bool has_own_sinks = sinks_ < lanes_.size() && row.stamp(sinks_) == 0;
+      seen->version = has_own_sinks ? 0 : row.stamp(lane_);
       seen->gone = skipped;
       if (!stripe_.is_whole()) {
         seen->end = stripe_.count(row.end);

@@ -95,9 +95,9 @@ Pinned Core::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
   check_duration(ttl, "ttl");
   const Prompt prompt = check_prompt(tokens, options);
   tokens = prompt.tokens();
-  Tree::Found found =
-      tree_.match(prompt.key(), static_cast<std::uint32_t>(tokens.size() / options_.block_size),
-                  want_of(options));
+  const auto most =
+      static_cast<std::uint32_t>(std::min<std::size_t>(tokens.size(), options_.history));
+  Tree::Found found = tree_.match(prompt.key(), most / options_.block_size, want_of(options));
   // These very tokens hit a block less, for which a window or a state needs one more.
   if (std::size_t{found.end} * options_.block_size == tokens.size()) {
     found.slack =

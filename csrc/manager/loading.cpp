@@ -327,8 +327,14 @@ void Core::cancel_load(Sequence& seq) noexcept {
 }
 
 std::vector<Transfer> Core::transfers() {
+  const std::pair before(transfers_.size(), transfers_.serial());
   settle_transfers(0);
-  return transfers_.hand_out();
+  try {
+    return transfers_.hand_out();
+  } catch (const std::bad_alloc&) {
+    if (before == std::pair(transfers_.size(), transfers_.serial())) throw;
+    return {};  // it has ended some, so it must not throw; the others come from the next call
+  }
 }
 
 void Core::finish(TransferId id, std::uint32_t arrived) {

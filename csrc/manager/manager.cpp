@@ -37,8 +37,25 @@ struct BlockManager::State {
       discarded.push_back(id);
       has_discarded.store(true, std::memory_order_release);
     } catch (const std::exception&) {
-      return;  // out of memory in a destructor: its blocks stay held
+      return;  // there is room for every live handle, so only stale ones can bring this about
     }
+  }
+
+  // Gives out a sequence or a step. Destructors run when memory has run out, so the room to discard
+  // a handle is set aside before it exists.
+  template <class Make>
+  auto issue(Make make) {
+    expect_handles(1);
+    const auto id = make();
+    ++handles;
+    return id;
+  }
+  void expect_handles(std::size_t more) {
+    if (handles + more <= discard_room) [[likely]]
+      return;
+    const std::scoped_lock lock(discarded_mutex);
+    discarded.reserve(2 * (handles + more));
+    discard_room = 2 * (handles + more);
   }
 
   // Releases them in order. If one runs out of memory, those before it are stale by the next try.
@@ -47,7 +64,9 @@ struct BlockManager::State {
     for (const Discarded& entry : discarded) {
       std::visit(
           [this](auto id) {
-            if (core.contains(id)) core.release(id);
+            if (!core.contains(id)) return;
+            core.release(id);
+            --handles;
           },
           entry);
     }
@@ -64,6 +83,8 @@ struct BlockManager::State {
 
   std::mutex mutex;
   Core core;
+  std::size_t handles = 0;  // sequences, steps and transfers that callers have
+  std::size_t discard_room = 0;
   std::atomic<bool> is_timed = false;
   std::atomic<bool> is_consulting = false;
   std::atomic<bool> has_discarded = false;
@@ -117,7 +138,8 @@ void BlockManager::consult(Demand demand) {
 
 SequenceId BlockManager::admit(Tokens tokens, const AdmitOptions& options) {
   if (options.retention && expires(*options.retention)) state_->is_timed = true;
-  return Locked(*this)->admit(tokens, options);
+  const Locked core(*this);
+  return state_->issue([&] { return core->admit(tokens, options); });
 }
 
 Match BlockManager::lookup(Tokens tokens, const AdmitOptions& options) {
@@ -127,12 +149,13 @@ Match BlockManager::lookup(Tokens tokens, const AdmitOptions& options) {
 SequenceId BlockManager::compose(std::span<const Part> parts, const AdmitOptions& options,
                                  std::uint32_t recompute) {
   if (options.retention && expires(*options.retention)) state_->is_timed = true;
-  return Locked(*this)->compose(parts, options, recompute);
+  const Locked core(*this);
+  return state_->issue([&] { return core->compose(parts, options, recompute); });
 }
 
 SequenceId BlockManager::fork(SequenceId seq) {
   const Locked core(*this);
-  return core->fork(core->at(seq));
+  return state_->issue([&] { return core->fork(core->at(seq)); });
 }
 
 void BlockManager::append(SequenceId seq, Tokens tokens, std::span<const Media> media) {
@@ -150,7 +173,11 @@ std::uint32_t BlockManager::resume(SequenceId seq) {
   return core->resume(core->at(seq));
 }
 
-void BlockManager::release(SequenceId seq) { Locked(*this)->release(seq); }
+void BlockManager::release(SequenceId seq) {
+  const Locked core(*this);
+  core->release(seq);
+  --state_->handles;
+}
 
 Progress BlockManager::progress(SequenceId seq) {
   const Locked core(*this);
@@ -219,7 +246,10 @@ std::uint32_t BlockManager::reclaim(std::uint32_t blocks, SequenceIds victims) {
   return Locked(*this)->reclaim(blocks, victims);
 }
 
-StepId BlockManager::step() { return Locked(*this)->step(); }
+StepId BlockManager::step() {
+  const Locked core(*this);
+  return state_->issue([&] { return core->step(); });
+}
 
 std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const std::int32_t> counts,
                                 SequenceIds victims, SequenceIds sources) {
@@ -274,11 +304,20 @@ std::vector<std::uint64_t> BlockManager::loaded(SequenceId seq) {
   return tokens;
 }
 
-std::vector<Transfer> BlockManager::transfers() { return Locked(*this)->transfers(); }
+std::vector<Transfer> BlockManager::transfers() {
+  const Locked core(*this);
+  state_->expect_handles(core->stats().transfers);
+  std::vector<Transfer> ready = core->transfers();
+  state_->handles += ready.size();
+  return ready;
+}
+
 std::uint32_t BlockManager::blocking() { return Locked(*this)->blocking(); }
 
 void BlockManager::finish(TransferId transfer, std::uint32_t arrived) {
-  Locked(*this)->finish(transfer, arrived);
+  const Locked core(*this);
+  core->finish(transfer, arrived);
+  --state_->handles;
 }
 
 std::vector<RunInfo> BlockManager::runs(std::uint32_t tier, std::uint64_t blocks, bool with_held) {

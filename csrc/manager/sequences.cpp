@@ -29,7 +29,9 @@ std::uint32_t dearest_end(const std::optional<Retention>& retention, std::uint32
 Tree::Found Core::find_hit(Key key, std::size_t length, std::uint32_t max_hit,
                            const Want& want) const noexcept {
   if (!key.marks.is_segment()) --length;  // a prompt needs the logits of its last token
-  const auto most = static_cast<std::uint32_t>(std::min<std::size_t>(length, max_hit));
+  // A tier may have more than `history`, from another manager.
+  const auto most =
+      static_cast<std::uint32_t>(std::min<std::size_t>({length, max_hit, options_.history}));
   return tree_.match(key, most / options_.block_size, want);
 }
 
@@ -98,7 +100,7 @@ SequenceId Core::admit(Tokens tokens, Marks&& marks, const AdmitOptions& options
   seq.epoch = tree_.epoch();
   seq.publish_limit = options.store ? kMaxCount : 0;
   if (options.store && exact < kMaxCount) seq.publish_limit = exact / size;
-  seq.max_hit = std::min(max_hit, options_.history);
+  seq.max_hit = max_hit;
   if (!lanes_.are_plain()) {
     seq.publish_limit = std::min(seq.publish_limit, options_.history / size);
     seq.landmarks = {hit.known, 0, 0, dearest_end(options.retention, seq.tokens.size()) / size};

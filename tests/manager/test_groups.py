@@ -58,6 +58,22 @@ def test_a_window_row_lists_its_sinks_and_its_window_and_counts_only_their_slots
     assert (ragged.indices[0], ragged.indptr[1], ragged.last_page_len[0]) == (sink, 4, 1)
 
 
+def test_a_reused_step_does_not_list_a_sink_that_a_copy_has_replaced():
+    manager = kvcore.BlockManager(16, 4, groups=[Group("window", window=8, sinks=4)])
+    seq, first, second = manager.admit([1, 2, 3]), manager.step(), manager.step()
+    first.add(seq, 2)
+    first.commit()
+    first.add(seq, 1)
+    seq.append([4])  # voids that row, so the next one copies the block
+    second.add(seq, 1)
+    [[old, new]] = second.tables().copies.tolist()
+    assert first.tables().block_table.tolist() == [[old]]
+    first.commit()
+    second.commit()
+    first.add(seq, 1)
+    assert first.tables().block_table.tolist() == [[new]]
+
+
 def test_a_hit_is_the_longest_that_every_group_can_serve():
     """The groups lose different parts: the window its middle, and the full layers their tail."""
     manager = kvcore.BlockManager(18, 4, groups=[FULL, WINDOW])
@@ -294,6 +310,18 @@ def test_a_million_tokens_with_sinks_and_a_window_take_constant_memory():
     assert longest < 3 * (64 + 256)
     assert manager.stats().runs <= 4
     assert seq.tokens[:64].tolist() == list(range(64))
+    manager.check()
+
+
+def test_nothing_beyond_the_history_is_hit_even_if_a_tier_was_given_more():
+    tiers = [kvcore.Tier("host", 16)]
+    manager = kvcore.BlockManager(32, 4, groups=[WINDOW], history=8, tiers=tiers, pin_budget=8)
+    manager.restore("host", *manager.prefix(range(24)), 0)
+    assert manager.lookup(range(25)).by_tier == {"device": 0, "host": 8}
+    manager.prefetch(range(25))
+    for transfer in manager.transfers():
+        transfer.finish()
+    assert manager.admit(range(25)).computed == manager.pin(range(25)).tokens == 8
     manager.check()
 
 
