@@ -3,7 +3,7 @@ file(STRINGS pyproject.toml version REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 project(kvcore VERSION ${version} LANGUAGES CXX)
 
-option(KVCORE_STRESS "Build the C++ stress test" OFF)
+option(KVCORE_STRESS "Build the simulation and the other native tests" OFF)
 option(KVCORE_WERROR "Treat warnings as errors" OFF)
 set(KVCORE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -54,10 +54,14 @@ target_link_options(kvcore_shared PRIVATE
 include(cmake/install.cmake)
 
 if(KVCORE_STRESS)
-  add_executable(stress tests/core/stress.cpp)
-  target_compile_options(stress PRIVATE ${warnings})
-  target_link_options(stress PRIVATE -Wl,--wrap=realloc)
-  target_link_libraries(stress PRIVATE kvcore)
+  file(GLOB simulation_sources CONFIGURE_DEPENDS tests/core/simulation/*.cpp)
+  add_executable(simulation ${simulation_sources})
+  set_target_properties(simulation PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_source_files_properties(tests/core/simulation/heap.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_compile_options(simulation PRIVATE ${warnings})
+  target_link_options(simulation PRIVATE
+                      LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=realloc,--wrap=free)
+  target_link_libraries(simulation PRIVATE kvcore)
   add_executable(router_stress tests/core/router_stress.cpp)
   target_compile_options(router_stress PRIVATE ${warnings})
   target_link_libraries(router_stress PRIVATE kvcore)

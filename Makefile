@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 
 BUILD_NEEDS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,) cmake ninja
 CPP := $(shell find csrc -name '*.cpp')
-CPP_TESTS := $(wildcard tests/core/*.cpp)
+CPP_TESTS := $(wildcard tests/core/*.cpp tests/core/simulation/*.[ch]pp)
 NATIVE := $(wildcard tests/native/*.c tests/native/*.cpp examples/c/*.c examples/cpp/*.cpp)
 HEADERS := $(shell find csrc -name '*.hpp' -o -name '*.h')
 SOURCES := pyproject.toml CMakeLists.txt $(CPP) $(HEADERS) $(wildcard cmake/* kvcore/*.py kvcore/*.p[xy][xdi])
@@ -56,12 +56,32 @@ $(SANITIZED)/installed: $(SANITIZED)/tools $(SOURCES) $(CPP_TESTS) $(NATIVE)
 	touch $@
 
 sanitize: $(SANITIZED)/installed
-	build/sanitize/stress
+	build/sanitize/simulation --operations 1000000
+	build/sanitize/simulation --operations 200000 --threads 4
 	build/sanitize/router_stress
 	build/sanitize/tests/native/c_test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
 		$(SANITIZED)/bin/pytest --capture=sys $(CORE_TESTS) tests/cluster/test_router_*.py $(ARGS)
+
+# $(call build_cpp,TARGETS,OPTIONS) builds without Python, in a folder named as the target.
+define build_cpp
+	$(BIN)/cmake --log-level=WARNING -G Ninja -B build/$@ -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
+		-DKVCORE_STRESS=ON $(2)
+	$(BIN)/cmake --build build/$@ --target $(1)
+endef
+
+.PHONY: simulate races
+simulate: .venv/tools
+	$(call build_cpp,simulation)
+	build/$@/simulation --operations 100000000 $(ARGS)
+
+# GCC's TSan cannot start where addresses are randomised as widely as newer kernels do.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+races: .venv/tools
+	$(call build_cpp,simulation router_stress,-DCMAKE_BUILD_TYPE=Debug -DKVCORE_SANITIZE=thread)
+	$(FIXED_ADDRESSES) build/$@/simulation --operations 300000 --threads 4 $(ARGS)
+	$(FIXED_ADDRESSES) build/$@/router_stress
 
 FUZZ ?= traces records events handoff
 .PHONY: fuzz

@@ -1,0 +1,256 @@
+// The forward pass, which reads and writes the device through a step's tables as kernels would, and
+// the same reads for a sequence between steps. A voided row writes garbage.
+#include <cstdio>
+
+#include "engine.hpp"
+
+namespace simulation {
+namespace {
+
+std::uint32_t at(Tables& tables, Field field, std::size_t index) {
+  return static_cast<std::uint32_t>(tables[field][index]);
+}
+
+}  // namespace
+
+void Engine::fetch(Step& step, View view, Tables& tables) {
+  const bool has_both_forms = random_.one_in(8);
+  const StepShape shape = tables.shape = manager().shape(step.id, view);
+  tables.stride = world_.longest + 1;
+  expect(shape.width <= tables.stride, "a row has more blocks than tokens");
+  TableBuffers buffers{
+      .view = view, .pad_block = -1, .block_table_id = view.domain == View::kWhole ? 1U : 0U};
+  for (std::size_t i = 0; i < kFieldCount; ++i) {
+    const auto field = static_cast<Field>(i);
+    if (field > Field::kBlockTable && !has_both_forms) break;
+    const auto [rows, columns] = shape_of(field, shape);
+    const std::size_t stride = field == Field::kBlockTable ? tables.stride : columns;
+    if (tables[field].size() < rows * stride) tables[field].resize(rows * stride);
+    buffers[field] = {.data = rows > 0 ? tables[field].data() : nullptr,
+                      .rows = rows,
+                      .columns = columns,
+                      .row_stride = static_cast<std::ptrdiff_t>(4 * stride)};
+  }
+  ask("write_tables", [&] { manager().write_tables(step.id, buffers); });
+  for (std::size_t row = 0; has_both_forms && row < shape.rows; ++row) {
+    const std::uint32_t first = at(tables, Field::kIndptr, row);
+    const std::uint32_t count = at(tables, Field::kIndptr, row + 1) - first;
+    for (std::uint32_t i = 0; i < shape.width; ++i) {
+      expect(tables.blocks_of(row)[i] == (i < count ? tables[Field::kIndices][first + i] : -1),
+             "the two forms of the block table differ");
+    }
+  }
+}
+
+// Returns whether it is lossy.
+inline bool Engine::verify_slot(const Slot& slot, const Slot& expected) {
+  expect(!slot.is_garbage, "a slot has garbage");
+  expect(slot.value == expected.value, "a slot has the KV of something else");
+  expect(!slot.is_private || expected.is_private, "KV was hit that must not be cached");
+  expect(slot.quantized <= 1, "a slot was quantized twice");
+  ++counts.slots_verified;
+  return slot.is_lossy();
+}
+
+// All of `kv` that the token at `query`, or a later one, attends to. `table` leaves out `gone`
+// slots after its sinks. Returns whether any of it is lossy.
+bool Engine::verify_attended(std::uint32_t group, Blocks table, std::uint32_t gone,
+                             std::span<const Slot> kv, std::uint32_t query) {
+  bool is_lossy = false;
+  const auto read = [&](std::uint32_t from, std::uint32_t to, std::uint32_t shift) {
+    expect(from >= to || from >= shift, "a table lacks the start of its window");
+    while (from < to) {
+      const std::uint32_t block = (from - shift) / block_size_;
+      expect(block < table.size(), "a table is too short");
+      const std::span<const Slot> slots = memory_.read(memory_.on_device(group, table[block]));
+      for (std::uint32_t i = from - shift - (block * block_size_); i < block_size_ && from < to;
+           ++i)
+        is_lossy |= verify_slot(slots[i], kv[from++]);
+    }
+  };
+  const GroupOptions& options = options_.groups[group];
+  const auto end = static_cast<std::uint32_t>(kv.size());
+  read(0, std::min(options.sinks, end), 0);
+  read(options.window == 0 ? 0 : query - std::min(query, options.window - 1), end, gone);
+  return is_lossy;
+}
+
+// What a row reads before token `end`, in every group.
+bool Engine::verify_inputs(Step& step, std::size_t number, std::uint32_t end) {
+  const Row& row = step.rows[number];
+  if (row.is_void || row.start == row.end) return false;
+  bool is_lossy = false;
+  for (std::uint32_t group = 0; group < options_.groups.size(); ++group) {
+    Tables& tables = step.tables[group];
+    const Blocks table = tables.blocks_of(number);
+    const std::uint32_t gone = row.end - at(tables, Field::kSeqLens, number);
+    expect(options_.groups[group].kind == GroupKind::kWindow || gone == row.forgotten,
+           "a row has the wrong length");
+    if (options_.groups[group].kind != GroupKind::kRecurrent) {
+      is_lossy |= verify_attended(group, table, gone, std::span(row.kv).first(end), row.start);
+    } else if (end == row.start && end > 0) {
+      const Slot& state = memory_.read(memory_.on_device(group, table[0]))[0];
+      is_lossy |= verify_slot(state, row.kv[end - 1]);
+      expect(state.quantized == 0, "a state was quantized");
+      const std::uint32_t last = at(tables, Field::kQueryStartLoc, number + 1) - 1;
+      counts.state_in_place += tables[Field::kSlotMapping][last] == table[0];
+    }
+  }
+  return is_lossy;
+}
+
+void Engine::write(Row& row, std::uint32_t group, std::int32_t target, const Slot& slot) {
+  if (options_.groups[group].kind != GroupKind::kRecurrent) {
+    memory_.write_slot(group, target) = slot;
+  } else if (target >= 0) {
+    std::ranges::fill(memory_.write(memory_.on_device(group, target)), slot);
+  }
+  if (!slot.is_garbage) row.written.emplace_back(group, target);
+}
+
+// A pass that has been voided, or has failed, may have left anything in its slots.
+void Engine::spoil(Row& row) {
+  for (const auto& [group, target] : row.written) write(row, group, target, Slot());
+  row.written.clear();
+}
+
+// `moves` and `extra` count the moves and the table's rows that have been dealt with.
+void Engine::write_row(Step& step, std::size_t number, bool is_lossy, std::size_t& moves,
+                       std::size_t& extra) {
+  Row& row = step.rows[number];
+  Tables& lead = step.tables[0];
+  expect(at(lead, Field::kSamples, number) == (row.samples ? 1 : 0), "a row samples wrongly");
+  row.written.reserve(row.cells.size() * options_.groups.size());
+  std::uint32_t entry = 0;
+  std::uint32_t stretch_end = 0;
+  for (std::uint32_t i = 0; i < row.cells.size(); ++i) {
+    const Cell& cell = row.cells[i];
+    Slot slot = row.is_void ? Slot() : row.kv[row.start + i];
+    if (cell.source != nullptr) {
+      expect(entry == stretch_end && moves < lead.shape.moves, "a move is missing");
+      const std::int32_t* move = &lead[Field::kMoves][3 * moves++];
+      const Slot& source = memory_.read_slot(0, move[0]);
+      expect(!source.is_garbage, "a move reads garbage");
+      slot.value = mix(source.value, static_cast<std::uint64_t>(move[2]));
+      is_lossy |= slot.is_derived = source.is_lossy();
+      write(row, 0, move[1], slot);
+      ++(source.is_lossy() ? counts.moved_lossy_slot : counts.moved_slot);
+      counts.moved_compressed_slot += !cell.source->segment.positions.empty();
+      continue;
+    }
+    if (entry == stretch_end) {
+      const auto copied =
+          std::ranges::find_if(row.cells.begin() + i, row.cells.end(), &Cell::source);
+      const std::size_t line = copied == row.cells.end() ? number : extra++;
+      expect(line < lead.shape.rows, "a stretch between splices has no row");
+      entry = at(lead, Field::kQueryStartLoc, line);
+      stretch_end = at(lead, Field::kQueryStartLoc, line + 1);
+      const auto stop = static_cast<std::uint32_t>(copied - row.cells.begin());
+      expect(stretch_end - entry == stop - i, "a row has the wrong number of tokens");
+      if (line != number) {
+        const std::uint32_t blocks = (row.start + stop + block_size_ - 1) / block_size_;
+        expect(at(lead, Field::kSeqLens, line) == row.start + stop &&
+                   std::ranges::equal(lead.blocks_of(line).first(blocks),
+                                      lead.blocks_of(number).first(blocks)),
+               "a stretch between splices attends to the wrong slots");
+        ++counts.boundary_row;
+      }
+    }
+    slot.is_derived = is_lossy;
+    counts.derived_slot += is_lossy;
+    for (std::uint32_t group = 0; group < options_.groups.size(); ++group) {
+      Tables& tables = step.tables[group];
+      if (!row.is_void) {
+        const bool is_known = row.start - row.forgotten + i < row.seq->length;
+        expect(tables[Field::kInputIds][entry] == (is_known ? cell.token : -1) &&
+                   tables[Field::kPositions][entry] == cell.position,
+               "a row has the wrong token or position");
+      }
+      write(row, group, tables[Field::kSlotMapping][entry], slot);
+    }
+    ++entry;
+  }
+}
+
+// One domain's tables must lead to its part of the same slots.
+void Engine::verify_stripe(Step& step) {
+  const auto [heads, positions] = options_.stripes;
+  const View view{random_.below(options_.groups.size()), random_.below(heads * positions)};
+  Tables& tables = step.tables.back();
+  fetch(step, view, tables);
+  const std::uint32_t size = block_size_ / positions;
+  const std::uint32_t first = view.domain % positions * size;
+  for (std::size_t number = 0; number < step.rows.size(); ++number) {
+    const Row& row = step.rows[number];
+    if (row.is_void || row.start == row.end) continue;
+    std::uint32_t own = 0;
+    std::uint32_t entry = at(tables, Field::kQueryStartLoc, number);
+    for (std::uint32_t i = 0; i < row.end; ++i) {
+      std::int64_t slot = -1;
+      if ((i % block_size_) - first < size) {
+        const BlockId block = tables.blocks_of(number)[own / size];
+        verify_slot(memory_.read(memory_.on_device(view.group, block))[first + (own % size)],
+                    row.kv[i]);
+        slot = (std::int64_t{block} * size) + (own++ % size);
+      }
+      expect(i < row.start || tables[Field::kSlotMapping][entry++] == slot,
+             "a stripe has the wrong slot");
+    }
+    expect(at(tables, Field::kSeqLens, number) == own, "a stripe has the wrong length");
+    ++counts.striped_row;
+  }
+}
+
+void Engine::forward(Step& step) {
+  wait_for_blocking();
+  if (traces_) std::printf("forward pass of step %u\n", step.id.index);
+  for (std::uint32_t group = 0; group < options_.groups.size(); ++group) {
+    Tables& tables = step.tables[group];
+    fetch(step, {.group = group}, tables);
+    for (std::size_t i = 0; i < tables.shape.copies; ++i) {
+      const BlockCopy copy{tables[Field::kCopies][2 * i], tables[Field::kCopies][(2 * i) + 1]};
+      copy_blocks(group, {&copy, 1});
+      ++counts.copied_block;
+    }
+  }
+  std::uint64_t lossy_rows = 0;
+  for (std::size_t row = 0; row < step.rows.size(); ++row)
+    lossy_rows |= std::uint64_t{verify_inputs(step, row, step.rows[row].start)} << row % 64;
+  std::size_t moves = 0;
+  std::size_t extra = step.rows.size();
+  for (std::size_t row = 0; row < step.rows.size(); ++row)
+    write_row(step, row, (lossy_rows >> row % 64 & 1U) != 0, moves, extra);
+  expect(moves == step.tables[0].shape.moves && extra == step.tables[0].shape.rows,
+         "the tables have moves or rows that belong to no row");
+  // Attention comes after every row's writes.
+  for (std::size_t row = 0; row < step.rows.size(); ++row)
+    verify_inputs(step, row, step.rows[row].end);
+  if (options_.stripes.positions > 1) verify_stripe(step);
+  step.has_run = true;
+}
+
+// All that its next token would read.
+void Engine::verify(Sequence& seq) {
+  const Progress& now = seq.now;
+  if (now.computed == 0 || now.loading > 0) return;
+  // A step that has not run may still have to copy the last block.
+  const bool may_copy = now.scheduled > 0 && has_row(seq, 0, true);
+  const std::uint32_t settled = now.computed - (may_copy ? now.computed % block_size_ : 0);
+  bool is_lossy = false;
+  for (std::uint32_t group = 0; group < options_.groups.size(); ++group) {
+    const std::vector<BlockId> table = manager().block_table(seq.id, group);
+    if (options_.groups[group].kind != GroupKind::kRecurrent) {
+      const std::uint32_t blocks = (seq.frontier() + block_size_ - 1) / block_size_;
+      const auto gone = blocks - std::min(blocks, static_cast<std::uint32_t>(table.size()));
+      is_lossy |= verify_attended(group, table, gone * block_size_,
+                                  std::span(seq.kv).first(settled), settled);
+    } else if (now.scheduled == 0) {  // or a row may have written over it
+      expect(table.size() == 1, "a sequence has no state, or several");
+      is_lossy |= verify_slot(memory_.read(memory_.on_device(group, table[0]))[0],
+                              seq.kv[now.computed - 1]);
+    }
+  }
+  expect(!is_lossy || now.lossy, "a sequence has lossy KV and does not say so");
+}
+
+}  // namespace simulation

@@ -1,0 +1,77 @@
+// What the engine knows of a sequence without asking the manager, and so what its KV must be.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kvcore/manager.hpp"
+#include "memory.hpp"
+
+namespace simulation {
+
+using namespace kvcore;
+
+// An owner is a salt and an adapter.
+inline constexpr std::uint32_t kSalts = 3;
+inline constexpr std::uint32_t kOwners = 2 * kSalts;
+Scope scope_of(std::uint32_t owner);
+
+std::uint64_t hash_of(const Label& label);
+std::uint64_t hash_of(const Media& media);
+
+struct Document {
+  std::vector<Token> tokens;
+  Segment segment;
+};
+
+struct Request {
+  std::vector<Token> tokens;
+  AdmitOptions options;
+  std::uint32_t owner = 0;
+  const Document* document = nullptr;  // if it is for a segment
+};
+
+// One token of a sequence.
+struct Cell {
+  Token token = 0;
+  std::int32_t position = 0;
+  std::uint64_t media = 0;           // that begins here
+  const Document* source = nullptr;  // if its KV is copied from a segment,
+  std::uint32_t source_slot = 0;     // from this slot,
+  std::int32_t shift = 0;            // and moved this far
+};
+
+struct Sequence {
+  // What the next call may do to it.
+  enum class Role : std::uint8_t { kBystander, kVictim, kSubject };
+
+  Sequence(const Request& request, std::uint32_t block_size);
+
+  void push(Token token);
+  void add_media(const Media& range);
+  void cut(std::uint32_t count);  // the cells
+  // Makes `kv` reach `end`. One that starts from nothing takes these `weights`.
+  void compute(std::uint32_t end, std::uint64_t weights, std::uint32_t block_size);
+  // The same for KV from the cache, which is what any sequence with these tokens would compute now.
+  void hit(std::uint32_t end, std::uint64_t weights, std::uint32_t block_size);
+
+  [[nodiscard]] std::uint32_t frontier() const noexcept { return now.computed + now.scheduled; }
+  [[nodiscard]] std::vector<Token> tokens() const;
+
+  SequenceId id;
+  std::uint32_t owner;
+  const Document* document;
+  bool is_exact;
+  bool is_composed = false;
+  std::uint32_t private_from;  // what it computes from this token on must not be cached
+  std::uint32_t length = 0;    // known tokens
+  std::vector<Cell> cells;     // those, and then the guesses that open rows run ahead with
+  std::int32_t next_position = 0;
+  std::vector<Media> media;
+  std::vector<Slot> kv;             // of all that is computed, scheduled or loading
+  std::uint64_t first_weights = 0;  // those that `kv` began with
+  Progress now;                     // as the manager last told it
+  Role role = Role::kBystander;
+};
+
+}  // namespace simulation
