@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from watched_engine import VOCAB, tiny
 
-from kvcore.engine.torch import ModelError, model_identity
+from kvcore.engine.torch import Composition, Decoding, Engine, ModelError, Runner, model_identity
 from kvcore.engine.torch.extractor import Example, Extractor, Recipe, Training, tensor_file
 from kvcore.engine.torch.extractor.decoder import Decoder
 from kvcore.engine.torch.extractor.examples import answer_logits
@@ -111,6 +111,31 @@ def test_with_every_token_recomputed_the_answer_has_the_models_logits(kind, opti
     logits, targets = answer_logits(decoder, examples(), decoder.alone, boundary=99)
     torch.testing.assert_close(logits, torch.cat(expected), atol=1e-4, rtol=1e-4)
     assert targets.tolist() == [token for each in examples() for token in each.answer]
+
+
+@torch.no_grad()
+def test_a_follow_up_is_scored_as_if_all_before_it_were_its_prompt():
+    extractor, start = disturbed(tiny()), ([1], [tokens(9), tokens(6, 1)])
+    joined = [Example(*start, [2, 3], [4], [([5, 6], [7, 8])])]
+    apart = [Example(*start, [2, 3], [4]), Example(*start, [2, 3, 4, 5, 6], [7, 8])]
+    ours, theirs = (
+        answer_logits(extractor.decoder, e, extractor.compress) for e in (joined, apart)
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("compressed", "boundary"), [(False, 0), (False, 2), (True, 0), (True, 5)])
+def test_training_sees_what_the_engine_computes(compressed, boundary):
+    model = tiny(num_hidden_layers=3)
+    extractor = disturbed(model)
+    compress = extractor.compress if compressed else extractor.decoder.alone
+    with Engine(Runner(model, 64, 4, extractor=extractor if compressed else None)) as engine:
+        for row in examples():
+            parts = Composition(prefix=row.prefix, documents=row.documents, prompt=row.prompt)
+            (request,) = engine.generate([parts], Decoding(max_tokens=8, recompute=boundary))
+            answered = Example(row.prefix, row.documents, row.prompt, request.answers[0])
+            logits, targets = answer_logits(extractor.decoder, [answered], compress, boundary)
+            assert logits.argmax(1).tolist() == targets.tolist()
 
 
 @torch.no_grad()

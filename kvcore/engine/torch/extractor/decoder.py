@@ -117,8 +117,9 @@ class Decoder:
             bias = None if bias is None else bias.to(hidden.dtype)
             heads = functional.linear(hidden, weight.to(hidden.dtype), bias)
         heads = heads.unflatten(-1, (-1, attention.head_dim))
-        norm = getattr(attention, name.replace("proj", "norm"), None)  # Qwen3 has them
-        return heads if norm is None else norm(heads)
+        if norm := getattr(attention, name.replace("proj", "norm"), None):  # Qwen3 has them
+            heads = norm(heads)
+        return heads
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -26,12 +26,20 @@ class Example:
     documents: Sequence[Sequence[int]]
     prompt: Sequence[int]
     answer: Sequence[int]
+    follow_ups: Sequence[tuple[Sequence[int], Sequence[int]]] = ()
+    """More prompts, each with its answer."""
+
+    @property
+    def turns(self) -> list[tuple[Sequence[int], Sequence[int]]]:
+        return [(self.prompt, self.answer), *self.follow_ups]
 
     def check(self, spec: ModelSpec) -> None:
         if not self.documents:
             raise ArgumentError("there are no documents to learn from; give at least one")
         parts = {f"document {i}": each for i, each in enumerate(self.documents, 1)}
-        parts |= {"the prompt": self.prompt, "the answer": self.answer}
+        for number, (prompt, answer) in enumerate(self.turns):
+            whose = f" of follow-up {number}" * bool(number)
+            parts |= {f"the prompt{whose}": prompt, f"the answer{whose}": answer}
         for name, tokens in parts.items():
             if not len(tokens):
                 raise ArgumentError(f"{name} has no tokens; give it some text")
@@ -71,10 +79,15 @@ def answer_logits(
                 if boundary <= offset < len(document):
                     kept[cursor + offset] = slot
             cursor += len(document)
-        fresh |= enumerate([*example.prompt, *example.answer[:-1]], cursor)
+        talk: list[int] = []
+        scored: list[int] = []
+        for prompt, answer in example.turns:
+            talk += [*prompt, *answer]
+            scored += [*[-1] * len(prompt), *answer]
+        targets.append([-1] * len(fresh) + scored[1:])
+        fresh |= enumerate(talk[:-1], cursor)
         tokens.append(list(fresh.values()))
         places.append(list(fresh))
-        targets.append([-1] * (len(fresh) - len(example.answer)) + list(example.answer))
         slots.append(list(kept.values()))
         slot_places.append(list(kept))
 

@@ -24,7 +24,8 @@ def digest(tensors: Mapping[str, Tensor], fields: Mapping[str, str]) -> str:
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
     state = hashlib.sha256(json.dumps([dict(fields), shapes], sort_keys=True).encode())
     for name in sorted(tensors):
-        state.update(tensors[name].detach().cpu().contiguous().numpy().astype("<f4", copy=False))
+        array = tensors[name].detach().cpu().contiguous().numpy()
+        state.update(array.astype("<f4", copy=False).data)
     return state.hexdigest()
 
 

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -53,8 +54,8 @@ class Training:
         data = hashlib.sha256()
         for example in examples:
             example.check(extractor.decoder.spec)
-            for part in (example.prefix, *example.documents, example.prompt, example.answer, ()):
-                data.update(np.array([len(part), *part], "<i4"))
+            parts = (example.prefix, *example.documents, (), *chain(*example.turns), ())
+            data.update(np.array([n for part in parts for n in (len(part), *part)], "<i4").data)
         self.extractor, self.recipe, self.done = extractor, recipe, 0
         self._examples, self._weights = examples, extractor.weights
         self._settings = {
@@ -77,7 +78,7 @@ class Training:
             moments = {name: torch.zeros_like(weight) for name in _MOMENTS}
             self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call, untyped-decorator, unused-ignore]
+    @torch.enable_grad()
     def step(self) -> float:
         """Returns the batch's mean loss on an answer token, before the update."""
         recipe, extractor = self.recipe, self.extractor

@@ -1,0 +1,1 @@
+"""Trains extractors, and compares their answers with other ways to reuse documents."""
