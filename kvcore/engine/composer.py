@@ -87,10 +87,16 @@ class Composer:
     def size_row(self, job: Job, count: int, budget: int) -> tuple[int, int]:
         """How many of its next `count` slots it can take, and how many of those it computes."""
         start, copied = job.seq.computed + job.seq.scheduled, 0
+        # `Step.add` counts each source in full, even if it is pinned or shares blocks with another.
+        room = self.manager.usable * self.manager.block_size - start - count
+        sources: set[Source] = set()
         for splice in job.splices:
             if splice.end > start:
                 before = max(0, splice.begin - start)
-                if before - copied > budget or not _is_complete(splice.source):
+                if splice.source is not None and splice.source not in sources:
+                    sources.add(splice.source)
+                    room -= len(splice.source.job.seq)
+                if room < 0 or before - copied > budget or not _is_complete(splice.source):
                     count = before
                     break
                 copied += splice.end - start - before

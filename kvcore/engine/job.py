@@ -145,7 +145,8 @@ class Job:
         check_context(self.context)
         if self.context is not None and self.draft is not None:
             raise kvcore.ArgumentError("a job with a context policy cannot draft; drop one of them")
-        if self.documents != () or len(self.prefix) or self.segment is not None:
+        has_none = isinstance(self.documents, tuple) and not self.documents
+        if not has_none or len(self.prefix) or self.segment is not None:
             self._validate_documents()
 
     def _validate_documents(self) -> None:

@@ -118,6 +118,17 @@ def test_a_job_needs_room_for_itself_and_its_longest_document(prefix_cache):
     assert other.output == job.output
 
 
+def test_documents_that_fit_together_only_because_they_begin_alike_are_served():
+    documents = [kvcore.Segment([1] * 12 + [n] * 4) for n in (2, 3)]
+    toy = Composing(kvcore.BlockManager(14, 4))
+    assert toy.serve(*(Job([1], 1, documents=documents) for _ in range(2)))[1] == 32
+
+
+def test_documents_that_fit_together_only_within_the_pin_budget_are_served():
+    toy = Composing(kvcore.BlockManager(23, 4, pin_budget=8))
+    toy.serve(Job([1], 1, documents=[A, B, C]))
+
+
 def test_a_failed_extraction_leaves_nothing_held():
     def fail(*arguments):
         raise MemoryError
@@ -136,6 +147,7 @@ def test_a_failed_extraction_leaves_nothing_held():
     [
         ({"documents": [[1, 2]]}, {}, "list of kvcore.Segment"),
         ({"documents": A}, {}, "list of kvcore.Segment"),
+        ({"documents": np.ones((2, 3), int)}, {}, "list of kvcore.Segment"),
         ({"documents": [A], "recompute": -1}, {}, "recompute is -1"),
         ({"documents": [A], "prefix": [-5]}, {}, "-5"),
         ({"prefix": [1]}, {}, "a prefix goes before documents"),
@@ -163,7 +175,8 @@ def random_run(seed):
         return rng.integers(0, 3, rng.integers(least, most + 1)).tolist()
 
     size = pick(1, 2, 4)
-    library = [pick(kvcore.Segment, halved)(tokens(1, 14)) for _ in range(5)]
+    texts = [pick(tokens(1, 14), [1] * 10 + tokens(2, 2)) for _ in range(5)]
+    library = [pick(kvcore.Segment, halved)(text) for text in texts]
     jobs = [Job(tokens(1, 20), pick(1, 6)) for _ in range(2)]
     for _ in range(8):
         documents = [pick(*library) for _ in range(pick(1, 2, 4))]
@@ -176,7 +189,8 @@ def random_run(seed):
         0, 0, 3, 12
     )
     tiers = pick([], [kvcore.Tier("host", pick(6, 99))])
-    manager = kvcore.BlockManager(blocks, size, tiers=tiers)
+    pins = pick(0, 0, 4)
+    manager = kvcore.BlockManager(blocks + pins, size, tiers=tiers, pin_budget=pins)
     toy = Composing(
         manager,
         depth=pick(1, 2),
@@ -202,6 +216,8 @@ def random_run(seed):
         elif event == 2 and not job.done:
             scheduler.finish(job)
             cancelled.append(job)
+        elif event == 3:
+            manager.drop(pick(*library))
     toy.drain()
     for job in jobs:
         if job not in cancelled:
