@@ -1,14 +1,11 @@
 """Slots that move within a pool, against complex numbers in NumPy and against transformers."""
 
+import importlib
+
 import numpy as np
 import pytest
-import torch
-import transformers
 from codec_model import DTYPES, bits, normal
 from test_moves import LAYOUTS, arrange
-from transformers.models.glm import modeling_glm
-from transformers.models.gpt_neox import modeling_gpt_neox
-from transformers.models.llama import modeling_llama
 
 from kvcore import ArgumentError, ArgumentTypeError
 from kvcore.storage import Pool, Rope, move_slots
@@ -112,11 +109,10 @@ def test_large_moves_which_bypass_the_cache_give_the_same_bytes(dtype, axes, pai
     ],
 )
 def test_a_moved_key_is_the_key_that_transformers_makes_there(kind, parameters):
-    module, embedding = {
-        "llama": (modeling_llama, modeling_llama.LlamaRotaryEmbedding),
-        "gpt_neox": (modeling_gpt_neox, modeling_gpt_neox.GPTNeoXRotaryEmbedding),
-        "glm": (modeling_glm, modeling_glm.GlmRotaryEmbedding),
-    }[kind]
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    module = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    name = {"llama": "Llama", "gpt_neox": "GPTNeoX", "glm": "Glm"}[kind]
+    embedding = getattr(module, f"{name}RotaryEmbedding")
     sizes = {"hidden_size": 256, "num_attention_heads": 2, "max_position_embeddings": 2**17}
     config = transformers.AutoConfig.for_model(kind, **sizes, rope_parameters=dict(parameters))
     rotary, keys = embedding(config), torch.from_numpy(normal((1, 2, 8, 128), "float32"))
