@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 import kvcore
-from kvcore.engine.simulated import MeshDevice, load_device, model_from_config
+from kvcore.engine.simulated import MeshDevice, load_device
 from kvcore.engine.simulated.mesh_attention import MeshAttention
+from kvcore.engine.simulated.model_config import model_from_config
 
 CONTEXTS = {"8K": 2**13, "64K": 2**16, "256K": 2**18, "1M": 2**20}
 BLOCK_SIZE = 16

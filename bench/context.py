@@ -23,7 +23,8 @@ from bench.compare.machine import describe
 from bench.perplexity import BLOCK_SIZE, default_text
 from kvcore.engine import Job, Scheduler
 from kvcore.engine.torch import Runner
-from kvcore.policy import CONTEXT_POLICIES, ContextPolicy
+from kvcore.policy import ContextPolicy
+from kvcore.policy.context import CONTEXT_POLICIES
 
 
 def losses(

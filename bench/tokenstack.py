@@ -14,14 +14,8 @@ import click
 import kvcore
 from kvcore.cli.exits import Refusal
 from kvcore.engine import Scheduler
-from kvcore.engine.simulated import (
-    STACK_POLICIES,
-    Clock,
-    SimulatedMover,
-    StackRoofline,
-    load_device,
-    load_model,
-)
+from kvcore.engine.simulated import Clock, SimulatedMover, StackRoofline, load_device, load_model
+from kvcore.engine.simulated.device import STACK_POLICIES
 from kvcore.policy import HotCold
 from kvcore.replay import WORKLOADS, Request, SimulationResult, Slo, read_trace, simulate
 

@@ -43,7 +43,7 @@ cdef class Sequence:
 
     def __cinit__(self, key=None):
         if key is not _FROM_MANAGER:
-            raise ArgumentTypeError("a Sequence comes from BlockManager.admit or BlockManager.fork")
+            raise ArgumentTypeError("a Sequence comes from BlockManager.admit, compose or fork")
 
     def __dealloc__(self):
         if self._manager != NULL:

@@ -71,7 +71,7 @@ cdef extern from "kvcore/python.h" nogil:
 
     ctypedef struct kvcore_stats:
         size_t struct_size
-        uint64_t block_size, max_tokens, capacity, free, cached, held, sequences, transfers
+        uint64_t block_size, max_length, capacity, free, cached, held, sequences, transfers
         uint64_t admitted, prompt_tokens, hit_tokens, resumed_tokens, evicted_blocks
         uint64_t trimmed_blocks, trimmed_tokens, copied_blocks, resets, event_overflows
 

@@ -21,7 +21,7 @@ class Match:
     tokens: int
     """Tokens that would hit."""
     by_tier: dict[str, int]
-    """The tokens that `load` could make of that, by the tier that they would come from. The pool
+    """The tokens of the longest prefix in any tier, by where `load` would get them. The pool
     itself is `"device"`."""
     blocks_needed: int
     """By how much computing the prompt would lower `BlockManager.available`."""
@@ -115,7 +115,7 @@ class Runs:
 
 
 @dataclass(slots=True, eq=False)
-class Events:
+class RunEvents:
     """What happened to runs, in order, as NumPy columns. Each is in one of the three masks."""
 
     inserted: NDArray[Any]
@@ -200,7 +200,7 @@ class Stats:
     replica_blocks: int
     pinned_blocks: int
     admitted: int
-    """Calls of `admit`. This and the following are totals since construction."""
+    """Calls of `admit` and `compose`. This and the following are totals since construction."""
     prompt_tokens: int
     hit_tokens: int
     resumed_tokens: int

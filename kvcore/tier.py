@@ -18,7 +18,7 @@ class Tier:
     name: str
     size: int
     """In any unit: blocks by default, or bytes if `codecs` is in bytes."""
-    codecs: Mapping[str, int] = field(default_factory=lambda: {"none": 1})
+    codecs: Mapping[str, int] = field(default_factory=lambda: {"none": 1}, hash=False)
     """The size, in each codec, of a block of size 1. The first is the default. All but "none" are
     lossy."""
     _: KW_ONLY

@@ -7,7 +7,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-CPP = ["include", "containers", "alloc", "index", "manager", "router", "kernels", "bindings"]
+CPP = [
+    "include",
+    "containers",
+    "alloc",
+    "index",
+    "manager",
+    "router",
+    "kernels",
+    "capi",
+    "bindings",
+]
 PYTHON = ["policy", "storage", "cluster", "engine", "replay", "cli"]
 
 
@@ -36,3 +46,22 @@ def test_no_layer_uses_a_later_one(top, layers, pattern, uses):
         files = list((ROOT / top / layer).rglob(pattern))
         assert files
         assert [str(path) for path in files if uses(path) & set(layers[rank + 1 :])] == []
+
+
+def test_every_folder_is_a_layer():
+    for top, layers, pattern in ("csrc", CPP, "*/**/*.[ch]pp"), ("kvcore", PYTHON, "*/**/*.py"):
+        folders = {path.relative_to(ROOT / top).parts[0] for path in (ROOT / top).glob(pattern)}
+        assert folders == set(layers)
+
+
+@pytest.mark.parametrize(
+    ("layer", "unknown"),
+    [("kernels", {"index", "manager"}), ("router", {"manager"}), ("capi", {"index", "manager"})],
+)
+def test_these_layers_do_not_know_the_managers_insides(layer, unknown):
+    files = (ROOT / "csrc" / layer).rglob("*.[ch]pp")
+    assert [str(path) for path in files if includes(path) & unknown] == []
+
+
+def test_the_top_of_the_package_uses_no_layer():
+    assert [p.name for p in ROOT.glob("kvcore/*.py") if imports(p) & set(PYTHON)] == ["__main__.py"]

@@ -42,7 +42,7 @@ void PythonScorer::observe(std::span<const RunEvent> events) {
   const auto is = [&](RunEvent::Type type) {
     return to_column(events, [=](const RunEvent& event) { return event.type == type; });
   };
-  const py::object batch_of_events = manager->results.attr("Events")(
+  const py::object batch_of_events = manager->results.attr("RunEvents")(
       is(RunEvent::Type::kInserted), is(RunEvent::Type::kHit), is(RunEvent::Type::kEvicted),
       to_column(events, &RunEvent::id), to_column(events, &RunEvent::length),
       to_column(events, &RunEvent::depth), to_column(events, &RunEvent::hits),

@@ -22,7 +22,7 @@ from kvcore.replay.fleet import ROUTINGS
 from kvcore.replay.report import format_fleet_report
 
 _MAX_WORKERS = 1024
-_ROUTER_OPTIONS = ("max_load_ratio", "max_replicas")
+_ROUTER_OPTIONS = ("max_load_ratio", "max_copies")
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Fleets:
     workers: Sequence[int]
     routing: Sequence[str]
     max_load_ratio: float
-    max_replicas: int
+    max_copies: int
 
     def router_options(self) -> dict[str, Any]:
-        replication = Replication(max_replicas=self.max_replicas) if self.max_replicas else None
+        replication = Replication(max_copies=self.max_copies) if self.max_copies else None
         return {"max_load_ratio": self.max_load_ratio, "replication": replication}
 
     def check(self, context: click.Context) -> None:
@@ -90,10 +90,10 @@ fleet_options = together(
         help="The most recent load that the router gives a worker, over the mean.",
     ),
     click.option(
-        "--max-replicas",
+        "--max-copies",
         type=click.IntRange(0, _MAX_WORKERS),
         metavar="N",
-        default=Replication.max_replicas,
+        default=Replication.max_copies,
         show_default=True,
         help="The most workers that demand alone spreads a hot prefix to. 0 makes no copies.",
     ),

@@ -22,9 +22,10 @@ from kvcore.engine import Job
 from kvcore.engine.fit import blocks_needed, blocks_useful, check_fit, ruler_for
 from kvcore.errors import ArgumentError, CapacityError
 from kvcore.extras import require
-from kvcore.policy import CONTEXT_POLICIES, ContextPolicy
+from kvcore.policy import ContextPolicy
+from kvcore.policy.context import CONTEXT_POLICIES
 from kvcore.replay.traces.errors import quoted
-from kvcore.storage import DiskTier, MemoryTier, PoolTier, TierSpec, ValkeyTier
+from kvcore.storage import DiskTier, MemoryTier, SharedMemoryTier, TierSpec, ValkeyTier
 
 if TYPE_CHECKING:
     from kvcore.engine.torch import Engine, Request
@@ -217,7 +218,7 @@ def _tier(option: TierOption, disk_path: str | None, identity: str) -> TierSpec:
     if option.url is not None:
         return ValkeyTier(option.url, identity=identity, **common)
     if option.pool is not None:
-        return PoolTier(option.pool, identity=identity, **common)
+        return SharedMemoryTier(option.pool, identity=identity, **common)
     if option.persistent and disk_path:
         return DiskTier(disk_path, identity=identity, **common)
     return MemoryTier(**common)

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from kvcore.engine import VICTIM_POLICIES
-from kvcore.engine.simulated import MODEL_PRESETS, device_names
+from kvcore.engine.simulated.device import device_names
+from kvcore.engine.simulated.model_presets import MODEL_PRESETS
+from kvcore.engine.victims import VICTIM_POLICIES
 from kvcore.replay import WORKLOADS, Slo
 
 Option = Callable[[Any], Any]
@@ -124,7 +125,7 @@ preemption_options = together(
         help="Whether a victim loses only the missing blocks, or all that it has.",
     ),
     click.option(
-        "--victims",
+        "--victim-policy",
         type=click.Choice(list(VICTIM_POLICIES)),
         default="newest",
         show_default=True,

@@ -26,7 +26,8 @@ from kvcore.cli.reports import Report, report_options
 from kvcore.cli.stacks import chosen_eviction, stack_options
 from kvcore.cli.sweeps import Simulation, sweep_replay, sweep_simulation
 from kvcore.cli.tiers import TierOption, check_tiers, tier_options
-from kvcore.engine.simulated import ProfileError, Roofline, load_hardware
+from kvcore.engine import ProfileError
+from kvcore.engine.simulated import Roofline, load_hardware
 from kvcore.limits import MAX_REPLAY_BLOCKS
 from kvcore.replay.curves import CurvePlot
 from kvcore.replay.wording import counted

@@ -9,7 +9,8 @@ from click.core import ParameterSource
 
 from kvcore.cli.eviction import EvictionOption
 from kvcore.cli.exits import Refusal
-from kvcore.engine.simulated import STACK_POLICIES, Roofline
+from kvcore.engine.simulated import Roofline
+from kvcore.engine.simulated.device import STACK_POLICIES
 
 
 def stack_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,14 +12,8 @@ import click
 from kvcore.cli.caches import Cache, Caches
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cli.reports import Report
-from kvcore.engine import Scheduler
-from kvcore.engine.simulated import (
-    MeshDevice,
-    ProfileError,
-    Roofline,
-    SimulatedMover,
-    StackedDevice,
-)
+from kvcore.engine import ProfileError, Scheduler
+from kvcore.engine.simulated import MeshDevice, Roofline, SimulatedMover, StackedDevice
 from kvcore.policy import HotCold
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, foretell, replay, simulate
 from kvcore.replay.measure.replay_watch import ReplayWatch
@@ -39,7 +33,7 @@ class Simulation:
     rate: float
     preemption: Literal["partial", "whole"]
     prefix_cache: bool
-    victims: str
+    victim_policy: str
     token_budget: int
     max_running: int
     slo_ttft_s: float
@@ -177,7 +171,7 @@ def _simulated_setup(options: Simulation, roofline: Roofline) -> dict[str, str]:
         "model": os.path.basename(roofline.model.name),
         "hardware": str(roofline.device),
         "rate": f"arrival rate x{options.rate:g}",
-        "preemption": f"{options.preemption} preemption of the {options.victims}",
+        "preemption": f"{options.preemption} preemption of the {options.victim_policy}",
         "token_budget": f"{counted(options.token_budget, 'token')} a step",
         "max_running": f"at most {options.max_running:,} running",
         "slo": f"SLO {options.slo_ttft_s:g} s, then {options.slo_tpot_s * 1e3:g} ms a token",
@@ -205,7 +199,7 @@ def _scheduler(cache: Cache, options: Simulation, roofline: Roofline) -> Schedul
         max_running=options.max_running,
         repack=lambda copies: None,
         preemption=options.preemption,
-        victims=options.victims,
+        victim_policy=options.victim_policy,
         prefix_cache=options.prefix_cache,
         mover=mover,
         placement=[*roofline.placement(), HotCold(costs=mover.links.costs())] if mover else None,

@@ -4,7 +4,7 @@ from kvcore.cluster.handoff import Exporter, Import, Importer
 from kvcore.cluster.handoff_messages import HandoffError, Offer, Plan
 from kvcore.cluster.handoff_relay import Relay
 from kvcore.cluster.replication import Replication
-from kvcore.cluster.router import RouterIndex
+from kvcore.cluster.router import IndexStats, RouterIndex
 from kvcore.cluster.routing import Route, Router
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "HandoffError",
     "Import",
     "Importer",
+    "IndexStats",
     "Offer",
     "Plan",
     "Relay",

@@ -14,6 +14,8 @@ require("metrics", "prometheus_client")
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric  # noqa: E402
 from prometheus_client.registry import Collector  # noqa: E402
 
+__all__ = ["CacheCollector"]
+
 # Each row is a metric's name, its help, and the field of `Stats` or `TierStats` that it shows.
 # A name that ends in "_total" is a counter's.
 _OF_CACHE = (

@@ -18,6 +18,8 @@ from kvcore.cluster.sockets import zmq
 from kvcore.cluster.wire import Writer
 from kvcore.errors import ArgumentTypeError, StateError
 
+__all__ = ["Publisher"]
+
 _log = logging.getLogger(__name__)
 
 _ANY_LOOPBACK_PORT = "tcp://127.0.0.1:*"

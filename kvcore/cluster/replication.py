@@ -14,7 +14,7 @@ class Replication:
     """Bounds on the copies that a `Router` makes on purpose, by sending a request elsewhere.
 
     Attributes:
-        max_replicas: The most workers that demand alone spreads a hot prefix to. Once that many
+        max_copies: The most workers that demand alone spreads a hot prefix to. Once that many
             have it, its requests stay with them unless `max_load_ratio` calls for more.
         hits: A prefix is hot if it was the longest overlap of this many requests in the window.
             It earns another copy when it has this many for each that it has.
@@ -26,7 +26,7 @@ class Replication:
             tokens in the window.
     """
 
-    max_replicas: int = 8
+    max_copies: int = 8
     hits: int = 16
     share: float = 0.5
     window: int = 1024
@@ -34,7 +34,7 @@ class Replication:
     budget: float = 0.05
 
     def __post_init__(self) -> None:
-        for name in ("max_replicas", "hits", "min_tokens"):
+        for name in ("max_copies", "hits", "min_tokens"):
             check_count(name, getattr(self, name), 1)
         check_count("window", self.window, self.hits)
         check_number("share", self.share, 0)
@@ -93,10 +93,10 @@ class Replicator:
         return holders | demand.awaited
 
     def has_earned(self, replicas: int, workers: int) -> bool:
-        """Is there the demand for one more copy, within `max_replicas`?"""
+        """Is there the demand for one more copy, within `max_copies`?"""
         each = max(self.bounds.hits, self.bounds.share * len(self._window) / workers)
         hits = self._demand[self._window[-1].prefix].hits
-        return replicas < self.bounds.max_replicas and hits >= each * replicas
+        return replicas < self.bounds.max_copies and hits >= each * replicas
 
     def crowds(self, replicas: int, workers: int) -> bool:
         """Does it alone bring each replica more than a worker's even part of the requests?"""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from kvcore import _core
 from kvcore.errors import ArgumentTypeError
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from kvcore._core import _Integers, _Label, _Media
 
 
-class IndexStats(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class IndexStats:
     """What a `RouterIndex` keeps."""
 
     workers: int

@@ -190,7 +190,7 @@ class Router(Generic[Worker]):
                     if self._replicator.copy(target, missing):
                         source = min(holders, key=busy.__getitem__) if self._replicates else None
                         return Route(target, overlaps.get(target, {}), work[target], source)
-            if self._replicates and len(replicas) >= self._replicator.bounds.max_replicas:
+            if self._replicates and len(replicas) >= self._replicator.bounds.max_copies:
                 allowed = [worker for worker in allowed if worker in replicas] or allowed
         worker = min(allowed, key=lambda w: (work[w] + self._load_weight * busy[w], busy[w]))
         return Route(worker, overlaps.get(worker, {}), work[worker])

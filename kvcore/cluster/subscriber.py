@@ -15,6 +15,8 @@ from kvcore.cluster.sockets import zmq
 from kvcore.errors import ArgumentError, StateError
 from kvcore.limits import MAX_MESSAGE_BYTES
 
+__all__ = ["Subscriber"]
+
 _BURST = 256  # messages from one worker in one call of `poll`
 _REST = 0.1  # seconds after a broken connection, or a peer that hangs up would keep us busy
 _LONGEST_WAIT = 3600.0

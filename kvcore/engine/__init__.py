@@ -2,26 +2,25 @@
 
 from kvcore.engine.groups import LayerGroups, layer_groups
 from kvcore.engine.job import Batch, Job
-from kvcore.engine.movers import InstantMover, TransferRunner
+from kvcore.engine.movers import InstantMover, MoverProtocol
 from kvcore.engine.profile_file import ProfileError
 from kvcore.engine.pruning import Compaction
 from kvcore.engine.roster import Counters
 from kvcore.engine.scheduler import Scheduler
 from kvcore.engine.states import StatePart
-from kvcore.engine.victims import VICTIM_POLICIES, VictimPolicy
+from kvcore.engine.victims import VictimPolicy
 
 __all__ = [
-    "VICTIM_POLICIES",
     "Batch",
     "Compaction",
     "Counters",
     "InstantMover",
     "Job",
     "LayerGroups",
+    "MoverProtocol",
     "ProfileError",
     "Scheduler",
     "StatePart",
-    "TransferRunner",
     "VictimPolicy",
     "layer_groups",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 import kvcore
 from kvcore.engine.fit import blocks_held, longest_row
 from kvcore.engine.job import Job, Splice
-from kvcore.engine.movers import SharingRunner, TransferRunner
+from kvcore.engine.movers import MoverProtocol, SharingMover
 from kvcore.engine.packing import Packing
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.roster import Roster, move
@@ -24,7 +24,7 @@ _MOST_PROBES = 64
 @dataclass(slots=True)
 class Admission:
     manager: kvcore.BlockManager
-    mover: TransferRunner | None
+    mover: MoverProtocol | None
     roster: Roster
     preemption: Preemption
     packing: Packing
@@ -32,7 +32,7 @@ class Admission:
     placement: Combined
     prefix_cache: bool
     grouped: bool
-    sharing: SharingRunner | None
+    sharing: SharingMover | None
 
     def start_next(self, max_running: int, token_budget: int) -> Job | None:
         """Starts the oldest job that is not running, if all its known tokens fit."""
@@ -73,7 +73,7 @@ class Admission:
         move(job, roster.waiting, roster.running)
         return job
 
-    def _probe_ahead(self, sharing: SharingRunner, max_running: int) -> None:
+    def _probe_ahead(self, sharing: SharingMover, max_running: int) -> None:
         """Only for the jobs that may start soon, since an answer grows old."""
         places = max(0, max_running - len(self.roster.running))
         for job in islice(self.roster.queue, min(places + 1, _MOST_PROBES)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import kvcore
 from kvcore.engine.job import Job
-from kvcore.engine.movers import TransferRunner
+from kvcore.engine.movers import MoverProtocol
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.pruning import Compaction, Pruner
 from kvcore.engine.roster import Counters, Roster
@@ -16,7 +16,7 @@ from kvcore.engine.roster import Counters, Roster
 @dataclass(slots=True)
 class Budgets:
     manager: kvcore.BlockManager
-    mover: TransferRunner | None
+    mover: MoverProtocol | None
     roster: Roster
     counters: Counters
     preemption: Preemption

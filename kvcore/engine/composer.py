@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.engine.fit import has_groups
 from kvcore.engine.job import Batch, Job, Source, Splice, share_out
-from kvcore.engine.movers import SharingRunner, TransferRunner
+from kvcore.engine.movers import MoverProtocol, SharingMover
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.roster import Counters, Roster
 from kvcore.engine.sources import Sources
@@ -30,13 +30,13 @@ beyond its end repeat its last."""
 @dataclass(slots=True)
 class Composer:
     manager: kvcore.BlockManager
-    mover: TransferRunner | None
+    mover: MoverProtocol | None
     roster: Roster
     counters: Counters
     sources: Sources
     preemption: Preemption
     placement: Combined
-    sharing: SharingRunner | None
+    sharing: SharingMover | None
     extract: Extract | None
     used: bool = False
     """Has any job had documents? Until then the scheduler calls nothing but `check`."""

@@ -18,6 +18,8 @@ from kvcore.cluster.handoff_relay import Relay
 from kvcore.engine.job import Job
 from kvcore.engine.scheduler import Scheduler
 
+__all__ = ["Handoffs"]
+
 
 class Handoffs:
     """Both sides, for one scheduler.

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 import kvcore
 
 
-class TransferRunner(Protocol):
+class MoverProtocol(Protocol):
+    """What `Mover`, `InstantMover` and `SimulatedMover` have in common."""
+
     def advance(self) -> None:
         """Starts new transfers and finishes those that have ended. Waits for blocking ones."""
 
@@ -28,7 +30,7 @@ class PendingProbe(Protocol):
 
 
 @runtime_checkable
-class SharingRunner(Protocol):
+class SharingMover(Protocol):
     """What a mover adds for tiers that other engines write to. Its `wait` ends with a probe too."""
 
     shares: bool

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvcore
-from kvcore.engine.movers import TransferRunner
+from kvcore.engine.movers import MoverProtocol
 from kvcore.engine.roster import Counters, Roster
 
 Repack = Callable[[Sequence[NDArray[np.int32]]], None]
@@ -23,7 +23,7 @@ class Packing:
     """Blocks can move only while no batch is open, so a job asks, and sits out until then."""
 
     manager: kvcore.BlockManager
-    mover: TransferRunner | None
+    mover: MoverProtocol | None
     roster: Roster
     counters: Counters
     repack: Repack | None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import kvcore
 from kvcore.engine.fit import blocks_held
 from kvcore.engine.job import Job
-from kvcore.engine.movers import TransferRunner
+from kvcore.engine.movers import MoverProtocol
 from kvcore.engine.packing import Packing
 from kvcore.engine.roster import Counters, Roster, move
 from kvcore.engine.sources import Sources
@@ -21,21 +21,23 @@ class Preemption:
     def __init__(
         self,
         manager: kvcore.BlockManager,
-        mover: TransferRunner | None,
+        mover: MoverProtocol | None,
         roster: Roster,
         counters: Counters,
         packing: Packing,
         sources: Sources,
         mode: str,
-        victims: str | VictimPolicy,
+        policy: str | VictimPolicy,
     ) -> None:
         if mode not in ("partial", "whole"):
             raise kvcore.ArgumentError(f"preemption is {mode!r}; use 'partial' or 'whole'")
-        if not callable(victims) and victims not in VICTIM_POLICIES:
-            raise kvcore.ArgumentError(f"victims is {victims!r}; use one of {[*VICTIM_POLICIES]}")
+        if not callable(policy) and policy not in [*VICTIM_POLICIES]:
+            raise kvcore.ArgumentError(
+                f"victim_policy is {policy!r}; use a function or one of {[*VICTIM_POLICIES]}"
+            )
         self._manager, self._mover, self._roster, self._counters = manager, mover, roster, counters
         self._packing, self._sources, self._whole = packing, sources, mode == "whole"
-        self._rank = victims if callable(victims) else VICTIM_POLICIES[victims]
+        self._rank = policy if callable(policy) else VICTIM_POLICIES[policy]
 
     def best_first(self) -> list[Job]:
         """The running jobs. Each may trim those after it, so the oldest is nobody's victim."""

@@ -21,7 +21,7 @@ from kvcore.engine.budgets import Budgets
 from kvcore.engine.composer import Composer, Extract
 from kvcore.engine.fit import check_fit, has_groups, longest_row, source_blocks
 from kvcore.engine.job import Batch, Job, Splice
-from kvcore.engine.movers import SharingRunner, TransferRunner
+from kvcore.engine.movers import MoverProtocol, SharingMover
 from kvcore.engine.packing import Packing, Repack
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.pruning import Compaction, Pruner
@@ -35,7 +35,7 @@ class Scheduler:
     """Call `plan`, run the batch, and `commit` it. To overlap, plan the next batch before that.
 
     With `preemption="partial"` victims lose only the missing blocks; with `"whole"`, all they have.
-    `victims` is `"newest"`, `"priority"`, `"cheapest"`, or a function that ranks a job.
+    `victim_policy` is `"newest"`, `"priority"`, `"cheapest"`, or a function that ranks a job.
     A manager with tiers or domains needs a `mover`. `placement` is then one policy or a list of
     them; by default, `HotCold()`. Jobs with a context policy need `compact`, which moves their KV.
     With layer groups of unequal sizes, the runner must give `repack`, which makes
@@ -49,9 +49,9 @@ class Scheduler:
         token_budget: int = 2048,
         max_running: int = 256,
         preemption: Literal["partial", "whole"] = "partial",
-        victims: str | VictimPolicy = "newest",
+        victim_policy: str | VictimPolicy = "newest",
         prefix_cache: bool = True,
-        mover: TransferRunner | None = None,
+        mover: MoverProtocol | None = None,
         placement: Placement | Sequence[Placement] | None = None,
         compact: Callable[[Compaction], None] | None = None,
         repack: Repack | None = None,
@@ -77,10 +77,10 @@ class Scheduler:
         self._packing = packing = Packing(manager, mover, roster, counters, repack)
         self._sources = sources = Sources(manager, prefix_cache)
         self._preemption = room = Preemption(
-            manager, mover, roster, counters, packing, sources, preemption, victims
+            manager, mover, roster, counters, packing, sources, preemption, victim_policy
         )
         self._sharing = sharing = (
-            mover if prefix_cache and isinstance(mover, SharingRunner) and mover.shares else None
+            mover if prefix_cache and isinstance(mover, SharingMover) and mover.shares else None
         )
         self._admission = Admission(
             manager,
@@ -219,7 +219,7 @@ class Scheduler:
             raise kvcore.StateError(
                 "a pool with layer groups cannot be resized; make a new manager"
             )
-        room = manager.max_tokens + (num_blocks - manager.num_blocks) * manager.block_size
+        room = manager.max_length + (num_blocks - manager.num_blocks) * manager.block_size
         for job in itertools.chain(self.queue, self.waiting, self.running, self.paused):
             need = job.most_kept + max(source_blocks(manager, job), default=0) * manager.block_size
             if need > room:
@@ -229,7 +229,7 @@ class Scheduler:
                 )
         return manager.resize(num_blocks)
 
-    def _publish(self, sharing: SharingRunner, batch: Batch) -> None:
+    def _publish(self, sharing: SharingMover, batch: Batch) -> None:
         """Rows that fill a block, and those of a prompt, whose hit a shared tier may have lost."""
         size = self.manager.block_size
         for job, count in zip(batch.jobs, batch.counts, strict=True):

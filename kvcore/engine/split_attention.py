@@ -13,6 +13,8 @@ import kvcore
 from kvcore.errors import ArgumentError
 from kvcore.results import Tables
 
+__all__ = ["SplitAttention", "attend", "merge"]
+
 Array = NDArray[np.floating[Any]]
 
 

@@ -2,7 +2,6 @@
 
 from kvcore.policy.codec_choice import CodecByHits, CodecChoice
 from kvcore.policy.context import (
-    CONTEXT_POLICIES,
     ContextPolicy,
     HeavyHitters,
     Merging,
@@ -17,7 +16,6 @@ from kvcore.policy.placement import Combined, Placement
 from kvcore.policy.s3fifo import S3Fifo
 
 __all__ = [
-    "CONTEXT_POLICIES",
     "CodecByHits",
     "CodecChoice",
     "Combined",

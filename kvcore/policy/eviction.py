@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from numpy.typing import ArrayLike
 
-from kvcore import Events, Runs
+from kvcore import RunEvents, Runs
 
 
 class Eviction(ABC):
@@ -19,7 +19,7 @@ class Eviction(ABC):
     """The share of a tier that may be evicted between two calls of `score`. With 0 it is called
     before every eviction. Runs that are released meanwhile go after all that were scored."""
 
-    def observe(self, events: Events) -> None:  # noqa: B027 (it is optional)
+    def observe(self, events: RunEvents) -> None:  # noqa: B027 (it is optional)
         """What was inserted, hit and evicted since the last call. It comes before `score`."""
 
     @abstractmethod

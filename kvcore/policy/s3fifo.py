@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvcore import Events, Runs
+from kvcore import RunEvents, Runs
 from kvcore.policy.eviction import Eviction
 
 SMALL_SHARE = 0.1
@@ -35,7 +35,7 @@ class S3Fifo(Eviction):
     def __init__(self) -> None:
         self.tiers: dict[int, Queues] = defaultdict(Queues)
 
-    def observe(self, events: Events) -> None:
+    def observe(self, events: RunEvents) -> None:
         columns = events.evicted, events.tier, events.id, events.length
         for evicted, tier, run, length in zip(*(c.tolist() for c in columns), strict=True):
             queues = self.tiers[tier]

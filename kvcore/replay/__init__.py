@@ -3,6 +3,10 @@
 from kvcore.replay.belady import Belady, foretell
 from kvcore.replay.fleet import FleetResult, replay_fleet
 from kvcore.replay.latency import Slo
+from kvcore.replay.measure.replay_watch import ReplayWatch
+from kvcore.replay.measure.serving_watch import ServingWatch
+from kvcore.replay.measure.survey import Survey
+from kvcore.replay.page import render_page
 from kvcore.replay.recorder import Recorder
 from kvcore.replay.request import Request, Trace
 from kvcore.replay.sequential import ReplayResult, replay
@@ -16,13 +20,17 @@ __all__ = [
     "FleetResult",
     "Recorder",
     "ReplayResult",
+    "ReplayWatch",
     "Request",
+    "ServingWatch",
     "SimulationResult",
     "Slo",
+    "Survey",
     "Trace",
     "TraceError",
     "foretell",
     "read_trace",
+    "render_page",
     "replay",
     "replay_fleet",
     "simulate",

@@ -41,7 +41,7 @@ def foretell(requests: Sequence[Request], manager: kvcore.BlockManager) -> list[
     block_size = manager.block_size
     # A request that is too big is skipped, so it uses no block.
     lengths = np.array(
-        [r.prompt_length * (r.prompt_length <= manager.max_tokens) for r in requests],
+        [r.prompt_length * (r.prompt_length <= manager.max_length) for r in requests],
         dtype=np.int64,
     )
     bounds = np.concatenate([[0], np.cumsum(lengths // block_size)])

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import kvcore
-from kvcore.engine.simulated import stored_codec
+from kvcore.engine.simulated.links import stored_codec
 from kvcore.json_shape import load_json
 from kvcore.limits import MAX_GZIP_RATIO, MAX_INDEX_IDS, MAX_REQUEST_TOKENS
 from kvcore.replay.request import Request, Trace
@@ -69,7 +69,7 @@ class DiskIndex:
 
     def save(self, manager: kvcore.BlockManager, requests: Sequence[Request]) -> None:
         """Keeps what any tier has cached after `requests`; the latest, if not all of it fits."""
-        pool_tokens = manager.max_tokens
+        pool_tokens = manager.max_length
         served = [r for r in reversed(requests) if r.prompt_length <= pool_tokens]
         prefixes = self._place(self._empty(manager), _cached(manager, served + self._prefixes))
         text = (self._heading + "".join(map(_row, prefixes))).encode()

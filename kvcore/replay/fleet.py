@@ -60,7 +60,7 @@ def replay_fleet(
     served = too_big = replications = 0
 
     for request in requests:
-        if request.prompt_length > first.max_tokens:
+        if request.prompt_length > first.max_length:
             too_big += 1
             continue
         tokens = request.tokens()
@@ -110,7 +110,7 @@ def _check(managers: Sequence[kvcore.BlockManager], routing: str, options: dict[
         raise ArgumentError(f"routing is {routing!r} but must be one of {', '.join(ROUTINGS)}")
     if options and routing != "cache-aware":
         raise ArgumentError(f"{next(iter(options))} is for cache-aware routing, not {routing}")
-    shapes = {(m.max_tokens, m.block_size, *(tier.name for tier in m.tiers)) for m in managers}
+    shapes = {(m.max_length, m.block_size, *(tier.name for tier in m.tiers)) for m in managers}
     if len(shapes) != 1 or len(set(map(id, managers))) < len(managers):
         raise ArgumentError(
             "a fleet needs one or more separate managers with the same pool, block size and tiers"

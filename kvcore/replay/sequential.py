@@ -46,7 +46,7 @@ def replay(
     server = Server(manager, clock, watch)
     for request in requests:
         # Asked before expanding, since a length in a file can be more than memory holds.
-        if request.prompt_length > manager.max_tokens:
+        if request.prompt_length > manager.max_length:
             server.too_big += 1
         else:
             server.serve(request, request.tokens())

@@ -96,7 +96,7 @@ def simulate(
     runner = SimulatedRunner(roofline, mover.clock if mover else clock, manager)
     before = manager.stats()
     # The last token of an answer has no KV.
-    longest = manager.max_tokens + 1
+    longest = manager.max_length + 1
     fitting = [r for r in requests if r.prompt_length + _answer_length(r) <= longest]
     too_big = len(requests) - len(fitting)
 

@@ -6,13 +6,13 @@ from kvcore.storage.disk import DiskTier
 from kvcore.storage.layout import BlockShape, Pool
 from kvcore.storage.memory import MemoryTier
 from kvcore.storage.mover import Mover
-from kvcore.storage.moves import move_slots
+from kvcore.storage.moves import gather, move_slots, scatter
 from kvcore.storage.probe import Probe
 from kvcore.storage.rope import Rope
 from kvcore.storage.shared import SharedTier
 from kvcore.storage.shm import SharedMemory
-from kvcore.storage.shm_segment import remove_pool
-from kvcore.storage.shm_tier import PoolTier
+from kvcore.storage.shm_segment import remove_shared_memory
+from kvcore.storage.shm_tier import SharedMemoryTier
 from kvcore.storage.storage import Storage
 from kvcore.storage.tier import TierSpec
 from kvcore.storage.valkey_tier import ValkeyTier
@@ -25,15 +25,17 @@ __all__ = [
     "MemoryTier",
     "Mover",
     "Pool",
-    "PoolTier",
     "Probe",
     "Rope",
     "SharedMemory",
+    "SharedMemoryTier",
     "SharedTier",
     "Storage",
     "TierSpec",
     "ValkeyTier",
+    "gather",
     "get_codec",
     "move_slots",
-    "remove_pool",
+    "remove_shared_memory",
+    "scatter",
 ]

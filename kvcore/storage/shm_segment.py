@@ -62,7 +62,7 @@ def pool_path(name: str | os.PathLike[str]) -> Path:
     return FOLDER / f"kvcore-{os.geteuid()}-{name}"
 
 
-def remove_pool(name: str | os.PathLike[str]) -> bool:
+def remove_shared_memory(name: str | os.PathLike[str]) -> bool:
     """Removes a pool, and returns whether there was one.
 
     Processes that have it open go on sharing it, and its memory returns when the last has left.
@@ -197,12 +197,12 @@ class Segment:
                 f"the pool {self.path} has pages of {self.page_bytes} bytes, not {page_bytes}: it "
                 "was made by a SharedMemory, such as a hand-off's, or by a tier whose records are "
                 "not the same size; join it as it is by giving no size, use another name, or "
-                "remove_pool() it"
+                "remove_shared_memory() it"
             )
         if nbytes not in (None, self.nbytes):
             raise StateError(
                 f"the pool {self.path} has {self.nbytes} bytes, not {nbytes}; give every process "
-                "the same size or none, use another name, or remove_pool() it"
+                "the same size or none, use another name, or remove_shared_memory() it"
             )
 
     def _read_header(self) -> tuple[int, int]:
@@ -215,7 +215,7 @@ class Segment:
                 return nbytes, page_bytes
         raise StateError(
             f"{self.path} is damaged, or is not a kvcore pool of version {_VERSION}; use another "
-            "name, or remove_pool() it"
+            "name, or remove_shared_memory() it"
         )
 
     def _explain(self, error: OSError) -> StateError:

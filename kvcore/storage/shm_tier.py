@@ -18,7 +18,7 @@ _MARK_BYTES = 128  # a record with a longer scope takes another page
 
 
 @dataclass(frozen=True)
-class PoolTier(SharedTier):
+class SharedMemoryTier(SharedTier):
     """`nbytes` or `blocks` is the size of the whole pool, and the same for all that give one.
     Without either, it joins a pool that exists."""
 

@@ -17,6 +17,8 @@ from kvcore.storage.codecs import Codec
 from kvcore.storage.layout import Pool
 from kvcore.storage.moves import recode
 
+__all__ = ["TensorPool"]
+
 
 class TensorPool:
     """Takes `kv` and `axes` as `Pool` does.

@@ -82,7 +82,7 @@ def test_json_has_the_tokens_of_transformers_in_order_and_then_a_summary(folder)
 @pytest.mark.parametrize(
     ("flags", "counter"),
     [
-        ("--blocks 5 --overlap --victims cheapest", "preemptions"),
+        ("--blocks 5 --overlap --victim-policy cheapest", "preemptions"),
         ("--blocks 7 --preemption whole", "over_evicted_blocks"),
         ("--draft-tokens 2 --token-budget 4", "drafted_tokens"),
     ],

@@ -54,7 +54,7 @@ def test_the_hardware_implies_the_pool_and_the_json_says_that_times_are_modelled
         # The first three prompts fill nine blocks, and then each needs another.
         ("--blocks 9", "over_evicted_blocks", 0),
         ("--blocks 9 --preemption whole", "over_evicted_blocks", 3),
-        ("--blocks 9 --preemption whole --victims cheapest", "over_evicted_blocks", 1),
+        ("--blocks 9 --preemption whole --victim-policy cheapest", "over_evicted_blocks", 1),
     ],
 )
 def test_each_option_has_its_effect(replay, arguments, key, value):

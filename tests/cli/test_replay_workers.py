@@ -38,8 +38,8 @@ def test_the_routers_options_reach_it(run):
     def fleet(options):
         return json.loads(run(f"--blocks 200 --workers 4 --json {options}").output)
 
-    loose = fleet("--max-load-ratio 100 --max-replicas 0")
-    assert loose["router"] == {"max_load_ratio": 100, "max_replicas": 0}
+    loose = fleet("--max-load-ratio 100 --max-copies 0")
+    assert loose["router"] == {"max_load_ratio": 100, "max_copies": 0}
     assert (loose["requests_by_worker"], loose["replications"]) == ([30, 0, 0, 0], 0)
     assert min(fleet("")["requests_by_worker"]) > 0
 
@@ -60,7 +60,7 @@ def test_the_table_shows_tiers_load_and_what_was_skipped(run):
         ("--blocks 9 --workers 2 --routing random", "round-robin"),
         ("--blocks 9 --routing round-robin", "add --workers"),
         ("--workers 2", "give --blocks"),
-        ("--blocks 9 --workers 2 --routing round-robin --max-replicas 2", "cache-aware"),
+        ("--blocks 9 --workers 2 --routing round-robin --max-copies 2", "cache-aware"),
         ("--blocks 9 --workers 2 --max-load-ratio nan", "max_load_ratio is nan"),
         ("--blocks 9 --workers 2 --eviction belady", "requests to come"),
         ("--workers 2 --model llama-3.1-8b --hardware h100", "--hardware is for one engine"),

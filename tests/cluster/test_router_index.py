@@ -8,7 +8,7 @@ import pytest
 
 import kvcore
 from kvcore import CacheEvent
-from kvcore.cluster import RouterIndex
+from kvcore.cluster import IndexStats, RouterIndex
 
 STORED = CacheEvent("stored", hashes=[11, 12, 13], tokens=range(12))
 
@@ -75,7 +75,7 @@ def test_workers_need_not_agree_on_hashes(index):
     index.apply(("b", 0), [replace(STORED, hashes=[13, 2**64 - 1, 11])])
     index.apply(("b", 0), [CacheEvent("removed", hashes=[11])])
     assert index.overlaps(range(12)) == {"a": {"device": 3}, ("b", 0): {"device": 2}}
-    assert index.stats() == (2, 5, 3, 1)
+    assert index.stats() == IndexStats(2, 5, 3, 1)
 
 
 def test_a_gap_in_the_events_is_reported(index):
@@ -115,7 +115,7 @@ def test_what_no_worker_has_is_freed():
     index.apply(1, [CacheEvent("cleared")])
     index.remove_worker(2)
     index.remove_worker("never seen")
-    assert index.stats() == (0, 0, 0, 0)
+    assert index.stats() == IndexStats(0, 0, 0, 0)
 
 
 def test_threads_feed_and_ask_at_once(index):
@@ -128,7 +128,7 @@ def test_threads_feed_and_ask_at_once(index):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(churn, range(4)))
-    assert index.stats() == (1, 3, 3, 1)
+    assert index.stats() == IndexStats(1, 3, 3, 1)
 
 
 @pytest.mark.parametrize(

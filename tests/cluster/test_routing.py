@@ -102,7 +102,7 @@ def hot_routes(requests, *, lag=False, **bounds):
 
 @pytest.mark.parametrize("lag", [False, True])
 def test_a_hot_prefix_earns_copies_up_to_the_bound_even_before_events_show_them(lag):
-    routes = hot_routes(300, lag=lag, max_replicas=3, hits=10, budget=1)
+    routes = hot_routes(300, lag=lag, max_copies=3, hits=10, budget=1)
     copies = [(n, route.worker) for n, route in enumerate(routes) if route.source is not None]
     assert copies == [(9, 1), (19, 2)]
     assert routes[9].source == 0
@@ -128,7 +128,7 @@ def test_a_short_prefix_is_not_copied():
 
 @pytest.mark.parametrize(("limit", "chosen"), [(None, "a"), (1.5, "b")])
 def test_only_the_load_limit_takes_a_hot_prefix_beyond_its_replicas(limit, chosen):
-    bounds = Replication(max_replicas=1, hits=1)
+    bounds = Replication(max_copies=1, hits=1)
     router = make(max_load_ratio=limit, load_weight=1, replication=bounds)
     give(router, "a", 400)
     assert router.route(PROMPT, loads={"a": 9000, "b": 0}).worker == chosen
@@ -192,7 +192,7 @@ def test_copies_for_the_sake_of_load_keep_to_the_budget():
 
 
 def test_a_copy_that_never_shows_is_made_again():
-    routes = hot_routes(100, lag=True, max_replicas=2, hits=10, window=50, budget=1)
+    routes = hot_routes(100, lag=True, max_copies=2, hits=10, window=50, budget=1)
     assert [n for n, route in enumerate(routes) if route.source is not None] == [9, 59]
 
 
@@ -211,7 +211,7 @@ def test_a_copy_that_never_shows_is_made_again():
         (lambda router: make(half_life="1"), "half_life must be a number"),
         (lambda router: make(credits={"host": 2}), "from 0 to 1"),
         (lambda router: make(replication=3), "a Replication"),
-        (lambda router: Replication(max_replicas=0), "max_replicas is 0"),
+        (lambda router: Replication(max_copies=0), "max_copies is 0"),
         (lambda router: Replication(window=3), "window is 3 but must be from 16"),
         (lambda router: router.route(iter(PROMPT)), "a list or array"),
         (lambda router: router.route([-1]), "token ids"),

@@ -9,7 +9,7 @@ OPTIONS = st.fixed_dictionaries(
         "token_budget": st.sampled_from([64, 7, 1]),
         "max_running": st.sampled_from([8, 3, 1]),
         "preemption": st.sampled_from(["partial", "whole"]),
-        "victims": st.sampled_from(list(VICTIM_POLICIES)),
+        "victim_policy": st.sampled_from(list(VICTIM_POLICIES)),
         "prefix_cache": st.booleans(),
     }
 )

@@ -7,7 +7,8 @@ from scheduler_options import OPTIONS
 from toy_engine import Toy, ToyMover, answer
 
 import kvcore
-from kvcore.engine import VICTIM_POLICIES, Job, Scheduler
+from kvcore.engine import Job, Scheduler
+from kvcore.engine.victims import VICTIM_POLICIES
 
 JOBS = st.tuples(
     st.lists(st.integers(0, 1), min_size=1, max_size=12),
@@ -133,14 +134,14 @@ def crowd(**options):
     ("victims", "loser"), [("newest", 3), ("priority", 2), (lambda job: job.number, 1)]
 )
 def test_the_policy_chooses_the_victim_but_never_the_oldest(victims, loser):
-    toy, jobs = crowd(victims=victims)
+    toy, jobs = crowd(victim_policy=victims)
     toy.tick()
     toy.scheduler.plan()
     assert toy.scheduler.waiting == [jobs[loser]]
 
 
 def test_the_cheapest_victim_has_the_shortest_context():
-    scheduler = Scheduler(kvcore.BlockManager(7, 4), victims="cheapest")
+    scheduler = Scheduler(kvcore.BlockManager(7, 4), victim_policy="cheapest")
     jobs = [Job([0] * 8, 3), Job([1] * 7, 2), Job([2] * 11, 2)]
     for job in jobs:
         scheduler.submit(job)
@@ -164,7 +165,7 @@ def test_what_a_preemption_costs(preemption, prefix_cache, recomputed, over_evic
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("victims", VICTIM_POLICIES)
 def test_a_large_job_of_low_priority_is_not_starved_by_a_stream_of_small_ones(victims, depth):
-    toy = Toy(Scheduler(kvcore.BlockManager(8, 4), victims=victims), depth)
+    toy = Toy(Scheduler(kvcore.BlockManager(8, 4), victim_policy=victims), depth)
     large = Job([1] * 12, 21, priority=-1)
     for tick in range(120):
         toy.scheduler.submit(large if tick == 3 else Job([tick] * 3, 6))

@@ -197,7 +197,7 @@ def random_run(seed):
         mover=ToyMover(manager, pick(0, 3), pick(0, 4)) if tiers else None,
         token_budget=pick(2, 7, 64),
         preemption=pick("partial", "whole"),
-        victims=pick("newest", "priority", "cheapest"),
+        victim_policy=pick("newest", "priority", "cheapest"),
         prefix_cache=pick(True, True, False),
     )
     scheduler, cancelled = toy.scheduler, []

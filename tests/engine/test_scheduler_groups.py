@@ -12,8 +12,9 @@ from toy_engine import Toy, ToyMover, answer, next_token
 
 import kvcore
 from kvcore import Group
-from kvcore.engine import VICTIM_POLICIES, Job, Scheduler
+from kvcore.engine import Job, Scheduler
 from kvcore.engine.fit import ruler_for
+from kvcore.engine.victims import VICTIM_POLICIES
 from kvcore.policy import Window
 
 HYBRID = [Group("full", 1), Group("window", 2, window=5), Group("recurrent", 3, checkpoint=8)]
@@ -224,7 +225,7 @@ def test_with_a_host_tier_a_hybrid_victim_recomputes_nothing():
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("victims", VICTIM_POLICIES)
 def test_a_job_that_needs_the_whole_pool_is_not_starved(victims, depth):
-    toy = GroupToy(tight(HYBRID, 2, 32), depth, victims=victims)
+    toy = GroupToy(tight(HYBRID, 2, 32), depth, victim_policy=victims)
     large = Job([1] * 12, 21, priority=-1)
     for tick in range(120):
         toy.scheduler.submit(large if tick == 3 else Job([tick] * 3, 6))

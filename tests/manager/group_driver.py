@@ -63,7 +63,7 @@ class GroupDriver(TierDriver):
     def add_row(self, current, seq, count):
         real = seq.real
         drafts = self.new_tokens(0, 3) if count == real.pending and self.pick(0, 2) == 2 else []
-        if len(real) + len(drafts) > self.manager.max_tokens:
+        if len(real) + len(drafts) > self.manager.max_length:
             return
         rows, before = len(current.rows), self.observe()
         try:
@@ -177,7 +177,7 @@ class GroupDriver(TierDriver):
         step = self.manager.step()
         for seq in self.seqs:
             self.drain()
-            if seq.real.pending and len(seq.real) <= self.manager.max_tokens:
+            if seq.real.pending and len(seq.real) <= self.manager.max_length:
                 seq.real.truncate(len(seq.real))  # ends its reservation
                 others = [other.real for other in self.seqs]
                 self.manager.reclaim(self.blocks, [real for real in others if real is not seq.real])

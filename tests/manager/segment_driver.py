@@ -59,7 +59,7 @@ class SegmentDriver(TierDriver):
         if len(self.seqs) >= 7 and segment is None:
             return self.release()
         segment, options = segment or self.new_segment(), options or self.new_prompt()[1]
-        if segment.slots > self.manager.max_tokens:
+        if segment.slots > self.manager.max_length:
             return
         match = self.manager.lookup(segment, **options)
         real = self.manager.admit(segment, **options)
@@ -92,7 +92,7 @@ class SegmentDriver(TierDriver):
                 most = max(most, bool(rest) * (self.padded(len(slots)) + self.padded(part.slots)))
             start += len(part)
         tokens, positions, copied = zip(*slots, strict=True)
-        if max(most, len(tokens)) > self.manager.max_tokens:
+        if max(most, len(tokens)) > self.manager.max_length:
             with pytest.raises(kvcore.CapacityError):
                 self.manager.compose(parts, recompute=recompute, **options)
             return
@@ -161,7 +161,7 @@ class SegmentDriver(TierDriver):
         lacking = [s for s in needed if not any(self.can_serve(d, s, seq) for d in documents)]
         sources = [document.real for document in documents]
         slots = sum(map(self.padded, [start + count, *[segment.slots for segment in needed]]))
-        if needed and slots > self.manager.max_tokens:
+        if needed and slots > self.manager.max_length:
             with pytest.raises(
                 (kvcore.StateError, kvcore.CapacityError) if lacking else kvcore.CapacityError
             ):
@@ -195,7 +195,7 @@ class SegmentDriver(TierDriver):
                 real = each.real
                 if real in self.open[-1].step.seqs or real.loading:
                     continue
-                if real.pending and len(real) <= self.manager.max_tokens:
+                if real.pending and len(real) <= self.manager.max_length:
                     self.add_row(self.open[-1], each, real.pending)
 
     def forward(self, current):

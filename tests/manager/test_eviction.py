@@ -331,7 +331,7 @@ def test_pins_cannot_starve_the_pool_and_share_their_common_blocks():
     assert [manager.pin(prompt).tokens for prompt in prompts[:2]] == [12, 12]
     with pytest.raises(kvcore.CapacityError, match="5 blocks would be pinned, but pin_budget is 4"):
         manager.pin(prompts[2])
-    engine.serve(ids(manager.max_tokens, 50))
+    engine.serve(ids(manager.max_length, 50))
     with pytest.raises(kvcore.CapacityError, match="beside its pin_budget"):
         manager.admit(ids(17))
 

@@ -288,7 +288,7 @@ def test_memory_moves_between_groups_and_compacting_frees_the_slabs_that_straggl
 def test_the_null_block_is_no_block_of_any_group():
     groups = [Group(size=2), Group("window", 3, window=4)]
     manager = kvcore.BlockManager(24, 4, groups=groups, null_block=True)
-    seq = compute(manager, manager.admit(range(manager.max_tokens)), 1)
+    seq = compute(manager, manager.admit(range(manager.max_length)), 1)
     full, window = seq.block_tables
     assert (manager.capacity, len(full), min(full) >= 3, min(window) >= 2) == (18, 6, True, True)
     manager.compact()
@@ -359,7 +359,7 @@ def test_footprint_and_lookup_count_what_a_sequence_really_holds():
     groups = [FULL, Group("window", 5, window=8), Group("recurrent", 5)]
     manager = kvcore.BlockManager(100, 4, groups=groups)
     assert manager.footprint(41) == 15 + 3 * 5 + 2 * 5
-    assert manager.max_tokens == 4 * (100 - 25)
+    assert manager.max_length == 4 * (100 - 25)
     needed = manager.lookup(range(41)).blocks_needed
     seq = compute(manager, manager.admit(range(41)))
     assert needed == manager.stats().held == 11 + 3 * 5 + 5

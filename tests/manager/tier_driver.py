@@ -122,7 +122,7 @@ class TierDriver(Picker):
         return [kvcore.Group()], self.pick(4, 12), self.one_of([1, 1, 2, 3])
 
     def longest_prompt(self):
-        return max(1, self.manager.max_tokens // 2)
+        return max(1, self.manager.max_length // 2)
 
     def start(self):
         self.manager = kvcore.BlockManager(
@@ -388,7 +388,7 @@ class TierDriver(Picker):
 
     def append(self):
         for seq in self.some_of(self.seqs, 1):
-            if len(seq.real) + 2 < self.manager.max_tokens:
+            if len(seq.real) + 2 < self.manager.max_length:
                 seq.real.append(self.new_tokens(1, 2))
 
     def truncate(self):
@@ -431,7 +431,7 @@ class TierDriver(Picker):
 
     def reserve(self):
         for seq in self.some_of(self.seqs, 1):
-            length = min(len(seq.real) + self.pick(0, 3), self.manager.max_tokens)
+            length = min(len(seq.real) + self.pick(0, 3), self.manager.max_length)
             self.all_or_nothing(self.manager.reserve, seq.real, length)
 
     def reclaim(self):
@@ -516,7 +516,7 @@ class TierDriver(Picker):
         current = self.open[-1]
         for seq in self.some_of(self.seqs, 3):
             real = seq.real
-            if real in current.step.seqs or len(real) > self.manager.max_tokens:
+            if real in current.step.seqs or len(real) > self.manager.max_length:
                 continue
             if real.loading:
                 with pytest.raises(kvcore.StateError, match="loading"):

@@ -133,7 +133,7 @@ static void test_options(void) {
   EXPECT(kvcore_manager_create(NULL, &none, NULL) == KVCORE_ERROR_ARGUMENT && none == NULL);
 
   OK(manager_create, &MAKE(options, .num_blocks = 8, .flags = KVCORE_NULL_BLOCK), &m);
-  EXPECT(stats().block_size == 16 && stats().capacity == 7 && stats().max_tokens >= 112);
+  EXPECT(stats().block_size == 16 && stats().capacity == 7 && stats().max_length >= 112);
 }
 
 static void test_structs_of_other_releases(void) {

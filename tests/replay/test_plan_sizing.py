@@ -6,13 +6,9 @@ import numpy as np
 import pytest
 
 import kvcore
-from kvcore.engine.simulated import (
-    MODEL_PRESETS,
-    Roofline,
-    load_device,
-    load_model,
-    model_from_config,
-)
+from kvcore.engine.simulated import Roofline, load_device, load_model
+from kvcore.engine.simulated.model_config import model_from_config
+from kvcore.engine.simulated.model_presets import MODEL_PRESETS
 from kvcore.replay.planning import size_up, variants
 from kvcore.storage import BlockShape, get_codec
 

@@ -4,7 +4,7 @@ import pytest
 from kv_rig import Rig, ids
 
 import kvcore
-from kvcore.storage import DiskTier, PoolTier, ValkeyTier
+from kvcore.storage import DiskTier, SharedMemoryTier, ValkeyTier
 
 
 def segment(length, start=0):
@@ -37,7 +37,7 @@ def test_it_outlasts_its_engine(kind, tmp_path, request):
     if kind == "disk":
         tier = DiskTier(tmp_path, **options)
     elif kind == "pool":
-        tier = PoolTier(tmp_path / "pool", timeout=60, **options)
+        tier = SharedMemoryTier(tmp_path / "pool", timeout=60, **options)
     else:
         tier = ValkeyTier(request.getfixturevalue("valkey_server").url, timeout=60, **options)
     for hit in (0, 256):

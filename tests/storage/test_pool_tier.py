@@ -9,7 +9,7 @@ from kill_points import count_lines, start, traced, was_killed
 from kv_rig import Rig, ids
 
 import kvcore
-from kvcore.storage import PoolTier, SharedMemory, remove_pool
+from kvcore.storage import SharedMemory, SharedMemoryTier, remove_shared_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
 
@@ -20,7 +20,7 @@ def path(tmp_path):
 
 
 def tier(path, **options):
-    return [PoolTier(path, **{"identity": "model", "blocks": 12, "timeout": 60, **options})]
+    return [SharedMemoryTier(path, **{"identity": "model", "blocks": 12, "timeout": 60, **options})]
 
 
 def serve(path, tokens, **options):
@@ -73,7 +73,7 @@ def test_nbytes_bounds_the_file(path):
 def test_a_flipped_bit_anywhere_is_a_miss_at_worst(path):
     draws, hits = random.Random(0), set()
     for _ in range(30):
-        remove_pool(path)
+        remove_shared_memory(path)
         serve(path, ids(13), blocks=3)
         data = bytearray(path.read_bytes())
         data[draws.randrange(64, draws.choice([64 + 3 * 128, len(data)]))] ^= 1 << draws.randrange(
@@ -94,7 +94,7 @@ def test_an_engine_killed_while_it_loads_or_writes_costs_only_hits(path):
     serve(path, ids(9))
     lines = count_lines(files, load_and_write, path)
     for line in random.Random(0).sample(range(lines - 50), 60):
-        remove_pool(path)
+        remove_shared_memory(path)
         serve(path, ids(9))
         assert was_killed(start(traced, files, line, signal.SIGKILL, load_and_write, path))
         hits.add(serve(path, ids(25)))

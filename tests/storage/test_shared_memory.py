@@ -22,7 +22,7 @@ from kill_points import (
 )
 
 import kvcore
-from kvcore.storage import SharedMemory, remove_pool, shm
+from kvcore.storage import SharedMemory, remove_shared_memory, shm
 from kvcore.storage.shm import segment_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
@@ -161,8 +161,8 @@ def test_a_named_pool_is_private_and_can_be_removed_while_in_use():
         assert str(pool.path.parent) == "/dev/shm"
         assert stat.S_IMODE(pool.path.stat().st_mode) == 0o600
     finally:
-        removed = remove_pool(name)
-    assert removed and not remove_pool(name) and not pool.path.exists()
+        removed = remove_shared_memory(name)
+    assert removed and not remove_shared_memory(name) and not pool.path.exists()
     put(pool, [1])
     assert get(pool, [1]) == [value(1)]
     pool.close()
@@ -222,7 +222,7 @@ def test_another_size_or_another_file_is_refused_and_left_whole(path):
                 SharedMemory(path, *sizes)
         assert get(pool, [1]) == [value(1)]
     path.write_text("notes")
-    for call in (SharedMemory, remove_pool):
+    for call in (SharedMemory, remove_shared_memory):
         with pytest.raises(kvcore.StateError, match="not a kvcore pool"):
             call(path)
     assert path.read_text() == "notes"
@@ -240,7 +240,7 @@ def test_a_damaged_header_or_length_is_refused(path):
             SharedMemory(path)
         with pytest.raises(OSError, match="cut short"):
             get(pool, [1])
-    assert remove_pool(path)
+    assert remove_shared_memory(path)
 
 
 def test_a_pool_with_noise_for_a_table_misses_and_heals(path):
@@ -269,7 +269,7 @@ def assert_whole_or_missing(pool, numbers):
 def test_a_process_killed_at_any_line_leaves_nothing_held_or_half_written(path):
     lines, killed = count_lines(("shm",), churn, path), 0
     for line in random.Random(0).sample(range(lines), 120):
-        remove_pool(path)
+        remove_shared_memory(path)
         if line % 3:  # or else it dies making the pool
             with new_pool(path, 6) as pool:
                 put(pool, [1, 2, 7])

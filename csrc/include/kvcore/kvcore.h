@@ -141,7 +141,7 @@ kvcore_status kvcore_reset(kvcore_manager* manager, kvcore_error* error);
 typedef struct kvcore_stats {
   size_t struct_size;
   uint64_t block_size;
-  uint64_t max_tokens;  // in a sequence
+  uint64_t max_length;  // in a sequence
   // Now. free + cached + held == capacity, in blocks.
   uint64_t capacity;
   uint64_t free;

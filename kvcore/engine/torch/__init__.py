@@ -7,7 +7,7 @@ require("torch", "torch", "transformers")
 from kvcore.engine.torch.engine import Engine  # noqa: E402
 from kvcore.engine.torch.handoff import HandoffEngine  # noqa: E402
 from kvcore.engine.torch.identity import model_identity  # noqa: E402
-from kvcore.engine.torch.models import ModelError, ModelSpec  # noqa: E402
+from kvcore.engine.torch.models import ModelError  # noqa: E402
 from kvcore.engine.torch.request import Composition, Decoding, Request  # noqa: E402
 from kvcore.engine.torch.runner import Runner  # noqa: E402
 from kvcore.engine.torch.worker import WorkerRunner  # noqa: E402
@@ -18,7 +18,6 @@ __all__ = [
     "Engine",
     "HandoffEngine",
     "ModelError",
-    "ModelSpec",
     "Request",
     "Runner",
     "WorkerRunner",

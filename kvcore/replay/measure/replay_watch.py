@@ -23,7 +23,7 @@ class ReplayWatch:
         self.manager, self.samples = manager, Samples(manager)
         self.phases: dict[str, list[float]] = defaultdict(list)
         self.loads: list[dict[str, int]] = []
-        self._arrivals = (r.arrival for r in requests if r.prompt_length <= manager.max_tokens)
+        self._arrivals = (r.arrival for r in requests if r.prompt_length <= manager.max_length)
         self._laps: list[tuple[str, int]] = []
 
     def lap(self, phase: str) -> None:

@@ -36,7 +36,7 @@ class Survey:
         self, watch: ReplayWatch, result: ReplayResult, setup: Mapping[str, str]
     ) -> Measurements:
         samples, reuse = watch.samples, self._reuse(self._requests, result.block_size, False)
-        fitting = [r for r in self._requests if r.prompt_length <= watch.manager.max_tokens]
+        fitting = [r for r in self._requests if r.prompt_length <= watch.manager.max_length]
         seconds = np.array(list(watch.phases.values()) or [[]]).sum(axis=0)
         per = "in the manager a request"
         sections = {
@@ -79,7 +79,7 @@ class Survey:
             else None
         )
         reuse = self._reuse(self._requests, result.block_size, True)
-        longest = watch.manager.max_tokens + 1
+        longest = watch.manager.max_length + 1
         fitting = [
             r for r in self._requests if r.prompt_length + max(r.output_length, 1) <= longest
         ]

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kvcore.engine import ProfileError
 from kvcore.engine.fit import ruler_for
-from kvcore.engine.simulated import Device, ModelShape, ProfileError, roofline_for
+from kvcore.engine.simulated import Device, ModelShape
+from kvcore.engine.simulated.hardware import roofline_for
 from kvcore.errors import ArgumentError
 from kvcore.group import Group
 from kvcore.replay.planning.variants import Variant

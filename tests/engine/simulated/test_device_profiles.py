@@ -1,6 +1,8 @@
 import pytest
 
-from kvcore.engine.simulated import Device, ProfileError, device_names, load_device
+from kvcore.engine import ProfileError
+from kvcore.engine.simulated import Device, load_device
+from kvcore.engine.simulated.device import device_names
 
 PROFILE = "memory_gib = 24  # café\nbandwidth_gb_per_s = 1_000\ntflops = 165.2\n"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import kvcore
-from kvcore.engine import Scheduler
-from kvcore.engine.simulated import ProfileError, load_device, load_hardware, load_model
+from kvcore.engine import ProfileError, Scheduler
+from kvcore.engine.simulated import load_device, load_hardware, load_model
 from kvcore.engine.simulated.mesh import Line, Mesh
 from kvcore.replay import WORKLOADS, simulate
 

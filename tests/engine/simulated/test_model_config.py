@@ -2,7 +2,10 @@ import json
 
 import pytest
 
-from kvcore.engine.simulated import MODEL_PRESETS, ProfileError, load_model, model_from_config
+from kvcore.engine import ProfileError
+from kvcore.engine.simulated import load_model
+from kvcore.engine.simulated.model_config import model_from_config
+from kvcore.engine.simulated.model_presets import MODEL_PRESETS
 
 LLAMA = MODEL_PRESETS["llama-3.1-8b"]
 

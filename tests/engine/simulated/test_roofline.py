@@ -5,14 +5,8 @@ from dataclasses import replace
 import pytest
 
 import kvcore
-from kvcore.engine.simulated import (
-    Device,
-    ModelShape,
-    ProfileError,
-    Roofline,
-    load_device,
-    load_model,
-)
+from kvcore.engine import ProfileError
+from kvcore.engine.simulated import Device, ModelShape, Roofline, load_device, load_model
 
 # 2,200 bytes of weights and 32 of KV a token. Attending to one position takes 64 operations.
 MODEL = ModelShape(

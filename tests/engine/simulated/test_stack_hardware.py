@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import kvcore
-from kvcore.engine import Batch, Job, Scheduler
+from kvcore.engine import Batch, Job, ProfileError, Scheduler
 from kvcore.engine.simulated import (
     ModelShape,
-    ProfileError,
     SimulatedMover,
     StackedDevice,
     StackRoofline,

@@ -12,7 +12,7 @@ from kvcore.engine.torch import Composition, Decoding, Engine, HandoffEngine, Mo
 from kvcore.engine.torch.extractor import Extractor
 from kvcore.engine.torch.rotation import SlotMover, move_with_torch
 from kvcore.policy import SinkWindow
-from kvcore.storage import DiskTier, MemoryTier, PoolTier, Rope
+from kvcore.storage import DiskTier, MemoryTier, Rope, SharedMemoryTier
 
 ROUNDING = 2e-4
 RANDOM = np.random.default_rng(0)
@@ -119,7 +119,7 @@ def test_another_engine_loads_the_documents_in_another_order(model, either, tier
     spec = {
         "disk": DiskTier(tmp_path, identity="model", blocks=32),
         "store": DictTier(backend=DictBackend()),
-        "pool": PoolTier(tmp_path / "pool", identity="model", blocks=32, timeout=60),
+        "pool": SharedMemoryTier(tmp_path / "pool", identity="model", blocks=32, timeout=60),
     }[tier]
     for parts, hit in [(FIRST, 0), (SECOND, 4 + 44)]:
         with Recorded(poisoned(model, 32, 4, extractor=either), tiers=[spec]) as engine:

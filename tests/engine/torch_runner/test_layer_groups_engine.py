@@ -9,7 +9,8 @@ from watched_engine import Watched, padded_buffers, plain, poisoned, tiny
 
 import kvcore
 from kvcore.engine.fit import ruler_for
-from kvcore.engine.torch import Decoding, Engine, ModelError, ModelSpec, Runner, recurrence
+from kvcore.engine.torch import Decoding, Engine, ModelError, Runner, recurrence
+from kvcore.engine.torch.models import ModelSpec
 from kvcore.policy import Window
 from kvcore.storage import MemoryTier
 

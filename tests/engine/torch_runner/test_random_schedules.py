@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from watched_engine import Watched, padded_buffers, plain, poisoned, tiny
 
-from kvcore.engine import VICTIM_POLICIES
 from kvcore.engine.torch import Decoding
+from kvcore.engine.victims import VICTIM_POLICIES
 
 MODELS = {kind: tiny(kind) for kind in ("gpt2", "llama")}
 KINDS = [{}, {"draft_tokens": 3}, {"n": 2}, {"n": 3, "draft_tokens": 1}, {"beams": 3, "n": 2}]
@@ -32,7 +32,7 @@ REQUESTS = st.tuples(
             "token_budget": st.sampled_from([64, 7, 2]),
             "max_running": st.sampled_from([8, 2]),
             "preemption": st.sampled_from(["partial", "whole"]),
-            "victims": st.sampled_from(list(VICTIM_POLICIES)),
+            "victim_policy": st.sampled_from(list(VICTIM_POLICIES)),
         }
     ),
 )

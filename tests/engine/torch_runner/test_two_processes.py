@@ -12,7 +12,7 @@ import kvcore
 from kvcore.cluster import HandoffError, Offer
 from kvcore.engine.torch import Decoding, Engine, HandoffEngine
 from kvcore.policy import SinkWindow
-from kvcore.storage import MemoryTier, PoolTier, SharedMemory, ValkeyTier
+from kvcore.storage import MemoryTier, SharedMemory, SharedMemoryTier, ValkeyTier
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
 MODEL = "distilbert/distilgpt2"
@@ -22,11 +22,12 @@ OTHER_PROCESS = """
 import json, sys
 from kvcore.engine.torch import Decoding, Engine, HandoffEngine, Runner
 from kvcore.engine.torch.loading import load_model
-from kvcore.storage import PoolTier, SharedMemory, ValkeyTier
+from kvcore.storage import SharedMemoryTier, SharedMemory, ValkeyTier
 
 name, prompt, tier, pool, url = json.load(sys.stdin)
 model, offers = load_model(name), {}
-with Engine(Runner(model, 8, 4), tiers=[PoolTier(tier, identity=name, blocks=16)]) as engine:
+tiers = [SharedMemoryTier(tier, identity=name, blocks=16)]
+with Engine(Runner(model, 8, 4), tiers=tiers) as engine:
     engine.generate([prompt], Decoding(max_tokens=1))
 store = ValkeyTier(url, identity=name, timeout=60).connect()
 for way, backend in {"pool": SharedMemory(pool, 2**22), "store": store}.items():
@@ -51,7 +52,7 @@ def test_a_real_model_goes_on_from_another_processs_kv(tmp_path, valkey_server):
     expected, decoding = plain(model, prompt, 5), Decoding(max_tokens=5)
     whole = (len(prompt) - 1) // 4 * 4
 
-    tiers = [PoolTier(tier, identity=MODEL, blocks=16, timeout=60)]
+    tiers = [SharedMemoryTier(tier, identity=MODEL, blocks=16, timeout=60)]
     with Watched(poisoned(model, 8, 4), tiers=tiers) as first:
         [request] = first.generate([prompt], decoding)
     assert request.answers == expected
