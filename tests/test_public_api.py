@@ -9,6 +9,7 @@ import inspect
 import re
 import types
 from importlib import import_module
+from itertools import filterfalse
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +40,11 @@ MODULES = [
     "kvcore.replay",
     "kvcore.replay.planning",
 ]
+# The manual has these words for other things, or only kvcore makes these objects.
+PRIVATE = re.compile(
+    r"(Tier|TierSpec)\.(open|size)\(|Storage\.route|\.(Probe|Import|Batch|Backend|MoverProtocol|torch\.Request)\("
+    r"|Job\.(copied|head|number|options|probe|segment|splices)$"
+)
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 
@@ -64,7 +70,9 @@ def describe_class(path, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("kvcore")]
     bases = [base.__name__ for base in cls.__mro__[1:] if issubclass(cls, Exception)]
     constructor = next((vars(base)["__init__"] for base in ours if "__init__" in vars(base)), None)
-    is_made_by_us = constructor is None or cls.__module__ == "kvcore.results"
+    is_made_by_us = constructor is None or (
+        cls.__module__ == "kvcore.results" and cls.__name__ != "CacheEvent"
+    )
     is_made_by_us |= isinstance(constructor, types.WrapperDescriptorType)
     yield f"class {path}" + (f" < {', '.join(bases[:-3])}" if bases[:-3] else "")
     if not is_made_by_us:
@@ -89,7 +97,7 @@ def describe_command(path, command):
 def describe():
     for module, name, value in exports():
         if inspect.isclass(value):
-            yield from describe_class(f"{module}.{name}", value)
+            yield from filterfalse(PRIVATE.search, describe_class(f"{module}.{name}", value))
         else:
             yield f"{module}.{name}{parameters(value) if inspect.isroutine(value) else ''}"
     yield from describe_command("$ kvcore", import_module("kvcore.cli").main)

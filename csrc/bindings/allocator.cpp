@@ -148,7 +148,7 @@ It hands out reference-counted block ids, and knows no tokens and no KV bytes.)"
   cls.def(py::init(&construct), py::arg("num_blocks"), py::kw_only(),
           py::arg("sizes") = py::make_tuple(1), py::arg("slab_size") = py::none(),
           py::arg("domains") = 1,
-          R"(__init__(self, num_blocks, *, sizes=(1,), slab_size=None, domains=1)
+          R"(__init__(self, num_blocks, *, sizes=[1], slab_size=None, domains=1)
 --
 
 An arena with room for `num_blocks` blocks of size 1.

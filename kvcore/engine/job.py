@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ class Job:
 
     prompt: Sequence[int] | NDArray[np.int32]
     max_tokens: int
+    _: KW_ONLY
     stop: Collection[int] = ()
     """Tokens that end the answer, and are its last."""
     priority: int = 0

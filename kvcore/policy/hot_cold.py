@@ -51,7 +51,7 @@ class _Pace:
         return (evicted > 0 or is_filling) and now.evicted_blocks >= self.paused_until
 
 
-@dataclass
+@dataclass(kw_only=True)
 class HotCold(Placement):
     """Writes cold runs down before they are evicted, and brings hot ones back.
 

@@ -38,7 +38,7 @@ def test_any_mix_ends_with_the_right_tokens(
     mover = ToyMover(manager, *faults) if tiers else None
     toy, jobs = Toy(Scheduler(manager, mover=mover, **options), depth), []
     for prompt, max_tokens, stop, priority, kind, ticks in specs:
-        job = Job(prompt, max_tokens, stop, priority, run_ahead=kind != "fork")
+        job = Job(prompt, max_tokens, stop=stop, priority=priority, run_ahead=kind != "fork")
         if kind == "draft":
             job.draft = lambda job: [*answer(job.seq.tokens, len(job.output) % 3), 0]
         if kind == "fork":

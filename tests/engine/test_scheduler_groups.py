@@ -141,7 +141,7 @@ def test_any_mix_of_groups_reads_the_right_kv_and_ends(
     mover = ToyMover(manager, *faults) if tiers else None
     toy, jobs = GroupToy(manager, depth, mover=mover, **options), []
     for prompt, max_tokens, stop, priority, kind, ticks, fails in specs:
-        job = Job(prompt, max_tokens, stop, priority, run_ahead=kind != "fork")
+        job = Job(prompt, max_tokens, stop=stop, priority=priority, run_ahead=kind != "fork")
         if kind == "draft":
             job.draft = lambda job: [*answer(job.seq.tokens, len(job.output) % 3), 0]
         if kind == "fork":

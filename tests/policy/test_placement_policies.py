@@ -80,7 +80,7 @@ def test_write_behind_writes_about_as_much_as_is_evicted(size, persistent, fails
 
 
 def test_write_behind_leaves_warm_runs_alone():
-    scheduler = scheduler_for(HotCold(0.05, 0.2), tiers=[Tier("host", 1000)])
+    scheduler = scheduler_for(HotCold(low=0.05, high=0.2), tiers=[Tier("host", 1000)])
     serve(scheduler, *map(prompt, range(200)))
     runs = scheduler.manager.runs()
     assert 0 < runs.length[runs.in_tier("host")].sum() <= 22
@@ -88,7 +88,9 @@ def test_write_behind_leaves_warm_runs_alone():
 
 
 def test_only_runs_that_were_hit_earn_a_place_below():
-    scheduler = scheduler_for(HotCold(0.1, 0.2, min_hits=1), tiers=[Tier("host", 99, spill=False)])
+    scheduler = scheduler_for(
+        HotCold(low=0.1, high=0.2, min_hits=1), tiers=[Tier("host", 99, spill=False)]
+    )
     serve(scheduler, prompt(0), prompt(0), *map(prompt, range(1, 100)))
     assert [scheduler.manager.lookup(prompt(i)).by_tier["host"] for i in (0, 1)] == [8, 0]
 
@@ -102,7 +104,7 @@ def test_a_run_that_is_hit_often_is_brought_back_before_it_is_asked_for():
 
 def test_the_codec_is_chosen_for_each_move():
     host = Tier("host", 1000, {"int4": 1, "none": 4})
-    scheduler = scheduler_for(HotCold(0.1, 0.2, codec=CodecByHits(hits=1)), tiers=[host])
+    scheduler = scheduler_for(HotCold(low=0.1, high=0.2, codec=CodecByHits(hits=1)), tiers=[host])
     serve(scheduler, prompt(0), prompt(0), *map(prompt, range(1, 100)))
     assert [job.lossy for job in serve(scheduler, prompt(0), prompt(1))] == [False, True]
 
@@ -173,6 +175,6 @@ def test_write_behind_weighs_runs_by_their_groups_size():
         step.add(seq, seq.pending)
         step.commit()
         manager.release(seq)
-    HotCold(0.5, 0.5).between_steps(manager)
+    HotCold(low=0.5, high=0.5).between_steps(manager)
     # Half of the lower tier is five prompts of two blocks in each group.
     assert sum(len(t) * groups[t.group].size for t in manager.transfers()) == 60

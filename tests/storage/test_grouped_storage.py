@@ -254,7 +254,7 @@ def test_the_groups_are_part_of_the_identity(tmp_path):
 def test_random_conversations_over_small_tiers_and_restarts(tmp_path, seed):
     random, codec = np.random.default_rng(seed), ("none", "int8")[seed // 3]
     tiers = [MemoryTier(blocks=72, codec=codec), disk(tmp_path, blocks=240)]
-    prompts, loaded, policy = [[]], 0, HotCold(0.1, 0.3, promote_hits=1, period=4)
+    prompts, loaded, policy = [[]], 0, HotCold(low=0.1, high=0.3, promote_hits=1, period=4)
     for _ in range(3):
         with Engine(tiers, [*SHAPES.values()][seed % 3], TOLERANCE[codec]) as engine:
             for _ in range(25):
