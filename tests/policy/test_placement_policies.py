@@ -50,7 +50,7 @@ def serve(scheduler, *prompts, max_tokens=1):
 
 @pytest.mark.parametrize(("low", "high", "waits"), [(0.05, 0.2, False), (0, 0, True)])
 def test_with_write_behind_no_step_waits_for_eviction(low, high, waits):
-    scheduler = scheduler_for(HotCold(low, high), tiers=[Tier("host", 1000)])
+    scheduler = scheduler_for(HotCold(low=low, high=high), tiers=[Tier("host", 1000)])
     serve(scheduler, *map(prompt, range(200)))
     assert {transfer.blocking for transfer in scheduler.mover.moved} == {waits}
     assert serve(scheduler, prompt(0))[0].hit_tokens_by_tier == {"device": 0, "host": 8}
