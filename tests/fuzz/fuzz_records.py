@@ -137,6 +137,7 @@ def run(data):
             assert not engine.storage.discarded
             assert engine.manager.stats().tiers["disk"].cached == kept
             check_hits(engine, records)
+            engine.mover.drain()  # a failed load may still have transfers in flight
             failures = engine.mover.failures
             engine.store("new", range(100, 105))
             assert engine.mover.failures == failures
