@@ -276,6 +276,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     ("kind", "options", "reason"),
     [
         ("gpt2", {}, "cannot be moved"),
+        ("llama", {"rope_parameters": {**YARN, "rope_type": "dynamic"}}, "depend on the length"),
         ("gemma2", {}, "other layers than Llama"),
         ("mistral", {"sliding_window": 6}, "do not see whole documents"),
     ],

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 
-from kvcore.engine.torch.models import ModelError, ModelSpec
+from kvcore.engine.torch.models import BY_LENGTH, ModelError, ModelSpec
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -27,11 +27,13 @@ def check_model(spec: ModelSpec) -> None:
         reason = "has other layers than Llama"
     elif spec.kinds != ("full",):
         reason = f"has {spec.kinds[-1]} layers, which do not see whole documents"
+    elif (rope := spec.config["rope_parameters"].get("rope_type")) in BY_LENGTH:
+        reason = f"has {rope} RoPE, whose frequencies depend on the length"
     else:
         return
     raise ModelError(
-        f"an extractor cannot serve this {kind} model, which {reason}; use a model with full "
-        f"attention, of one of the types {', '.join(_TYPES)}"
+        f"an extractor cannot serve this {kind} model, which {reason}; use a model with fixed "
+        f"RoPE and full attention, of one of the types {', '.join(_TYPES)}"
     )
 
 
@@ -116,7 +118,7 @@ class Decoder:
             weight, bias = own[f"{number}.{name}.weight"], own.get(f"{number}.{name}.bias")
             bias = None if bias is None else bias.to(hidden.dtype)
             heads = functional.linear(hidden, weight.to(hidden.dtype), bias)
-        heads = heads.unflatten(-1, (-1, attention.head_dim))
+        heads = heads.view(*heads.shape[:2], -1, attention.head_dim)
         if norm := getattr(attention, name.replace("proj", "norm"), None):  # Qwen3 has them
             heads = norm(heads)
         return heads
