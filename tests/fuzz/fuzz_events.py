@@ -92,6 +92,7 @@ def run(data):
 def follow(parts):
     index = WatchedIndex(4)
     index.apply("bystander", Reader().read(parse(batch(stored([1], None, [0] * 4)), 4)))
+    alone = index.stats()
     ask = (lambda number: None) if parts and parts[0][0] & 0x70 else None
     feed = Feed(index, "worker", ask, max_bytes=2048, count_copies=not parts or parts[0][0] < 128)
     for part in parts:
@@ -117,7 +118,7 @@ def follow(parts):
         router.route(tokens, **scope)
     assert index.overlaps([0] * 4)["bystander"] == {"device": 1}
     index.remove_worker("worker")
-    assert index.stats() == (1, 1, 1, 1)
+    assert index.stats() == alone
 
 
 def survives_a_round_trip(payload):
