@@ -195,8 +195,10 @@ void Engine::compose() {
   if (model.length > world_.longest) return;
   SequenceId id;
   const auto body = [&] { id = manager().compose(parts, request.options, recompute); };
-  if (!call("compose", body, {ErrorKind::kCapacity}))
-    return expect(!was_refused_ || model.length > max_tokens_, "a prompt that fits was refused");
+  if (!call("compose", body, {ErrorKind::kCapacity})) {
+    return expect(!was_refused_ || model.length + (kSegmentBlocks * block_size_) > max_tokens_,
+                  "a prompt that fits beside its segments was refused");
+  }
   request.tokens = adopt(std::move(model), id).tokens();
   remember(std::move(request));  // as an ordinary prompt, which must not hit the copies
 }

@@ -69,25 +69,27 @@ void Engine::add_rows(std::size_t step, std::span<Sequence* const> seqs,
   std::array<SequenceId, kMostSequences> ids;
   std::vector<SequenceId> sources;
   const SequenceIds others = victims();
-  bool may_be_refused = !world_.is_plain;  // a row can be too large for windows and states
-  if (std::ranges::any_of(seqs, &Sequence::is_composed)) {
+  const bool splices = std::ranges::any_of(seqs, &Sequence::is_composed);
+  bool may_lack_source = splices && world_.is_shared;  // another thread's reset can spoil one
+  if (splices) {
     for (const auto& source : seqs_) {
       if (source->document == nullptr) continue;
       source->role = Sequence::Role::kBystander;
       sources.push_back(source->id);
     }
-    may_be_refused = world_.is_shared;  // another thread's reset can spoil a source
   }
   for (std::size_t i = 0; i < seqs.size(); ++i) {
     ids[i] = seqs[i]->id;
     seqs[i]->role = Sequence::Role::kSubject;
-    may_be_refused |= lacking_source(*seqs[i], static_cast<std::uint32_t>(sizes[i])) != nullptr;
+    may_lack_source |= lacking_source(*seqs[i], static_cast<std::uint32_t>(sizes[i])) != nullptr;
   }
   const auto body = [&] {
     return manager().add(open_[step].id, std::span(ids).first(seqs.size()), sizes, others, sources);
   };
-  if (!call("add", body, {world_.is_plain ? ErrorKind::kState : ErrorKind::kCapacity}))
-    return expect(!was_refused_ || may_be_refused, "valid rows were refused");
+  // With windows, states or sources, a sequence that fits may have a row that does not.
+  if (!call("add", body,
+            {ErrorKind::kCapacity, may_lack_source ? ErrorKind::kState : ErrorKind::kCapacity}))
+    return expect(!was_refused_ || splices || !world_.is_plain, "valid rows were refused");
 
   for (std::size_t i = 0; i < seqs.size(); ++i) {
     Sequence& seq = *seqs[i];

@@ -100,7 +100,7 @@ ManagerOptions draw_options(Random& random, std::uint32_t scale,
 }
 
 Document draw_document(Random& random, std::uint32_t block_size) {
-  Document document{.tokens = std::vector<Token>(random.between(1, 3 * block_size))};
+  Document document{.tokens = std::vector<Token>(random.between(1, kSegmentBlocks * block_size))};
   for (Token& token : document.tokens) token = random.one_in(4) ? 1 : 0;
   if (random.one_in(2)) return document;
   document.segment.extractor = {Label::Type::kText, random.one_of({"x", "y"})};

@@ -14,6 +14,8 @@
 
 namespace simulation {
 
+inline constexpr std::uint32_t kSegmentBlocks = 3;  // at most
+
 struct ScorerError {};
 
 // What a persistent tier keeps beside a block.
