@@ -83,7 +83,7 @@ struct BlockAllocator::State {
                                                : " is not allocated; was it freed twice?");
   }
 
-  bool allocate_in_domains(std::span<BlockId> out, const Placement& placement);
+  bool allocate_in_domains(std::span<BlockId> out, const AllocateOptions& wanted);
 
   ArenaOptions options;
   Arena arena;
@@ -91,15 +91,13 @@ struct BlockAllocator::State {
 };
 
 bool BlockAllocator::State::allocate_in_domains(std::span<BlockId> out,
-                                                const Placement& placement) {
-  const auto domain_for = [&](std::size_t i) {
-    return placement.domains[i % placement.domains.size()];
-  };
+                                                const AllocateOptions& wanted) {
+  const auto domain_for = [&](std::size_t i) { return wanted.domains[i % wanted.domains.size()]; };
   std::vector<std::uint32_t> share(options.domains);
   for (std::size_t i = 0; i < out.size(); ++i) ++share[domain_for(i)];
   for (std::uint32_t domain = 0; domain < share.size(); ++domain) {
-    const std::uint32_t room = arena.available(placement.size_class, domain);
-    if (share[domain] > room && !placement.spill) return false;
+    const std::uint32_t room = arena.available(wanted.size_class, domain);
+    if (share[domain] > room && !wanted.spill) return false;
     share[domain] = std::min(share[domain], room);
   }
 
@@ -109,10 +107,10 @@ bool BlockAllocator::State::allocate_in_domains(std::span<BlockId> out,
   std::size_t spilled = 0;
   for (std::uint32_t domain = 0; domain < share.size(); ++domain) {
     next[domain] = spilled;
-    arena.allocate(std::span(taken).subspan(spilled, share[domain]), placement.size_class, domain);
+    arena.allocate(std::span(taken).subspan(spilled, share[domain]), wanted.size_class, domain);
     spilled += share[domain];
   }
-  arena.allocate(std::span(taken).subspan(spilled), placement.size_class);
+  arena.allocate(std::span(taken).subspan(spilled), wanted.size_class);
   for (std::size_t i = 0; i < out.size(); ++i) {
     const std::uint32_t domain = domain_for(i);
     if (share[domain] == 0) {
@@ -129,13 +127,13 @@ BlockAllocator::BlockAllocator(const ArenaOptions& options)
     : state_(std::make_unique<State>(options)) {}
 BlockAllocator::~BlockAllocator() = default;
 
-bool BlockAllocator::allocate(std::span<BlockId> out, const Placement& placement) {
+bool BlockAllocator::allocate(std::span<BlockId> out, const AllocateOptions& wanted) {
   const std::scoped_lock lock(state_->mutex);
-  state_->check_class(placement.size_class);
-  for (const std::uint32_t domain : placement.domains) state_->check_domain(domain);
-  if (out.size() > state_->arena.available(placement.size_class)) return false;
-  if (!placement.domains.empty()) return state_->allocate_in_domains(out, placement);
-  state_->arena.allocate(out, placement.size_class);
+  state_->check_class(wanted.size_class);
+  for (const std::uint32_t domain : wanted.domains) state_->check_domain(domain);
+  if (out.size() > state_->arena.available(wanted.size_class)) return false;
+  if (!wanted.domains.empty()) return state_->allocate_in_domains(out, wanted);
+  state_->arena.allocate(out, wanted.size_class);
   return true;
 }
 

@@ -326,7 +326,7 @@ Live sequences keep theirs, but neither publish nor resume until their `computed
       "num_blocks", [](Manager& manager) { return manager.stats().num_blocks; },
       "Block ids run from 0 to one below this.");
   cls.def_property_readonly(
-      "max_length", [](Manager& manager) { return manager.stats().max_tokens; },
+      "max_length", [](Manager& manager) { return manager.stats().max_length; },
       "The longest sequence that fits `capacity`, less `pin_budget`.");
   cls.def_property_readonly(
       "block_size", [](const Manager& manager) { return manager.options().block_size; },

@@ -79,7 +79,7 @@ kvcore_status kvcore_get_stats(kvcore_manager* manager, kvcore_stats* stats, kvc
   return guarded(error, [&] {
     const Stats now = manager_of(manager).stats();
     write_struct({.block_size = manager_of(manager).options().block_size,
-                  .max_length = now.max_tokens,
+                  .max_length = now.max_length,
                   .capacity = now.capacity,
                   .free = now.free,
                   .cached = now.cached,

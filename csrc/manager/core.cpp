@@ -76,7 +76,7 @@ Core::Core(ManagerOptions options)
                        : kNone) {
   check_size(options_.num_blocks);
   set_size(options_.num_blocks);
-  if (max_tokens_ == 0) refuse_length(1, "sequence");
+  if (max_length_ == 0) refuse_length(1, "sequence");
   if (options_.history < kMaxCount && lanes_[0].is_full()) {
     fail(ErrorKind::kArgument,
          "history is for models without a full group, which keeps every token");
@@ -124,7 +124,7 @@ Stats Core::stats() const noexcept {
   stats.held = capacity_ - available();
   stats.sequences = sequences_.size();
   stats.runs = tree_.runs();
-  stats.max_tokens = max_tokens_;
+  stats.max_length = max_length_;
   stats.pinned_blocks = tree_.pinned_blocks();
   stats.transfers = transfers_.size();
   stats.replica_blocks = tree_.replica_blocks();

@@ -165,7 +165,7 @@ class Core {
 
   // footprint.cpp
   void check_fits(std::uint64_t tokens, const char* what) const {
-    if (tokens > max_tokens_) [[unlikely]]
+    if (tokens > max_length_) [[unlikely]]
       refuse_length(tokens, what);
   }
   [[noreturn]] void refuse_length(std::uint64_t tokens, const char* what) const;
@@ -321,7 +321,7 @@ class Core {
   std::uint32_t block_shift_;  // kNone unless the block size is a power of two
   std::uint32_t num_blocks_ = 0;
   std::uint32_t capacity_ = 0;
-  std::uint32_t max_tokens_ = 0;
+  std::uint32_t max_length_ = 0;
   Pool<Sequence> sequences_;
   Pool<Step> steps_;
   std::vector<Sequence*> loading_;

@@ -58,10 +58,10 @@ std::uint32_t Core::most_tokens(std::uint32_t capacity) const noexcept {
 void Core::refuse_length(std::uint64_t tokens, const char* what) const {
   const std::uint64_t blocks = footprint(tokens, 1);
   if (blocks <= usable(capacity_) || tokens > kMaxLength) {
-    fail(ErrorKind::kCapacity, what, " has ", tokens, " tokens but the most is ", max_tokens_);
+    fail(ErrorKind::kCapacity, what, " has ", tokens, " tokens but the most is ", max_length_);
   }
   fail(ErrorKind::kCapacity, what, " needs ", blocks, " blocks (", tokens,
-       " tokens) but the pool has ", usable(capacity_), " (", max_tokens_, " tokens)",
+       " tokens) but the pool has ", usable(capacity_), " (", max_length_, " tokens)",
        options_.pin_budget > 0 ? " beside its pin_budget" : "",
        "; raise num_blocks or shorten the ", what);
 }

@@ -258,7 +258,7 @@ StepShape Core::draft_rows(Step& step, SequenceIds ids, std::span<const std::int
     row->blocks = blocks;
     row->samples = more > 0 && end >= seq.tokens.size();
     const std::uint64_t room = blocks * block_size;
-    if (!seq.owns_frontier || end > room || start + block_size <= room || end > max_tokens_ ||
+    if (!seq.owns_frontier || end > room || start + block_size <= room || end > max_length_ ||
         !row->samples) [[unlikely]] {
       note_needs(*row, needs);
     }

@@ -11,7 +11,7 @@ void Core::set_size(std::uint32_t num_blocks) noexcept {
   num_blocks_ = num_blocks;
   const auto slab = static_cast<std::uint32_t>(tiers_[kDevice].slab_size);
   capacity_ = num_blocks - (num_blocks % slab) - (options_.null_block ? slab : 0);
-  max_tokens_ = most_tokens(capacity_);
+  max_length_ = most_tokens(capacity_);
   tiers_[kDevice].options.size = num_blocks;
   tree_.resize(capacity_);
 }

@@ -59,7 +59,7 @@ SequenceId Core::adopt(Sequence&& seq) noexcept {
 void Core::reserve_tokens(Sequence& seq, std::size_t length) {
   if (seq.tokens.has_room(length)) return;
   seq.tokens.reserve(
-      std::max<std::size_t>(length, std::min<std::size_t>(length + kAnswerRoom, max_tokens_)));
+      std::max<std::size_t>(length, std::min<std::size_t>(length + kAnswerRoom, max_length_)));
   seq.tables.for_each([this](const Table& table) { tree_.compact(table.hold); });
 }
 

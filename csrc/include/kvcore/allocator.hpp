@@ -19,7 +19,7 @@ struct ArenaOptions {
   std::uint32_t domains = 1;    // consecutive slabs, in parts that differ by at most one slab
 };
 
-struct Placement {
+struct AllocateOptions {
   std::uint32_t size_class = 0;
   // None: anywhere. One: a home domain. Several: block i goes to domains[i % domains.size()].
   std::span<const std::uint32_t> domains;
@@ -36,7 +36,7 @@ class BlockAllocator {
 
   // Fills `out` with blocks that have one reference each, adjacent where possible. Returns false,
   // and takes nothing, if there are too few.
-  [[nodiscard]] bool allocate(std::span<BlockId> out, const Placement& placement = {});
+  [[nodiscard]] bool allocate(std::span<BlockId> out, const AllocateOptions& options = {});
 
   // Add or drop one reference for each entry; a block with none is free. If any entry is not
   // allocated, they throw and change nothing.

@@ -134,7 +134,7 @@ struct Stats {
   std::uint64_t num_blocks = 0;
   std::uint64_t slab_size = 0;
   std::uint64_t usable = 0;      // what sequences can count on, whatever is pinned
-  std::uint64_t max_tokens = 0;  // in a sequence
+  std::uint64_t max_length = 0;  // in a sequence
   // Objects now.
   std::uint64_t sequences = 0;
   std::uint64_t runs = 0;

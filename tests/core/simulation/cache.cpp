@@ -144,7 +144,7 @@ void Engine::resize() {
   copy_blocks(0, copies);
   memory_.resize(kDevice, blocks);
   world_.options.num_blocks = blocks;
-  max_tokens_ = static_cast<std::uint32_t>(manager().stats().max_tokens);
+  max_length_ = static_cast<std::uint32_t>(manager().stats().max_length);
   counts.shrank_with_copies += !copies.empty();
   counts.grew += blocks > before;
   audit();

@@ -14,7 +14,7 @@ Engine::Engine(World& world, std::uint64_t seed, bool traces)
       block_size_(world.options.block_size),
       traces_(traces),
       random_(seed),
-      max_tokens_(static_cast<std::uint32_t>(manager().stats().max_tokens)) {}
+      max_length_(static_cast<std::uint32_t>(manager().stats().max_length)) {}
 
 void Engine::run(std::uint64_t operations) {
   struct Action {

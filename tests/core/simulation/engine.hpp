@@ -208,7 +208,7 @@ class Engine {
   void follow_events();
 
   BlockManager& manager() { return *world_.manager; }
-  std::uint32_t longest() const { return std::min(max_tokens_, world_.longest); }
+  std::uint32_t longest() const { return std::min(max_length_, world_.longest); }
 
   static constexpr std::size_t kMostSequences = 7;
   static constexpr std::size_t kMostSteps = 3;
@@ -219,7 +219,7 @@ class Engine {
   const std::uint32_t block_size_;
   const bool traces_;
   Random random_;
-  std::uint32_t max_tokens_;
+  std::uint32_t max_length_;
   bool was_refused_ = false;  // the last call, and not for want of memory
   std::vector<std::unique_ptr<Sequence>> seqs_;
   std::vector<Step> open_;  // oldest first

@@ -139,7 +139,7 @@ void Engine::admit(Request request) {
   SequenceId id;
   if (!call("admit", [&] { id = manager().admit(request.tokens, options); },
             {ErrorKind::kCapacity}))
-    return expect(!was_refused_ || model.length > max_tokens_, "a prompt that fits was refused");
+    return expect(!was_refused_ || model.length > max_length_, "a prompt that fits was refused");
   Sequence& seq = adopt(std::move(model), id);
   expect(seq.now.computed <= options.max_hit, "a hit is longer than max_hit");
   expect(!compares || seq.now.computed == match.tokens, "lookup and admit disagree");
@@ -196,7 +196,7 @@ void Engine::compose() {
   SequenceId id;
   const auto body = [&] { id = manager().compose(parts, request.options, recompute); };
   if (!call("compose", body, {ErrorKind::kCapacity})) {
-    return expect(!was_refused_ || model.length + (kSegmentBlocks * block_size_) > max_tokens_,
+    return expect(!was_refused_ || model.length + (kSegmentBlocks * block_size_) > max_length_,
                   "a prompt that fits beside its segments was refused");
   }
   request.tokens = adopt(std::move(model), id).tokens();

@@ -116,7 +116,7 @@ std::unique_ptr<BlockManager> make_manager(ManagerOptions& options) {
   for (;; options.num_blocks += slab_of(options)) {
     try {
       auto manager = std::make_unique<BlockManager>(options);
-      if (manager->stats().max_tokens >= 4) return manager;
+      if (manager->stats().max_length >= 4) return manager;
     } catch (const Error& error) {
       expect(error.kind() == ErrorKind::kCapacity, error.what());
     }
