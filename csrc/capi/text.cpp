@@ -50,7 +50,7 @@ Label read_label(const kvcore_label& label, const char* name) {
     fail(ErrorKind::kArgument, name, " has the type ", label.type,
          " but must be KVCORE_LABEL_BYTES, _TEXT or _INTEGER, or all zero");
   }
-  const std::span bytes = read_array(label.data, label.size, name);
+  const std::span bytes = read_array(label.data, label.size, name, kMaxLabel);
   Label read{static_cast<Label::Type>(label.type), {bytes.begin(), bytes.end()}};
   if (label.type == KVCORE_LABEL_TEXT && !is_utf8(read.value)) {
     fail(ErrorKind::kArgument, name, " is not UTF-8; give it the type KVCORE_LABEL_BYTES");

@@ -198,6 +198,7 @@ static void test_scopes(void) {
   UNADMITTED("salt has the type 0", .salt = {.size = 1, .data = "a"});
   UNADMITTED("salt has the type 4", .salt = {4, 1, "a"});
   UNADMITTED("adapter is null", .adapter = {KVCORE_LABEL_BYTES, 1, NULL});
+  UNADMITTED("the most is", .salt = {KVCORE_LABEL_BYTES, UINT32_MAX, "a"});
   UNADMITTED("UTF-8", .salt = TEXT("\xFF"));
   UNADMITTED("UTF-8", .salt = TEXT("\xC3"));
   UNADMITTED("UTF-8", .salt = TEXT("\xC0\x80"));
