@@ -19,6 +19,10 @@ endif()
 
 set(warnings -Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initializers
              $<$<BOOL:${KVCORE_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  # It reports what libstdc++ 12's own stable_sort uses.
+  list(APPEND warnings -Wno-deprecated-declarations)
+endif()
 if(KVCORE_SANITIZE)
   add_compile_options(-fsanitize=${KVCORE_SANITIZE} -fno-sanitize-recover=all -O1 -g1
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
