@@ -31,7 +31,7 @@ TASKS: dict[str, tuple[Any, Recipe, dict[int, int], int]] = {
         {4: 5000, 8: 1500, 16: 1500},
         2000,
     ),
-    "cities": (cities, Recipe(batch_size=4, learning_rate=5e-4), {4: 200}, 200),
+    "cities": (cities, Recipe(batch_size=4, learning_rate=1e-3), {4: 300}, 100),
 }
 """Each with its recipe, the steps at each ratio, and its number of questions."""
 BOUNDARY, TARGET = 4, 0.9

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 
-from kvcore.engine.torch.models import BY_LENGTH, ModelError, ModelSpec
+from kvcore.engine.torch.models import ModelError, ModelSpec
+from kvcore.storage.rope import BY_LENGTH
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _TYPES = ("llama", "mistral", "qwen2", "qwen3")
