@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import astuple
 
 import numpy as np
 from hypothesis import settings
@@ -128,7 +129,7 @@ class ModelMachine(RuleBasedStateMachine):
             for end in range(self.size, len(tokens) + 1, self.size)
         }
         workers, blocks = sum(map(bool, self.held)), sum(map(len, self.held))
-        assert self.index.stats()[:3] == (workers, blocks, len(needed))
+        assert astuple(self.index.stats())[:3] == (workers, blocks, len(needed))
 
 
 class FleetMachine(RuleBasedStateMachine):

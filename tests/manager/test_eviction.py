@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 import pytest
 from byte_engine import Engine, ids
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import kvcore
@@ -236,6 +236,14 @@ CLAIMS = st.tuples(st.sampled_from([0, 35, 60, 100]), st.sampled_from([None, 1, 
         max_size=40,
     ),
 )
+@example(
+    eviction="lru",
+    requests=[
+        ([0, 0, 0, 0], (0, (0, None), (100, None))),
+        ([1, 0, 0, 0, 0], (4, (0, None), (100, None))),
+        ([0, 0, 0, 1, 0], None),
+    ],
+)
 def test_only_leaves_of_the_lowest_priority_that_has_not_expired_are_evicted(eviction, requests):
     clock, claims = Clock(), {}  # by cached prefix: (priority, until)
     eviction = eviction if isinstance(eviction, str) else eviction()
@@ -245,6 +253,15 @@ def test_only_leaves_of_the_lowest_priority_that_has_not_expired_are_evicted(evi
     def priority(prefix):
         return max((level for level, until in claims[prefix] if until > clock.now), default=35)
 
+    def could_go(gone, cached, held):
+        """In some order, each as a leaf of the lowest priority. Ties may be broken either way."""
+        leaves = cached - held - {prefix[:-1] for prefix in cached}
+        return not gone or any(
+            could_go(gone - {leaf}, cached - {leaf}, held)
+            for leaf in gone & leaves
+            if priority(leaf) == min(map(priority, leaves))
+        )
+
     for tokens, wish in requests:
         clock.now += 1
         split, head, tail = wish or (0, (35, None), (35, None))
@@ -253,12 +270,9 @@ def test_only_leaves_of_the_lowest_priority_that_has_not_expired_are_evicted(evi
         held = {tuple(tokens[:i]) for i in range(1, seq.computed + 1)}
         step.add(seq, len(tokens) - seq.computed)
         gone = {prefix for prefix in claims if manager.lookup([*prefix, 2]).tokens < len(prefix)}
-        while gone:
-            leaves = set(claims) - held - {prefix[:-1] for prefix in claims}
-            victim = min(gone & leaves, key=priority)
-            assert priority(victim) == min(map(priority, leaves))
-            gone.remove(victim)
-            del claims[victim]
+        assert could_go(gone, set(claims), held)
+        for prefix in gone:
+            del claims[prefix]
         step.commit()
         manager.release(seq)
         manager.check()
