@@ -86,7 +86,8 @@ std::vector<SequenceId> read_sequences(const kvcore_sequence* seqs, std::size_t 
 
 std::size_t size_of(const void* given, const char* name) {
   const std::size_t size = require(static_cast<const std::size_t*>(given), name);
-  if (size == 0 || size % sizeof(std::size_t) != 0 || size > kLargestStruct) {
+  // `sizeof` a pointer would leave out every field, and a salt would be dropped unseen.
+  if (size <= sizeof(void*) || size % sizeof(std::size_t) != 0 || size > kLargestStruct) {
     fail(ErrorKind::kArgument, name, " has a struct_size of ", size,
          "; set it to the struct's size");
   }

@@ -183,6 +183,7 @@ SequenceId Core::fork(Sequence& seq) {
 void Core::append(Sequence& seq, Tokens tokens, std::span<const Media> media) {
   check_not_segment(seq, "append to");
   const std::size_t length = seq.tokens.size() + tokens.size();
+  if (length > kMaxLength) refuse_length(length, "sequence");
   copy_tokens(tokens, nullptr);
   Marks marks;
   if (!media.empty()) {

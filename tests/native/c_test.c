@@ -120,7 +120,7 @@ static void test_options(void) {
   REFUSED("groups is null", .num_groups = 1);
   REFUSED("the most is 16", .groups = &MAKE(group, .size = 1), .num_groups = 17);
   REFUSED("kind is 3", .groups = &MAKE(group, .kind = 3), .num_groups = 1);
-  REFUSED("differ", .groups = (kvcore_group[]){MAKE(group, .size = 1), {.struct_size = 8}},
+  REFUSED("differ", .groups = (kvcore_group[]){MAKE(group, .size = 1), {.struct_size = 16}},
           .num_groups = 2);
   REFUSED("name is null", .tiers = &MAKE(tier, .size = 1), .num_tiers = 1);
   REFUSED("flags 2", .tiers = &MAKE(tier, .name = "a", .flags = 2), .num_tiers = 1);
@@ -140,6 +140,9 @@ static void test_structs_of_other_releases(void) {
   kvcore_manager* other = NULL;
   BAD("struct_size of 0", manager_create, &(kvcore_options){.num_blocks = 8}, &other);
   BAD("struct_size of 0", get_stats, m, &(kvcore_stats){.struct_size = 0});
+  kvcore_sequence none;
+  BAD("struct_size of 8", admit, m, T, 9,
+      &(kvcore_admit_options){.struct_size = sizeof(void*), .salt = TEXT("a")}, &none);
 
   // Shorter: what lies beyond is neither read nor written.
   start((kvcore_options){
@@ -536,6 +539,7 @@ static void test_null_and_stale_arguments(void) {
   NULLED("seq", compose, m, &part, 1, 0, NULL, NULL);
   NULLED("fork", fork, m, live, NULL);
   NULLED("tokens", append, m, live, NULL, 1, NULL, 0);
+  FAILS(CAPACITY, "the most is", append, m, live, T, 1U << 30, NULL, 0);  // before it reads one
   NULLED("media", append, m, live, T, 1, NULL, 1);
   NULLED("gained", resume, m, live, NULL);
   NULLED("progress", get_progress, m, live, NULL);

@@ -35,16 +35,32 @@ def test_the_table_has_every_function_in_its_place():
     assert set(listed) == set(FUNCTIONS)
 
 
+def layouts(text):
+    found = re.findall(r"struct (\w+) \{(.*?)\}", text, re.S)
+    return {name: [field.strip() for field in body.split(";")[:-1]] for name, body in found}
+
+
+def test_released_constants_stay_and_only_sized_structs_grow():
+    released = read("tests/native/released_abi.txt", "//")
+    constant = re.compile(r"#define (KVCORE_\w+) (\w+)")
+    assert set(constant.findall(released)) <= set(constant.findall(HEADER))
+    now = layouts(HEADER)
+    assert now.keys() == layouts(released).keys(), "add the new structs to released_abi.txt"
+    for name, fields in layouts(released).items():
+        may_grow = fields[0] == "size_t struct_size"
+        assert (now[name][: len(fields)] if may_grow else now[name]) == fields, name
+
+
 def test_the_pxd_has_every_function_constant_and_field():
     found = re.findall(r'(\w+) kvcore_(\w+) "kvcore_api\(\)->\2"\(([^)]*)\)\n', PXD)
     assert {name: (result, arguments.split()) for result, name, arguments in found} == FUNCTIONS
     constants = set(re.findall(r"KVCORE_\w+", HEADER)) - {"KVCORE_KVCORE_H"}
     assert set(re.findall(r"KVCORE_\w+", PXD)) == constants
-    for name, body in re.findall(r"struct (\w+) \{(.*?)\}", HEADER, re.S):
+    for name, layout in layouts(HEADER).items():
         lines = re.search(rf"struct {name}:\n(.*?)\n\n", PXD, re.S)[1].splitlines()
         declared = [re.fullmatch(r" *(.*?[^,]) ((?:\w+, )*\S+)", line) for line in lines]
         fields = [f"{m[1]} {field}" for m in declared if m for field in m[2].split(", ")]
-        wanted = [field.strip() for field in body.split(";")[:-1] if "opaque" not in field]
+        wanted = [field for field in layout if "opaque" not in field]
         assert [field for field in fields if "pass" not in field] == wanted
 
 
