@@ -1,13 +1,26 @@
-"""Runs the Python samples of the manual. The samples of one page share their variables."""
+"""Runs the samples of the manual. The Python samples of one page share their variables."""
 
 import re
+import shlex
 from pathlib import Path
 
+import click
 import pytest
+from click.testing import CliRunner
+
+from kvcore.cli import main
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
+SHELL = "\n".join(re.findall(r"(?ms)^```(?:sh|console)\n(.*?^```)", MANUAL))
+# Not those that name a file, or that take many seconds.
+TRANSCRIPTS = {
+    command: output
+    for command, output in re.findall(r"(?m)^\$ kvcore (\w+ --.*)\n((?:[^$`\n].*\n|\n)+)", SHELL)
+    if not re.search("--rate|--slo", command)
+}
 
 
 @pytest.mark.parametrize(
@@ -20,6 +33,26 @@ def test_the_samples_run(page, tmp_path, monkeypatch, request):
     variables = {"__name__": "__main__"}
     for sample in SAMPLE.findall(page.read_text("utf-8")):
         exec(compile(sample, page.name, "exec"), variables)
+
+
+def test_the_commands_have_the_options_that_are_shown():
+    lines = re.findall(r"(?m)^[$ ]*kvcore (.*)", SHELL)
+    assert len(lines) > 20
+    for name, *words in (shlex.split(line, comments=True) for line in lines):
+        context = click.Context(main.commands[name])
+        context.command.make_parser(context).parse_args(words)
+
+
+def untimed(output):
+    """The words of each line, but for a row's three times."""
+    rows = [re.sub(r"( +[\d,]+\.\d){3}$", "", line).split() for line in output.splitlines()]
+    return [row for row in rows if row]
+
+
+def test_the_commands_print_what_is_shown():
+    assert len(TRANSCRIPTS) >= 4
+    for command, shown in TRANSCRIPTS.items():
+        assert untimed(CliRunner().invoke(main, command).stdout) == untimed(shown), command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
