@@ -84,6 +84,7 @@ cdef extern from "kvcore/python.h" nogil:
         kvcore_label digest
 
     ctypedef struct kvcore_segment:
+        size_t struct_size
         kvcore_label extractor
         const int32_t* positions
         size_t num_positions

@@ -124,5 +124,10 @@ def test_the_manual_and_the_examples_import_only_what_is_exported():
     assert [(m, n) for m, n in used - exported if f"{m}.{n}" not in MODULES] == []
 
 
+def test_the_version_is_the_packages():
+    version = import_module("kvcore").__version__
+    assert f'\nversion = "{version}"\n' in (ROOT / "pyproject.toml").read_text("utf-8")
+
+
 if __name__ == "__main__":
     PINNED.write_text("".join(f"{line}\n" for line in describe()), "utf-8")

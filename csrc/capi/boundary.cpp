@@ -86,7 +86,6 @@ std::vector<SequenceId> read_sequences(const kvcore_sequence* seqs, std::size_t 
 
 std::size_t size_of(const void* given, const char* name) {
   const std::size_t size = require(static_cast<const std::size_t*>(given), name);
-  // `sizeof` a pointer would leave out every field, and a salt would be dropped unseen.
   if (size <= sizeof(void*) || size % sizeof(std::size_t) != 0 || size > kLargestStruct) {
     fail(ErrorKind::kArgument, name, " has a struct_size of ", size,
          "; set it to the struct's size");
@@ -96,12 +95,16 @@ std::size_t size_of(const void* given, const char* name) {
 
 void copy_in(const void* given, void* ours, std::size_t size, const char* name) {
   const std::span bytes(static_cast<const char*>(given), size_of(given, name));
-  const std::size_t known = std::min(size, bytes.size());
-  if (std::ranges::any_of(bytes.subspan(known), [](char byte) { return byte != 0; })) {
+  static_assert(KVCORE_ABI_VERSION == 1, "a struct that has grown may be as short as it first was");
+  if (bytes.size() < size) {
+    fail(ErrorKind::kArgument, name, " has a struct_size of ", bytes.size(),
+         ", which would leave out fields; set it to the struct's size, ", size);
+  }
+  if (std::ranges::any_of(bytes.subspan(size), [](char byte) { return byte != 0; })) {
     fail(ErrorKind::kArgument, name, " sets a field that this kvcore, of ABI version ",
          KVCORE_ABI_VERSION, ", does not have; upgrade it, or zero the struct first");
   }
-  std::memcpy(ours, given, known);
+  std::memcpy(ours, given, size);
 }
 
 void copy_out(const void* ours, std::size_t size, void* given, const char* name) {

@@ -17,9 +17,10 @@ std::vector<Media> read_media(const kvcore_media* media, std::size_t count) {
 
 std::optional<Segment> read_segment(const kvcore_segment* segment) {
   if (segment == nullptr) return std::nullopt;
+  const kvcore_segment given = read_struct(segment, "segment");
   const std::span positions =
-      read_array(segment->positions, segment->num_positions, "positions", kMaxSegment);
-  return Segment{read_label(segment->extractor, "extractor"), {positions.begin(), positions.end()}};
+      read_array(given.positions, given.num_positions, "positions", kMaxSegment);
+  return Segment{read_label(given.extractor, "extractor"), {positions.begin(), positions.end()}};
 }
 
 AdmitOptions read_options(const kvcore_admit_options* options) {

@@ -144,9 +144,11 @@ static void test_structs_of_other_releases(void) {
   BAD("struct_size of 8", admit, m, T, 9,
       &(kvcore_admit_options){.struct_size = sizeof(void*), .salt = TEXT("a")}, &none);
 
-  // Shorter: what lies beyond is neither read nor written.
-  start((kvcore_options){
-      .struct_size = offsetof(kvcore_options, eviction), .num_blocks = 8, .eviction = 99});
+  BAD("would leave out fields", admit, m, T, 9,
+      &(kvcore_admit_options){.struct_size = sizeof(kvcore_match), .adapter = TEXT("a")}, &none);
+
+  // A shorter output: what lies beyond is not written.
+  start((kvcore_options){.num_blocks = 8});
   kvcore_stats shorter = {.struct_size = offsetof(kvcore_stats, free), .free = 99};
   OK(get_stats, m, &shorter);
   EXPECT(shorter.capacity == 8 && shorter.free == 99 && shorter.struct_size == 32);
@@ -328,7 +330,7 @@ static void test_tables(void) {
 
 static void test_segments(void) {
   start(MAKE(options, .num_blocks = 16));
-  const kvcore_segment segment = {TEXT("sidecar"), (int32_t[]){1, 4, 5}, 3};
+  const kvcore_segment segment = {sizeof segment, TEXT("sidecar"), (int32_t[]){1, 4, 5}, 3};
   kvcore_sequence source = compute(admit(T, 6, &WITH(.segment = &segment))), seq;
   EXPECT(progress(source).length == 4 && hit(6, WITH(.segment = &segment)) == 4);
   const kvcore_part parts[] = {{T + 10, 2, NULL}, {T, 6, &segment}, {T + 12, 1, NULL}};
@@ -529,7 +531,9 @@ static void test_null_and_stale_arguments(void) {
   NULLED("stats", get_stats, m, NULL);
   NULLED("tokens", admit, m, NULL, 9, NULL, &seq);
   NULLED("media", admit, m, T, 9, &WITH(.num_media = 1), &seq);
-  NULLED("positions", admit, m, T, 9, &WITH(.segment = &(kvcore_segment){.num_positions = 1}),
+  NULLED("positions", admit, m, T, 9,
+         &WITH(.segment =
+                   &(kvcore_segment){.struct_size = sizeof(kvcore_segment), .num_positions = 1}),
          &seq);
   NULLED("seq", admit, m, T, 9, NULL, NULL);
   NULLED("tokens", lookup, m, NULL, 9, NULL, &match);

@@ -1,5 +1,5 @@
-// The C interface of the KV cache manager, in C99. It decides which block holds which tokens, who
-// shares it, and what goes when memory is short. The engine keeps the KV bytes.
+// The C interface of the KV cache manager, in C99 for GCC and Clang. It decides which block holds
+// which tokens, who shares it, and what goes when memory is short. The engine keeps the KV bytes.
 //
 // Errors. A call returns KVCORE_OK or another status, and then puts a message in `error`. One that
 // fails, or that reports missing blocks, has changed nothing; one that fails leaves its outputs
@@ -17,7 +17,9 @@
 //   kvcore_options options = {.struct_size = sizeof options, .num_blocks = 4096};
 //
 // A field of 0 means the default; where 0 is a value of its own, the field is a pointer. An older
-// library refuses an input that it does not know, and gives 0 for such an output.
+// library refuses an input that it does not know, and gives 0 for such an output. A later
+// one may have more statuses, and more kinds of event and transfer: treat an unknown status as a
+// failure, pass over an unknown event, and finish an unknown transfer with nothing arrived.
 #ifndef KVCORE_KVCORE_H
 #define KVCORE_KVCORE_H
 
@@ -190,12 +192,13 @@ typedef struct kvcore_media {
   kvcore_label digest;
 } kvcore_media;
 
-// Says that some tokens are a document, whose KV is cached on its own for kvcore_compose. Zeroed,
-// it has a slot for each token, with the KV that the model gives it from position 0.
+// Says that some tokens are a document, whose KV is cached on its own for kvcore_compose. By
+// default it has a slot for each token, with the KV that the model gives it from position 0.
 //
 // Its sequence has those slots, and then copies of the last up to a whole block. The engine writes
 // them all. It can hit in full, its rows never sample, and its tokens cannot change.
 typedef struct kvcore_segment {
+  size_t struct_size;
   kvcore_label extractor;    // what made the KV, if not the model alone
   const int32_t* positions;  // of the extractor's slots in the document, rising
   size_t num_positions;
