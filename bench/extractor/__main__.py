@@ -24,16 +24,12 @@ from kvcore.engine.torch import loading
 from kvcore.engine.torch.extractor import Example, Extractor, Recipe
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TASKS: dict[str, tuple[Any, Recipe, dict[int, int], int]] = {
-    "lookup": (
-        lookup,
-        Recipe(batch_size=8, learning_rate=2e-3),
-        {4: 5000, 8: 1500, 16: 1500},
-        2000,
-    ),
-    "cities": (cities, Recipe(batch_size=4, learning_rate=1e-3), {4: 300}, 100),
+_SHORT = Recipe(1500, 8, 2e-3)
+TASKS: dict[str, tuple[Any, dict[int, Recipe], int]] = {
+    "lookup": (lookup, {4: Recipe(3000, 8, 6e-3, optimizer="muon"), 8: _SHORT, 16: _SHORT}, 2000),
+    "cities": (cities, {4: Recipe(300, 4, 1e-3)}, 100),
 }
-"""Each with its recipe, the steps at each ratio, and its number of questions."""
+"""Each with its recipe at each ratio, and its number of questions."""
 BOUNDARY, TARGET = 4, 0.9
 
 
@@ -88,8 +84,8 @@ def main(
 ) -> None:
     torch.set_num_threads(threads)
     quiet_transformers()
-    task, recipe, plan, default_count = TASKS[name]
-    recipes = {ratio: replace(recipe, steps=steps or usual) for ratio, usual in plan.items()}
+    task, plan, default_count = TASKS[name]
+    recipes = {ratio: replace(each, steps=steps or each.steps) for ratio, each in plan.items()}
     count = count or default_count
     work /= f"lookup-{base_steps}" if task is lookup else name
     work.mkdir(parents=True, exist_ok=True)
@@ -99,7 +95,7 @@ def main(
         (work / "base.part").rename(source)
 
     rng = random.Random("train")
-    rows = [task.row(rng, dense=True) for _ in range(recipes[4].steps * recipe.batch_size)]
+    rows = [task.row(rng, dense=True) for _ in range(recipes[4].steps * recipes[4].batch_size)]
     files = [train(source, rows, ratio, each, work) for ratio, each in recipes.items()]
     model = loading.load_model(source)
     examples = questions(task, count, rows, loading.load_tokenizer(source))

@@ -37,6 +37,9 @@ _REPORT_SECONDS = 10
 @count_option("--steps", 1000, "Updates of the weights.")
 @count_option("--batch-size", 8, "Rows in a step.")
 @click.option("--learning-rate", type=float, metavar="RATE", default=3e-4, help="At its peak.")
+@click.option(
+    "--optimizer", type=click.Choice(["adam", "muon"]), default="adam", help="Of the projections."
+)
 @count_option("--seed", 0, "The seed for the order of the rows.", least=0)
 @count_option("--save-every", 100, "Steps between checkpoints.")
 @click.option("--device", metavar="DEVICE", default="cpu", help="cpu, cuda or cuda:N.")

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from watched_engine import VOCAB, tiny
 
 from kvcore.engine.torch import Composition, Decoding, Engine, ModelError, Runner, model_identity
-from kvcore.engine.torch.extractor import Example, Extractor, Recipe, Training, tensor_file
+from kvcore.engine.torch.extractor import Example, Extractor, Recipe, Training, muon, tensor_file
 from kvcore.engine.torch.extractor.decoder import Decoder
 from kvcore.engine.torch.extractor.examples import answer_logits
 from kvcore.errors import ArgumentError, StateError
@@ -147,12 +147,13 @@ def test_padding_and_shared_documents_change_no_answer():
     torch.testing.assert_close(together, torch.cat(apart), atol=1e-4, rtol=1e-4)
 
 
-def test_training_lowers_the_loss_and_leaves_the_model_as_it_was():
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_training_lowers_the_loss_and_leaves_the_model_as_it_was(optimizer):
     model, prompt = tiny(), torch.tensor([tokens(20)])
     identity, logits = model_identity(model), model(prompt).logits
     extractor = Extractor(model, 4)
     untrained, before = extractor.identity, extractor.extract(tokens(9))
-    losses = train(Training(extractor, examples(), Recipe(40, 5, 0.03)), 40)
+    losses = train(Training(extractor, examples(), Recipe(40, 5, 0.03, 0, optimizer)), 40)
     after = extractor.extract(tokens(9))
 
     assert losses[-1] < 0.7 * losses[0]
@@ -162,9 +163,19 @@ def test_training_lowers_the_loss_and_leaves_the_model_as_it_was():
     assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, dtype):
-    model, recipe = tiny("qwen2").to(dtype), Recipe(7, 3, 0.01)
+@pytest.mark.parametrize("shape", [(4, 9), (9, 4)])
+def test_muon_steps_about_equally_far_in_every_direction(shape):
+    scales, weight = torch.tensor([1.0, -0.3, 0.1, 0.02]), torch.zeros(shape)
+    gradient = torch.zeros(shape).diagonal_scatter(scales)
+    muon.update(weight, gradient, torch.zeros(shape), rate=1 / (0.2 * 3))
+    torch.testing.assert_close(weight, -gradient.sign(), atol=0, rtol=0.35)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optimizer"), [(torch.float32, "muon"), (torch.bfloat16, "adam")]
+)
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, dtype, optimizer):
+    model, recipe = tiny("qwen2").to(dtype), Recipe(7, 3, 0.01, 0, optimizer)
     whole, first, second = (Training(Extractor(model, 8), examples(), recipe) for _ in range(3))
     losses = train(first, 3)
     first.save(tmp_path / "c")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcore.engine.torch.extractor import tensor_file
+from kvcore.engine.torch.extractor import muon, tensor_file
 from kvcore.engine.torch.extractor.examples import Example, answer_logits
 from kvcore.engine.torch.extractor.extractor import Extractor
 from kvcore.errors import ArgumentError, StateError
@@ -27,14 +27,18 @@ class Recipe:
     steps: int = 1000
     batch_size: int = 8
     learning_rate: float = 3e-4
-    """Adam's, at its peak. It rises over the first 5% of the steps and falls over the last half."""
+    """At its peak. It rises over the first 5% of the steps and falls over the last half."""
     seed: int = 0
     """For the order of the examples, which is all that is random."""
+    optimizer: str = "adam"
+    """With "muon", Adam is left only the token and the biases."""
 
     def __post_init__(self) -> None:
         for name, least in (("steps", 1), ("batch_size", 1), ("seed", 0)):
             if (value := getattr(self, name)) < least:
                 raise ArgumentError(f"{name} is {value}; use at least {least}")
+        if self.optimizer not in ("adam", "muon"):
+            raise ArgumentError(f"the optimizer is {self.optimizer!r}; use adam or muon")
         if not 0 < self.learning_rate <= 1:
             raise ArgumentError(
                 f"the learning rate is {self.learning_rate}; use more than 0 and at most 1"
@@ -64,17 +68,20 @@ class Training:
             "batch size": str(recipe.batch_size),
             "learning rate": str(recipe.learning_rate),
             "seed": str(recipe.seed),
+            "optimizer": recipe.optimizer,
             "dtype": str(extractor.decoder.dtype).removeprefix("torch."),
         }
         # Not the RoPE frequencies in the first row, whose last bit may depend on the machine.
         model = tensor_file.digest({"base": extractor.fingerprint()[1:]}, {})
         self._sources = {"model": model, "set of examples": data.hexdigest()}
-        self._adam = torch.optim.Adam(
-            [weight.requires_grad_() for weight in self._weights.values()],
-            betas=(0.9, 0.98),
-            fused=True,
-        )
-        for weight in self._weights.values():
+        self._momenta, others = {}, []
+        for name, weight in self._weights.items():
+            if weight.requires_grad_().ndim == 2 and recipe.optimizer == "muon":
+                self._momenta[name] = torch.zeros_like(weight)
+            else:
+                others.append(weight)
+        self._adam = torch.optim.Adam(others, betas=(0.9, 0.98), fused=True)
+        for weight in others:
             moments = {name: torch.zeros_like(weight) for name in _MOMENTS}
             self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
 
@@ -86,7 +93,8 @@ class Training:
             raise StateError(f"all {recipe.steps} steps are taken; start another Training")
         logits, targets = answer_logits(extractor.decoder, self._batch(), extractor.compress)
         loss = torch.nn.functional.cross_entropy(logits, targets)
-        self._adam.zero_grad()
+        for weight in self._weights.values():
+            weight.grad = None
         torch.autograd.backward(loss)
         norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), 1.0)
         if not math.isfinite(loss.item() + norm.item()):
@@ -96,8 +104,11 @@ class Training:
             )
         rise = (self.done + 1) / (_WARM_UP * recipe.steps)
         fall = (recipe.steps - self.done) / (_COOL_DOWN * recipe.steps)
-        self._adam.param_groups[0]["lr"] = recipe.learning_rate * min(rise, 1, fall)
+        self._adam.param_groups[0]["lr"] = rate = recipe.learning_rate * min(rise, 1, fall)
         self._adam.step()
+        for name, momentum in self._momenta.items():
+            if (gradient := self._weights[name].grad) is not None:  # the last layer's Q has none
+                muon.update(self._weights[name], gradient, momentum, rate)
         extractor.changed()
         self.done += 1
         return loss.item()
@@ -123,9 +134,10 @@ class Training:
         self.done = int(fields["done"])
 
     def _state(self) -> dict[str, Tensor]:
-        state = dict(self._weights)
+        state = self._weights | {f"{name}.momentum": m for name, m in self._momenta.items()}
         for name, weight in self._weights.items():
-            state |= {f"{name}.{part}": value for part, value in self._adam.state[weight].items()}
+            parts = self._adam.state.get(weight, {})
+            state |= {f"{name}.{part}": value for part, value in parts.items()}
         return state
 
     def _batch(self) -> list[Example]:
