@@ -47,7 +47,7 @@ class DiskTier(TierSpec, _Path):
     shard: int | str = 0
     """Which part of the model's KV this engine holds."""
     name: str = "disk"
-    hash: keys.Hash = keys.sha256
+    _hash: keys.Hash = keys.sha256
 
     def open(
         self, device: Device, codecs: Sequence[Codec], groups: Sequence[kvcore.Group]
@@ -84,14 +84,14 @@ class DiskStore(Store):
     ) -> None:
         self._groups, self._leader = groups, [group.kind for group in groups].index("full")
         self._spec, self._shape, self._block_size = spec, shape, shape.block_size
-        self._chains = keys.Chains(spec.hash, shape.block_size)
+        self._chains = keys.Chains(spec._hash, shape.block_size)
         self._payloads = {codec.name: codec.nbytes(shape) for codec in codecs}
         self._costs = {
             name: _whole_pages(record.header_size(name, shape.block_size) + _MARK_ROOM + payload)
             for name, payload in self._payloads.items()
         }
         identity = _describe(spec, shape, self._payloads, groups)
-        self._root, self._overhead = spec.hash(identity), _whole_pages(len(identity))
+        self._root, self._overhead = spec._hash(identity), _whole_pages(len(identity))
         size = spec.size(self._costs, groups, self._overhead)
         cost, share = next(iter(self._costs.values())), _MARK_SHARE * shape.block_size
         if spec.nbytes is None:
@@ -129,7 +129,7 @@ class DiskStore(Store):
             itertools.count(transfer.start), blocks, offsets, rows
         ):
             mark = marks.get(depth, b"")
-            parent, key = key, keys.block_key(self._spec.hash, key, mark, block)
+            parent, key = key, keys.block_key(self._spec._hash, key, mark, block)
             header = Header(
                 key=key,
                 parent=parent,
@@ -178,7 +178,7 @@ class DiskStore(Store):
             folder.close()
             raise
         self._folder.close()
-        self._spec, self._folder, self._root = spec, folder, spec.hash(description)
+        self._spec, self._folder, self._root = spec, folder, spec._hash(description)
         return self._adopt(manager, records)
 
     def close(self) -> None:
@@ -230,7 +230,7 @@ class DiskStore(Store):
         self._serials = itertools.count(max((f.header.serial for f in found), default=-1) + 1)
         whole = [f for f in found if self._has_its_sizes(f.header)]
         by_group = [[f for f in whole if f.header.group == g] for g in range(len(self._groups))]
-        linked = recovery.link(by_group.pop(self._leader), self._spec.hash, self._root)
+        linked = recovery.link(by_group.pop(self._leader), self._spec._hash, self._root)
         others = [recovery.companions(group, linked) for group in by_group]
         usable = len(linked) + sum(map(len, others))
         # The hottest are first to take the room, and then last to be touched.

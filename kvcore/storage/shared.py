@@ -51,7 +51,7 @@ class SharedTier(TierSpec):
     """Seconds between attempts to reach a backend that has failed."""
     ttl: float | None = None
     """Seconds after its writing at which a record expires."""
-    hash: keys.Hash = field(default=keys.sha256, repr=False)
+    _hash: keys.Hash = field(default=keys.sha256, repr=False)
     """Makes a record's name in the backend. Nothing relies on those being distinct."""
 
     @abstractmethod
@@ -297,7 +297,7 @@ class SharedStore(Store):
         form = bytes([group, FIDELITIES.index(fidelity)])
         if fidelity != "exact":
             form += self._lossy + codec.encode()
-        return b"kvcore:" + base64.urlsafe_b64encode(self.spec.hash(key + form)).rstrip(b"=")
+        return b"kvcore:" + base64.urlsafe_b64encode(self.spec._hash(key + form)).rstrip(b"=")
 
     def _name_of(self, header: Header) -> bytes:
         return self._name(header.key, header.group, header.codec, header.fidelity)

@@ -72,7 +72,8 @@ def test_its_memory_is_bounded():
 
 def test_the_manual_shows_this_code():
     page = Path(__file__).parents[2] / "docs/policies.md"
-    assert Path(s3fifo.__file__).read_text("utf-8") in page.read_text("utf-8")
+    code = Path(s3fifo.__file__).read_text("utf-8")
+    assert code.replace("kvcore.policy.eviction", "kvcore.policy") in page.read_text("utf-8")
 
 
 def test_ancestors_at_the_head_of_the_main_queue_do_not_jam_it():

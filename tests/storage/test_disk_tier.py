@@ -145,7 +145,7 @@ def test_a_full_disk_costs_hits_leaves_no_part_of_a_file_and_is_used_again_later
 
 
 def test_under_a_constant_hash_no_prompt_gets_anothers_bytes(tmp_path):
-    tiers, other = disk(tmp_path, hash=lambda data: bytes(32)), ids(21, 50)
+    tiers, other = disk(tmp_path, _hash=lambda data: bytes(32)), ids(21, 50)
     with Rig(tiers) as rig:
         rig.serve(PROMPT)
         rig.empty_device()
@@ -326,7 +326,7 @@ def test_a_shared_prefix_is_not_hashed_or_walked_again_for_each_leaf(tmp_path, m
     # The marks are on both sides of a boundary between remembered spans.
     scope = {"salt": "s", "media": [(509, 511, b"cat"), (513, 520, b"dog")]}
     prompts = [ids(4 * size) + [leaf] * 5 for leaf in range(size)]
-    tiers = disk(tmp_path, blocks=2 * size, hash=count)
+    tiers = disk(tmp_path, blocks=2 * size, _hash=count)
     with Rig(tiers, blocks=2 * size + 2) as rig:
         for prompt in prompts:
             seq, step = rig.manager.admit(prompt, **scope), rig.manager.step()

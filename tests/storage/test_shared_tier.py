@@ -123,7 +123,7 @@ def test_another_model_or_layout_misses_and_leaves_the_records_whole(backend, ti
 
 
 def test_colliding_names_give_a_miss(backend):
-    options = {"hash": lambda data: bytes(32)}
+    options = {"_hash": lambda data: bytes(32)}
     write(backend, ids(5), **options)
     assert write(backend, ids(5), **options) == 4
     assert write(backend, ids(5, 50), **options) == 0
@@ -131,11 +131,11 @@ def test_colliding_names_give_a_miss(backend):
 
 
 def test_a_colliding_record_with_the_same_tokens_after_another_prefix_is_a_miss(backend):
-    with rig(backend, hash=lambda data: bytes(32)) as engine:
+    with rig(backend, _hash=lambda data: bytes(32)) as engine:
         engine.serve([7] * 5)
         engine.mover.drain()
         backend.values.clear()
-        write(backend, ids(9), hash=lambda data: bytes(32))  # leaves its second block
+        write(backend, ids(9), _hash=lambda data: bytes(32))  # leaves its second block
         assert engine.serve([7] * 4 + ids(5, 4)) == 4
         assert "another block's" in str(engine.mover.last_error)
 
@@ -215,7 +215,7 @@ def test_what_was_derived_from_one_codec_reaches_no_engine_with_another(backend)
 
 
 def test_a_lossy_record_under_an_exact_name_is_a_miss(backend):
-    options = {"hash": lambda data: data[:32]}
+    options = {"_hash": lambda data: data[:32]}
     write(backend, codec="int8", **options)
     assert write(backend, **options) == 0
 
