@@ -11,9 +11,9 @@ from click.core import ParameterSource
 
 from kvcore.cli.exits import Refusal
 from kvcore.cli.options import listed, together
+from kvcore.output_file import writable, write_whole
 from kvcore.replay.measure.figures import Measurements
 from kvcore.replay.measure.stored import read_measurements
-from kvcore.replay.output_file import writable, write_whole
 from kvcore.replay.page import render_page
 
 _LEAST_LOAD, _MOST_LOAD = 0.01, 1000

@@ -19,7 +19,7 @@ from kvcore.cli.prompts import Prompt, check_text, read_prompts
 from kvcore.cli.tokenizing import tokenize
 from kvcore.errors import ArgumentError
 from kvcore.extras import require
-from kvcore.replay.output_file import writable
+from kvcore.output_file import writable
 from kvcore.replay.traces.errors import TraceError, quoted
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kvcore.errors import ArgumentError
 from kvcore.extras import require
-from kvcore.replay.output_file import writable, write_whole
+from kvcore.output_file import writable, write_whole
 from kvcore.replay.report import Results
 from kvcore.replay.request import Trace
 from kvcore.replay.traces.errors import printable

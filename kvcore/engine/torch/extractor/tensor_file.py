@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kvcore.errors import ArgumentError
+from kvcore.output_file import replacing
 
 _VERSION = "1"
 
@@ -35,24 +35,14 @@ def write(
     """Leaves the old file as it was, unless all of the new one is written."""
     fields |= {"format": f"kvcore-{kind}", "version": _VERSION}
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    part = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
-        part.touch()
-        mode = (target if target.exists() else part).stat().st_mode
-        save_file(plain, part, {**fields, "sha256": digest(plain, fields)})
-        with part.open("rb+") as file:
-            os.fsync(file.fileno())
-        part.chmod(mode)
-        os.replace(part, target)
+        with replacing(path) as part:
+            save_file(plain, part, {**fields, "sha256": digest(plain, fields)})
     except (OSError, SafetensorError) as error:
         raise ArgumentError(
             f"cannot write the {kind} to {os.fspath(path)!r} ({_cause(error)}); give a file in a "
             "folder that you can write to, with room for it"
         ) from error
-    finally:
-        if os.path.exists(part):
-            part.unlink()
 
 
 def read(
