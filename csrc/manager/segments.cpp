@@ -98,11 +98,11 @@ SequenceId Core::compose(std::span<const Part> parts, const AdmitOptions& option
     };
     for (std::size_t position = 0; position < fresh; ++position) take(position);
     if (!part.segment) continue;
+    const std::vector<std::int32_t>& positions = part.segment->positions;
 
     Insert insert{.segment = Prompt(part.tokens, options.scope, part.segment, options_.block_size),
                   .slots = {.begin = static_cast<std::uint32_t>(tokens.size())},
                   .shift = start};
-    const std::vector<std::int32_t>& positions = part.segment->positions;
     for (std::size_t i = 0; i < (positions.empty() ? part.tokens.size() : positions.size()); ++i) {
       const std::size_t position = positions.empty() ? i : static_cast<std::size_t>(positions[i]);
       position < fresh ? static_cast<void>(++insert.first) : take(position);

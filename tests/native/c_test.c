@@ -100,7 +100,7 @@ static void test_the_layout_of_version_1(void) {
   ENDS(error, message, 512), ENDS(sequence, opaque, 16), ENDS(step, opaque, 16);
   ENDS(transfer_id, opaque, 16), ENDS(group, checkpoint, 32), ENDS(codec, size, 16);
   ENDS(tier, flags, 48), ENDS(options, flags, 64), ENDS(stats, event_overflows, 152);
-  ENDS(label, data, 16), ENDS(media, digest, 24), ENDS(segment, num_positions, 32);
+  ENDS(label, data, 16), ENDS(media, digest, 24), ENDS(segment, num_positions, 40);
   ENDS(admit_options, flags, 88), ENDS(match, blocks_needed, 24), ENDS(part, segment, 24);
   ENDS(progress, lossy, 32), ENDS(splice, end, 8), ENDS(rows, num_sources, 72);
   ENDS(shape, blocks, 56), ENDS(buffer, stride, 40), ENDS(tables, pad_slot, 512);
