@@ -90,15 +90,16 @@ SequenceId Core::compose(std::span<const Part> parts, const AdmitOptions& option
   for (const Part& part : parts) {
     const std::int64_t start =
         std::exchange(gaps->next, gaps->next + std::ssize(part.tokens));  // in positions
+    const Segment* const segment = part.segment ? &*part.segment : nullptr;
     const std::size_t fresh =
-        std::min<std::size_t>(part.tokens.size(), part.segment ? recompute : kMaxCount);
+        std::min<std::size_t>(part.tokens.size(), segment != nullptr ? recompute : kMaxCount);
     const auto take = [&](std::size_t position) {
       tokens.push_back(part.tokens[position]);
       gaps->positions.push_back(start + static_cast<std::int64_t>(position));
     };
     for (std::size_t position = 0; position < fresh; ++position) take(position);
-    if (!part.segment) continue;
-    const std::vector<std::int32_t>& positions = part.segment->positions;
+    if (segment == nullptr) continue;
+    const std::vector<std::int32_t>& positions = segment->positions;
 
     Insert insert{.segment = Prompt(part.tokens, options.scope, part.segment, options_.block_size),
                   .slots = {.begin = static_cast<std::uint32_t>(tokens.size())},
