@@ -26,7 +26,7 @@ from kvcore.engine.torch.extractor import Example, Extractor, Recipe
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHORT = Recipe(1500, 8, 2e-3)
 TASKS: dict[str, tuple[Any, dict[int, Recipe], int]] = {
-    "lookup": (lookup, {4: Recipe(3000, 8, 6e-3, optimizer="muon"), 8: _SHORT, 16: _SHORT}, 2000),
+    "lookup": (lookup, {4: Recipe(8000, 8, 6e-3, optimizer="muon"), 8: _SHORT, 16: _SHORT}, 2000),
     "cities": (cities, {4: Recipe(300, 4, 1e-3)}, 100),
 }
 """Each with its recipe at each ratio, and its number of questions."""

@@ -148,7 +148,7 @@ static void test_structs_of_other_releases(void) {
       &(kvcore_admit_options){.struct_size = sizeof(kvcore_match), .adapter = TEXT("a")}, &none);
 
   // A shorter output: what lies beyond is not written.
-  start((kvcore_options){.num_blocks = 8});
+  start((kvcore_options){.struct_size = sizeof(kvcore_options), .num_blocks = 8});
   kvcore_stats shorter = {.struct_size = offsetof(kvcore_stats, free), .free = 99};
   OK(get_stats, m, &shorter);
   EXPECT(shorter.capacity == 8 && shorter.free == 99 && shorter.struct_size == 32);

@@ -36,7 +36,7 @@ class BlockAllocator {
 
   // Fills `out` with blocks that have one reference each, adjacent where possible. Returns false,
   // and takes nothing, if there are too few.
-  [[nodiscard]] bool allocate(std::span<BlockId> out, const AllocateOptions& options = {});
+  [[nodiscard]] bool allocate(std::span<BlockId> out, const AllocateOptions& wanted = {});
 
   // Add or drop one reference for each entry; a block with none is free. If any entry is not
   // allocated, they throw and change nothing.
