@@ -56,13 +56,19 @@ py::object adopt(std::vector<T>&& values) {
 py::list to_events(const Manager& manager, std::vector<CacheEvent> events) {
   const py::object make = manager.results.attr("CacheEvent");
   const py::object no_tokens = adopt(std::vector<Token>());
+  std::array<py::object, kEventKinds.size()> kinds;
+  std::array<py::object, kMaxTiers> tiers;
   py::list listed;
   for (CacheEvent& event : events) {
-    listed.append(
-        make(kEventKinds.at(static_cast<std::size_t>(event.kind)), tier_name(manager, event.tier),
-             adopt(std::move(event.hashes)), event.parent, event.start,
-             event.tokens.empty() ? no_tokens : adopt(std::move(event.tokens)),
-             to_label(event.scope.salt), to_label(event.scope.adapter), to_media(event.scope)));
+    const auto number = static_cast<std::size_t>(event.kind);
+    py::object& kind = kinds.at(number);
+    py::object& tier = tiers.at(event.tier);
+    if (!kind) kind = py::str(kEventKinds.at(number));
+    if (!tier) tier = py::str(tier_name(manager, event.tier));
+    listed.append(make(kind, tier, adopt(std::move(event.hashes)), event.parent, event.start,
+                       event.tokens.empty() ? no_tokens : adopt(std::move(event.tokens)),
+                       to_label(event.scope.salt), to_label(event.scope.adapter),
+                       to_media(event.scope)));
   }
   return listed;
 }

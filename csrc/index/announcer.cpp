@@ -40,13 +40,14 @@ CacheEvent Announcer::describe(CacheEvent::Kind kind, RunId id, std::uint32_t ti
   const Tokens tokens = run.tokens.view().subspan(std::size_t{from - run.begin} * block_size_);
   CacheEvent event{
       .kind = kind, .tier = tier, .hashes = std::vector<std::uint64_t>(run.end - from)};
+  // First, since a copy reads cold memory faster than the hashing does.
+  if (kind == CacheEvent::Kind::kStored) event.tokens.assign(tokens.begin(), tokens.end());
   const std::size_t start = std::size_t{from} * block_size_;
   const Sum sum = list_ids(tokens, start, run.notes->sum, event.hashes) -
                   sum_of({}, start, from == run.begin ? run.mark_text() : std::string_view());
   if (kind != CacheEvent::Kind::kStored) return event;
   event.parent = from == 0 ? 0 : id_of(sum);
   event.start = from;
-  event.tokens.assign(tokens.begin(), tokens.end());
   if (run.notes->owner) decode(*run.notes->owner, event.scope);
   if (from == run.begin) decode(run.mark_text(), event.scope);
   return event;
@@ -70,8 +71,15 @@ void Announcer::store(Queue& queue, RunId id, std::uint64_t tiers, std::uint32_t
 }
 
 void Announcer::remove(Queue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const {
+  const Run& run = runs_[id];
   for (; tiers != 0; tiers &= tiers - 1) {
-    queue.push_back(describe(CacheEvent::Kind::kRemoved, id, first_of(tiers), from));
+    // In a move, the event before has the same blocks.
+    const bool is_repeat = !queue.empty() && queue.back().hashes.size() == run.end - from &&
+                           queue.back().hashes.back() == id_of(run.notes->sum);
+    queue.push_back(is_repeat ? CacheEvent{.kind = CacheEvent::Kind::kRemoved,
+                                           .tier = first_of(tiers),
+                                           .hashes = queue.back().hashes}
+                              : describe(CacheEvent::Kind::kRemoved, id, first_of(tiers), from));
   }
 }
 
