@@ -105,12 +105,11 @@ ExtentId EvictionOrder::choose(std::uint32_t tier, std::uint32_t domain) noexcep
   Rank best_rank;
   const auto consider = [&](ExtentId id) {
     const Extent& extent = extents_[id];
-    if (best != kNone && level_of(extent.links.key) == std::get<0>(best_rank) &&
-        worth(extent) > std::get<1>(best_rank)) {
-      return;  // without a look at its run
+    const Rank own{level_of(extent.links.key), worth(extent), later_by(extent.entered, clock_), 0};
+    // Only a tie needs a look at the runs.
+    if (best == kNone || own < best_rank || (own == best_rank && rank(id) < rank(best))) {
+      std::tie(best, best_rank) = std::tie(id, own);
     }
-    const Rank own = rank(id);
-    if (best == kNone || own < best_rank) std::tie(best, best_rank) = std::tie(id, own);
   };
   for (const Domain& each : domains_in(tier, domain)) {
     const std::span<const Shelf::Queue> queues = each.shelf.queues();

@@ -67,6 +67,8 @@ KVCORE_VECTORISED Sum list_usual(const Token* tokens, std::size_t start, Sum sum
     std::array<std::uint32_t, kChunk / kUsual> highs;
     // NOLINTEND(cppcoreguidelines-pro-type-member-init)
     for (std::size_t block = 0; block < count; ++block) {
+      // The CPU does not foresee that the chunk before comes next.
+      if (end + block >= count) __builtin_prefetch(tokens + ((end + block - count) * kUsual));
       std::uint32_t low = 0;
       std::uint32_t high = 0;
 #pragma GCC unroll 1
