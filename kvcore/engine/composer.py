@@ -47,8 +47,8 @@ class Composer:
 
     def check(self, job: Job) -> None:
         """Raises unless this scheduler can serve the job's documents."""
-        manager, stripes = self.manager, self.manager.stripes
-        if has_groups(manager) or stripes.heads * stripes.positions > 1:
+        manager = self.manager
+        if has_groups(manager) or manager.stripes.domains > 1:
             raise kvcore.ArgumentError(
                 "documents need a manager with one full group of size 1 and no stripes; join them "
                 "into the prompt"

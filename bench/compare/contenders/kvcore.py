@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import kvcore
+from kvcore.engine import InstantMover
 
 from ..drivers import BLOCK_SIZE, Tokens, Usage
 
@@ -54,26 +55,22 @@ class TieredCache(_Manager):
     def __init__(self, blocks: int) -> None:
         tiers = [kvcore.Tier("host", 2 * blocks), kvcore.Tier("disk", 5 * blocks)]
         super().__init__(blocks, tiers=tiers, events=blocks, eviction="adaptive")
+        self.mover = InstantMover(self.manager)
 
     def serve(self, request: Tokens) -> int:
         manager, step = self.manager, self.step
         seq = manager.admit(request)
         missing = manager.load(seq)
-        self._finish_transfers()
+        self.mover.advance()
         hit = seq.computed
         if missing or step.add(seq, seq.pending):
             raise RuntimeError("kvcore found no room for a prompt")
-        self._finish_transfers()
+        self.mover.advance()
         step.commit()
         manager.release(seq)
         if (events := manager.events()) and events[0].kind == "overflow":
             raise RuntimeError("kvcore lost events")
         return hit
-
-    def _finish_transfers(self) -> None:
-        while transfers := self.manager.transfers():
-            for transfer in transfers:
-                transfer.finish()
 
 
 class Batch(_Manager):
