@@ -121,6 +121,33 @@ class Config:
             raise ProfileError(f"{name} is {shown(dtype)}; use one of {', '.join(DTYPES)}")
         return str(dtype or "float16")
 
+    def ropes(self) -> list[Mapping[str, Any]]:
+        """The RoPE parameters: one set, or one for each type of layer. Each has a `rope_type`."""
+        given = self.get("rope_scaling") or self.get("rope_parameters")
+        if not isinstance(given, Mapping):
+            return []
+        sets = [each for each in given.values() if isinstance(each, Mapping)] or [given]
+        return [{**each, "rope_type": each.get("rope_type") or each.get("type")} for each in sets]
+
+    def positions(self) -> int:
+        """The length of the longest sequence, or 0 if the file does not say.
+
+        Model cards have users add RoPE scaling and leave `max_position_embeddings` as it is.
+        Dynamic scaling does not count, since beyond that length it changes the KV of every token.
+        """
+        longest = stated = self.size("max_position_embeddings", 0)
+        for rope in self.ropes():
+            factor, base = rope.get("factor") or 1, stated
+            if rope["rope_type"] == "yarn":
+                base = Config(rope).size("original_max_position_embeddings", stated)
+            # Gemma 3's stated length includes its linear scaling.
+            elif rope["rope_type"] != "linear" or self.family == "gemma3_text":
+                continue
+            if type(factor) not in (int, float) or not 0 < factor <= _MAX_SIZE:
+                raise ProfileError(f"the RoPE factor is {shown(factor)} but must be above 0")
+            longest = max(longest, int(base * factor))
+        return longest if stated else 0
+
     def heads(self) -> tuple[int, int]:
         """The KV heads of MHA, GQA or MQA, and the size of a key or a value in one of them."""
         hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")

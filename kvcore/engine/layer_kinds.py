@@ -51,7 +51,7 @@ def layers_by_kind(config: Config) -> dict[str, tuple[int, ...]]:
     if found["window"]:
         window = config.size("sliding_window")
         # Nothing ever leaves a window that covers every position.
-        if 0 < config.size("max_position_embeddings", 0) <= window:
+        if 0 < config.positions() <= window:
             found["full"] = sorted(found["full"] + found.pop("window"))
     if not any(found.values()):
         raise ProfileError("no layer keeps KV or a state; give a language model's config.json")
@@ -122,7 +122,7 @@ def _window_rule(config: Config) -> Callable[[int], str]:
         if family == "qwen2_moe":
             return window_where(lambda layer: layer % 2 == 0 and layer < bound)
         return window_where(lambda layer: layer >= bound)
-    if family in _ALL_WINDOWS or 0 < config.size("max_position_embeddings", 0) <= window:
+    if family in _ALL_WINDOWS or 0 < config.positions() <= window:
         return lambda _: "sliding_attention"
     raise ProfileError(
         f"sliding_window is {window}, but neither the file nor its model_type {shown(family)} "

@@ -23,6 +23,7 @@ DELTA = {
     "linear_num_value_heads": 4,
 }
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+ORIGINAL = "original_max_position_embeddings"
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 4}
 FAMILIES = {
     "llama": {},
@@ -140,6 +141,20 @@ def test_a_window_that_is_off_or_never_slides_is_full_attention(entries):
     assert layer_groups({**PLAIN, **entries}) == layer_groups(PLAIN)
 
 
+@pytest.mark.parametrize(
+    ("rope", "kind"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "window"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2}}, "window"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, ORIGINAL: 2}}, "full"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "full"),
+    ],
+)
+def test_rope_scaling_can_take_a_sequence_beyond_its_window(rope, kind):
+    entries = {"model_type": "mistral", "sliding_window": 8, "max_position_embeddings": 8}
+    assert [group.kind for group in layer_groups(PLAIN | entries | rope).groups] == [kind]
+
+
 def test_a_pattern_of_letters():
     layout = layer_groups({**PLAIN, "sliding_window": 8, "sliding_window_pattern": "LLG"})
     assert [group.layers for group in layout.groups] == [(2, 5), (0, 1, 3, 4)]
@@ -191,6 +206,10 @@ def test_without_attention_a_unit_is_a_state():
         ({"layer_types": ["linear_attention"] * 6}, "whose state is not known"),
         ({"layer_types": ["mlp"] * 6}, "no layer keeps KV"),
         ({"sliding_window": 8}, "says which layers have it; add layer_types"),
+        (
+            {"sliding_window": 8, "rope_scaling": {"type": "yarn", "factor": "4"}},
+            "RoPE factor is '4'",
+        ),
         ({"sliding_window": "8"}, "must be a whole number"),
         ({"mamba_d_state": 16}, "mamba_d_state suggests recurrent layers"),
         ({"num_hidden_layers": 2**31 - 1}, "4096 at most"),

@@ -12,6 +12,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 import kvcore
+from kvcore.engine.adapters import adapter_obstacle
 
 
 def check_model(model: Any) -> None:
@@ -21,10 +22,10 @@ def check_model(model: Any) -> None:
             f"a {type(model).__name__} is not a transformers model that can generate; load one "
             "with AutoModelForCausalLM, or pass get_base_model() of a PEFT LoRA model"
         )
-    if reason := _obstacle(model):
+    if reason := _obstacle(model) or adapter_obstacle(model):
         raise kvcore.ArgumentError(
             f"the KV of {type(model).__name__} cannot be reused, because {reason}; "
-            "call model.generate itself"
+            "call model.generate itself, or see whether kvcore.engine.torch.Engine lists the model"
         )
 
 
@@ -47,11 +48,18 @@ def weights_version(model: PreTrainedModel) -> Hashable:
 
 def _obstacle(model: Any) -> str | None:
     config = model.config
-    if config.is_encoder_decoder or config.get_text_config(decoder=True) is not config:
-        return "it has an encoder or takes other inputs than text"
+    if config.is_encoder_decoder:
+        return "it has an encoder"
+    if config.get_text_config(decoder=True) is not config:
+        return _layer_obstacle(model) or "it takes other inputs than text"
     flags = [getattr(m, f, True) for m in model.modules() for f in ("is_causal", "is_decoder")]
     if not getattr(config, "is_causal", True) or not all(flags):
         return "its attention is not causal"
+    return _layer_obstacle(model)
+
+
+def _layer_obstacle(model: Any) -> str | None:
+    config = model.config.get_text_config(decoder=True)
     if not model._supports_default_dynamic_cache() or getattr(model, "_is_stateful", False):
         return "it has recurrent state or a cache of its own kind"
     if not cache_argument(model):

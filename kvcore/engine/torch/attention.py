@@ -46,7 +46,7 @@ class PagedAttention:
     """One step's reads and writes of a group's KV. The indices are made once, for all its layers.
 
     `pool` is `[layers, 2, blocks, block_size, kv_heads, head_dim]`. Other layers' blocks may lie
-    between those of one layer.
+    between those of one layer. `served` lists the layers that have called it.
     """
 
     def __init__(
@@ -54,6 +54,8 @@ class PagedAttention:
     ) -> None:
         starts, lengths = np.asarray(tables.query_start_loc), np.asarray(tables.seq_lens)
         self._pool, self._lengths, self.window = pool, lengths, group.window
+        self.longest = int(lengths[: len(starts) - 1].max())
+        self.served: list[int] = []
         self._places = {layer: place for place, layer in enumerate(group.layers)}
         self._stride = pool.stride(2) // pool.shape[4:].numel()  # from block to block, in slots
         block, offset = np.divmod(np.asarray(tables.slot_mapping)[: starts[-1]], pool.shape[3])
@@ -126,6 +128,7 @@ class PagedAttention:
         softcap: float | None = None,
     ) -> Tensor:
         """Stores a layer's new KV and attends. All tensors are [slots, heads, head_dim]."""
+        self.served.append(layer)
         keys, values = self._slots(layer)
         keys.index_copy_(0, self._written, key)
         values.index_copy_(0, self._written, value)
@@ -139,19 +142,32 @@ class PagedAttention:
                 weights = _weights(queries[place], context[place], rows.mask[place], scale, softcap)
                 total += weights.sum((0, 1))
             if softcap is None:
-                attended = torch.nn.functional.scaled_dot_product_attention(
-                    queries,
-                    context,
-                    contents,
-                    attn_mask=rows.mask,
-                    scale=scale,
-                    enable_gqa=query.shape[1] != key.shape[1],
-                )
+                attended = _fused(queries, context, contents, rows.mask, scale)
             else:
                 weights = _weights(queries, context, rows.mask[:, None], scale, softcap)
                 attended = (weights.to(contents.dtype) @ contents[:, :, None]).flatten(1, 2)
             output[rows.queries] = attended.transpose(1, 2)
         return output
+
+
+def _fused(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
+    """The heads that share a KV head go in as more queries of one head, so no KV is repeated.
+
+    `enable_gqa` would often get the unfused kernel on a GPU: flash attention takes no mask, and
+    most releases of the memory-efficient kernel take no grouped heads.
+    """
+    rows, heads, _, width = queries.shape
+    kv_heads = keys.shape[1]
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        queries.reshape(rows, kv_heads, -1, width),
+        keys,
+        values,
+        attn_mask=mask.expand(-1, heads // kv_heads, -1, -1).flatten(1, 2)[:, None],
+        scale=scale,
+    )
+    return attended.reshape(queries.shape)
 
 
 def _weights(
@@ -182,8 +198,8 @@ def _attend(
     """What each layer calls, with [1, heads, slots, head_dim] tensors and RoPE applied."""
     layer = module.layer_idx
     attention = paged_attention[layer]
-    if sliding_window and sliding_window >= module.config.max_position_embeddings:
-        sliding_window = None
+    if attention.window is None and sliding_window and sliding_window >= attention.longest:
+        sliding_window = None  # it hides nothing
     if sliding_window != attention.window:
         raise ModelError(
             f"layer {layer} has the window {sliding_window} but the config gives it "

@@ -48,6 +48,13 @@ def load_model(name: str, dtype: str = "float32", device: str | torch.device = "
         # transformers would go on with random weights in their place.
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{missing[0]} is missing")
+    # It also skips a quantization that it does not know, and takes the codes for the weights.
+    if scales := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
+        raise ModelError(
+            f"the weights of {name!r} are quantized in a way that transformers does not apply (it "
+            f"ignores {scales[0]}); use the model's unquantized checkpoint"
+        )
+    with _loading(f"the weights of {name!r}"):
         return model.to(device)
 
 

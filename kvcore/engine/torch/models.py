@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvcore.engine.config_file import Config
 from kvcore.engine.groups import LayerGroups, layer_groups
 from kvcore.engine.profile_file import ProfileError
 from kvcore.errors import ArgumentError
 from kvcore.policy.context import ContextPolicy
-from kvcore.storage.rope import BY_LENGTH, Rope
+from kvcore.storage.rope import Rope
 
 # An architecture is listed once a test shows that its logits match through the pool. A prune
 # also rotates keys, as composing does, which needs one set of frequencies for all layers.
@@ -18,9 +19,9 @@ _PRUNED_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "phi", "glm")
 _INTERLEAVED_TYPES = ("glm",)
 MODEL_TYPES = (
     *_PRUNED_TYPES,
-    *("gemma2", "gemma3", "gemma3_text"),
+    *("ministral", "gemma2", "gemma3", "gemma3_text"),
     *("bamba", "falcon_h1", "granitemoehybrid", "lfm2"),
-    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
 )
 
 
@@ -32,8 +33,11 @@ class ModelError(ArgumentError):
 class ModelSpec:
     vocab_size: int
     max_positions: int
+    """With what RoPE scaling adds to them."""
     rotary: bool
     """Does it use RoPE, so that a key can be moved to another position?"""
+    dynamic: bool
+    """Would its RoPE frequencies change beyond `max_positions`?"""
     kinds: tuple[str, ...]
     """Those of its layer groups."""
     config: dict[str, Any] = field(repr=False, compare=False)
@@ -42,17 +46,19 @@ class ModelSpec:
     def from_config(cls, config: Any) -> ModelSpec:
         """Reads a transformers config. Raises `ModelError` if the runner cannot run that model."""
         name, text = config.name_or_path or "this model", config.get_text_config()
-        if reason := _obstacle(config.model_type, text):
-            raise ModelError(f"cannot run {name}: {reason}")
         entries = text.to_dict()
         try:
-            groups = layer_groups(entries, dtype="float32").groups
+            if reason := _obstacle(config.model_type, entries):
+                raise ProfileError(reason)
+            groups, parsed = layer_groups(entries, dtype="float32").groups, Config(entries)
+            positions = parsed.positions()
         except ProfileError as error:
             raise ModelError(f"cannot run {name}: {error}") from error
         return cls(
             vocab_size=text.vocab_size,
-            max_positions=text.max_position_embeddings,
-            rotary=bool(getattr(text, "rope_parameters", None)),
+            max_positions=positions,
+            rotary=bool(parsed.ropes()),
+            dynamic=any(rope["rope_type"] == "dynamic" for rope in parsed.ropes()),
             kinds=tuple(group.kind for group in groups),
             config=entries,
         )
@@ -65,19 +71,19 @@ class ModelSpec:
         if not self.rotary or self.config["model_type"] not in _PRUNED_TYPES:
             return None
         interleaved = self.config["model_type"] in _INTERLEAVED_TYPES
-        return Rope(model.base_model.rotary_emb.inv_freq.tolist(), interleaved)
+        return Rope(model.get_decoder().rotary_emb.inv_freq.tolist(), interleaved)
 
     def check_documents(self) -> None:
         """Raises unless a document's KV can be moved to another position."""
-        kind, rope = self.config["model_type"], self.config.get("rope_parameters") or {}
+        kind = self.config["model_type"]
         if self.kinds != ("full",):
             reason = f"has {self.kinds[-1]} layers, which keep no KV of a whole document"
         elif not self.rotary:
             reason = "adds its positions to the input, so they cannot be moved"
         elif kind not in _PRUNED_TYPES:
             reason = "may rotate its keys differently in each layer"
-        elif rope.get("rope_type") in BY_LENGTH:
-            reason = f"has {rope['rope_type']} RoPE, whose frequencies depend on the length"
+        elif self.dynamic:
+            reason = "has dynamic RoPE, whose frequencies depend on the length"
         else:
             return
         raise ModelError(
@@ -114,13 +120,14 @@ class ModelSpec:
             fix = f" or ask for at most {room} tokens" if room > 0 else ""
             if context is not None and self.rotary:
                 fix += f", or use the sinks policy with a budget of at most {self.max_positions}"
+            why = ", beyond which its dynamic RoPE changes all KV" * self.dynamic
             raise ArgumentError(
                 f"a prompt of {prompt_tokens} tokens and an answer of up to {max_tokens} exceed "
-                f"the model's {self.max_positions} positions; shorten the prompt{fix}"
+                f"the model's {self.max_positions} positions{why}; shorten the prompt{fix}"
             )
 
 
-def _obstacle(model_type: str, config: Any) -> str | None:
+def _obstacle(model_type: str, entries: dict[str, Any]) -> str | None:
     if model_type == "jamba":
         return (
             "transformers starts Jamba's scan of several tokens from zeros, so it cannot go on "
@@ -128,16 +135,14 @@ def _obstacle(model_type: str, config: Any) -> str | None:
         )
     if model_type not in MODEL_TYPES:
         return f"its type is {model_type}; use one of {', '.join(MODEL_TYPES)}"
-    if not getattr(config, "is_causal", True):
+    if not entries.get("is_causal", True):
         return "its attention is not causal; use a causal language model"
-    if tuple(getattr(config, "time_step_limit", None) or (0, math.inf)) != (0, math.inf):
+    if tuple(entries.get("time_step_limit") or (0, math.inf)) != (0, math.inf):
         return (
             "transformers applies its time_step_limit to several tokens but not to one, so its "
             "logits would depend on the schedule; use a model without that limit"
         )
-    rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
-    if any(each.get("rope_type") == "longrope" for each in (rope, *by_layer_type)):
+    if any(rope["rope_type"] == "longrope" for rope in Config(entries).ropes()):
         return (
             "LongRoPE rotates keys by the length of the longest sequence in a batch, so they "
             "cannot be shared; use a model with fixed RoPE frequencies"

@@ -64,7 +64,10 @@ class _StateCache:
 
 
 class Recurrence:
-    """Takes over the mixers of `model`. Call `prepare` before each pass."""
+    """Takes over the mixers of `model`. Call `prepare` before each pass.
+
+    `served` lists the layers that have run since then.
+    """
 
     def __init__(self, model: Any, layers: Sequence[int], states: Mapping[str, Tensor]) -> None:
         mixers = [
@@ -79,12 +82,13 @@ class Recurrence:
                 "use another model"
             )
         self._device = model.device
+        self.served: list[int] = []
         for place, mixer in enumerate(mixers):
             self._take_over(mixer, {name: part[:, place] for name, part in states.items()}, model)
 
     def prepare(self, tables: Tables) -> None:
         starts, targets = np.asarray(tables.query_start_loc), np.asarray(tables.slot_mapping)
-        counts = np.diff(starts)
+        counts, self.served = np.diff(starts), []
         rows = np.flatnonzero(counts)
         resumed = np.flatnonzero(np.asarray(tables.seq_lens)[rows] > counts[rows])
         self._rows, self._resumed = len(rows), to_device(resumed, self._device)
@@ -112,6 +116,7 @@ class Recurrence:
             return output
 
         def forward(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+            self.served.append(mixer.layer_idx)
             # All are read first: one row may overwrite the state that its fork starts from.
             states = _zeros(pool, self._rows)
             for name, part in states.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from kvcore.engine.torch.compaction import compact
 from kvcore.engine.torch.models import ModelError, ModelSpec
 from kvcore.engine.torch.recurrence import Recurrence
 from kvcore.engine.torch.rotation import SlotMover
+from kvcore.engine.torch.working_copy import working_copy
 from kvcore.errors import ArgumentError
 from kvcore.results import Tables
 from kvcore.segment import Segment
@@ -34,6 +34,8 @@ class Runner:
     `extractor`, which must be this model's, documents are compressed.
 
     Attributes:
+        model: The model as it was given. The runner runs a copy of its modules, so a change to
+            anything but the values of its weights, such as a switch of adapter, needs a new one.
         groups: The model's layer groups, for the manager.
         pool: All the KV and states, as `[layers, 2, blocks, block_size, kv_heads, head_dim]`, keys
             before values, with the model's device and dtype. Unwritten slots may hold anything.
@@ -53,29 +55,24 @@ class Runner:
         if num_blocks < 1 or block_size < 1:
             raise ArgumentError("num_blocks and block_size must be at least 1")
         self.spec = spec = ModelSpec.from_config(model.config)
-        if model.get_output_embeddings() is None:
-            raise ModelError("the model has no language head; load it with AutoModelForCausalLM")
-        if len({weight.device for weight in model.parameters()}) > 1:
-            raise ModelError("the model is spread over several devices; move it to one")
+        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+        self._model = own = working_copy(model, shared)
+        own.config._attn_implementation = IMPLEMENTATION
         if extractor is not None:
             spec.check_documents()
-            ours, theirs = model.get_input_embeddings().weight, extractor.decoder.embed.weight
-            if ours.data_ptr() != theirs.data_ptr():
+            if not extractor.decoder.shares_weights(own):
                 raise ModelError("the extractor is another model's; make or load it for this one")
         self.num_blocks, self.block_size, self.extractor = num_blocks, block_size, extractor
-        ends = model.generation_config.eos_token_id
+        self.model, self.checkpoint = model, checkpoint
+        ends = own.generation_config.eos_token_id
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
 
-        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        self._model = copy.deepcopy(model, shared).eval()
-        self._model.config._attn_implementation = IMPLEMENTATION
-
-        layout = spec.layout(block_size, model.dtype, checkpoint)
-        self._arena = arena = Arena(layout, num_blocks, model.dtype, model.device)
+        layout = spec.layout(block_size, own.dtype, checkpoint)
+        self._arena = arena = Arena(layout, num_blocks, own.dtype, own.device)
         self.groups, self.pool = layout.groups, arena.tensor
-        self._move = SlotMover(self.pool, spec.rope(model))
+        self._move = SlotMover(self.pool, spec.rope(own))
         self._parts = [
-            Recurrence(self._model, group.layers, arena.states(number))
+            Recurrence(own, group.layers, arena.states(number))
             if group.kind == "recurrent"
             else arena.kv(number)
             for number, group in enumerate(self.groups)
@@ -130,28 +127,43 @@ class Runner:
         slots, observers = int(starts[-1]), observers or {}
         if observers and self.spec.kinds != ("full",):
             raise ArgumentError("observers need a model with full attention in every layer")
+        positions = np.asarray(first.positions)[None, :slots]
+        if self.spec.dynamic:  # one long row would change the frequencies of all
+            self.spec.check_length(int(positions.max(initial=0)) + 1, 1)
         self._arena.copy([each.copies for each in by_group])
         self._move(first.moves)
         if slots == 0:
             return torch.empty(0, self.spec.vocab_size, device=device)
 
         by_layer: dict[int, PagedAttention] = {}
+        parts: list[PagedAttention | Recurrence] = []
         for group, part, each in zip(self.groups, self._parts, by_group, strict=True):
             if isinstance(part, Recurrence):
                 part.prepare(each)
+                parts.append(part)
             else:
-                by_layer |= dict.fromkeys(
-                    group.layers, PagedAttention(part, group, each, observers)
-                )
+                parts.append(attention := PagedAttention(part, group, each, observers))
+                by_layer |= dict.fromkeys(group.layers, attention)
         tokens = to_device(np.asarray(first.input_ids)[None, :slots].clip(0), device)
-        logits: Tensor = self._model(
-            # Given ids and no mask, GPT-2 takes a pad token for padding and warns.
-            inputs_embeds=self._model.get_input_embeddings()(tokens),
-            position_ids=to_device(np.asarray(first.positions)[None, :slots], device),
-            use_cache=False,
-            logits_to_keep=to_device(wanted, device),
-            paged_attention=by_layer,
-        ).logits[0]
+        # The KV is shared between callers, so it must not depend on one caller's autocast.
+        with torch.autocast(device.type, enabled=False):
+            logits: Tensor = self._model(
+                # Some models scale the embeddings only if they look them up themselves.
+                input_ids=tokens,
+                # Without a mask, GPT-2 takes a pad token for padding and warns.
+                attention_mask=torch.ones_like(tokens),
+                position_ids=to_device(positions, device),
+                use_cache=False,
+                logits_to_keep=to_device(wanted, device),
+                paged_attention=by_layer,
+            ).logits[0]
+        for group, used in zip(self.groups, parts, strict=True):
+            if used.served != list(group.layers):
+                raise ModelError(
+                    f"the layers {list(group.layers)} must each use the pool once in a pass, but "
+                    f"{used.served} did; give a model whose forward methods are not replaced or "
+                    "compiled"
+                )
         if observers:
             for row, weights in by_layer[0].weights():
                 observers[row](weights.cpu().numpy())

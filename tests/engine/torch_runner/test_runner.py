@@ -8,6 +8,7 @@ from watched_engine import VOCAB, Watched, padded_buffers, plain, poisoned, tiny
 
 import kvcore
 from kvcore.engine.torch import Decoding, Engine, ModelError, Runner, WorkerRunner
+from kvcore.engine.torch.extractor import Extractor
 from kvcore.engine.torch.models import MODEL_TYPES
 
 PROMPTS = [[1, 2, 3] * 47, [4, 5] * 35, [1, 2, 3, 4, 5, 6, 7]]
@@ -28,7 +29,7 @@ def check(model):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, {}) for kind in MODEL_TYPES),
+        *((kind, {}) for kind in MODEL_TYPES if kind not in ("qwen3_5", "qwen3_5_moe")),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False}),
         ("mistral", {"sliding_window": 5}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
@@ -133,6 +134,28 @@ def test_a_decode_batch_is_attended_in_one_call_a_layer(monkeypatch):
     assert rows == [12, 12]
 
 
+def test_attention_is_given_no_grouped_heads_which_fused_kernels_refuse_with_a_mask(monkeypatch):
+    model = tiny()
+    attend, heads = torch.nn.functional.scaled_dot_product_attention, []
+
+    def record(query, key, value, **options):
+        heads.append((query.shape[1], key.shape[1]))
+        return attend(query, key, value, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
+    Engine(Runner(model, 64, 4)).generate(PROMPTS[2:], EIGHT)
+    Extractor(model, 4).extract(PROMPTS[2])
+    assert set(heads) == {(2, 2), (4, 4)}
+
+
+def test_the_callers_autocast_does_not_reach_the_kv():
+    model = tiny()
+    engine = Watched(poisoned(model, 8, 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        engine.generate(PROMPTS[2:], EIGHT)
+    engine.check_logits(model, 2e-4)
+
+
 def test_a_pool_beyond_any_memory_is_refused():
     with pytest.raises(kvcore.ArgumentError, match="use fewer blocks"):
         Runner(tiny(), 2**31 - 1, 2**20)
@@ -142,7 +165,7 @@ def test_a_pool_beyond_any_memory_is_refused():
     ("load", "error", "message"),
     [
         (partial(int, "x"), ValueError, "invalid literal"),
-        (partial(os._exit, 1), kvcore.Error, "ended"),
+        (partial(os._exit, 1), kvcore.StateError, "ended"),
     ],
 )
 def test_a_worker_that_fails_raises_and_does_not_hang(load, error, message):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 
+from kvcore.engine.adapters import adapters
 from kvcore.engine.torch.models import ModelError, ModelSpec
-from kvcore.storage.rope import BY_LENGTH
+from kvcore.engine.torch.working_copy import working_copy
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -28,8 +28,8 @@ def check_model(spec: ModelSpec) -> None:
         reason = "has other layers than Llama"
     elif spec.kinds != ("full",):
         reason = f"has {spec.kinds[-1]} layers, which do not see whole documents"
-    elif (rope := spec.config["rope_parameters"].get("rope_type")) in BY_LENGTH:
-        reason = f"has {rope} RoPE, whose frequencies depend on the length"
+    elif spec.dynamic:
+        reason = "has dynamic RoPE, whose frequencies depend on the length"
     else:
         return
     raise ModelError(
@@ -44,16 +44,22 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         self.spec = ModelSpec.from_config(model.config)
         check_model(self.spec)
-        if model.get_output_embeddings() is None:
-            raise ModelError("the model has no language head; load it with AutoModelForCausalLM")
-        if len({weight.device for weight in model.parameters()}) > 1:
-            raise ModelError("the model is spread over several devices; move it to one")
+        if adapters(model):
+            raise ModelError(
+                "an extractor cannot serve a model with PEFT adapters; merge them into its weights "
+                "with merge_and_unload()"
+            )
         shared = {id(w): Parameter(w.detach(), requires_grad=False) for w in model.parameters()}
-        frozen = copy.deepcopy(model, shared).eval()
+        self._model = frozen = working_copy(model, shared)
         self.device, self.dtype = frozen.device, frozen.dtype
         self.embed, self.layers = frozen.get_input_embeddings(), frozen.base_model.layers
         self.rope = frozen.base_model.rotary_emb
         self.head = torch.nn.Sequential(frozen.base_model.norm, frozen.get_output_embeddings())
+
+    def shares_weights(self, model: Any) -> bool:
+        """Whether `model` has these very weights in memory, and no others."""
+        ours, theirs = ([w.data_ptr() for w in each.parameters()] for each in (self._model, model))
+        return ours == theirs
 
     def pad(self, rows: Sequence[Sequence[int]], value: int = 0) -> Tensor:
         width = max(map(len, rows))
@@ -96,14 +102,15 @@ class Decoder:
                 keys = torch.cat([past[0][number][0], keys], 1)
                 values = torch.cat([past[0][number][1], values], 1)
             queries = self._project(number, "q_proj", normed, projections)
+            # With `enable_gqa` in place of this repeat, a GPU would often get the unfused kernel.
+            repeats = queries.shape[2] // keys.shape[2]
             mixed = functional.scaled_dot_product_attention(
                 rotate(queries, *angles).transpose(1, 2),
-                rotate(keys, *key_angles).transpose(1, 2),
-                values.transpose(1, 2),
+                rotate(keys, *key_angles).repeat_interleave(repeats, 2).transpose(1, 2),
+                values.repeat_interleave(repeats, 2).transpose(1, 2),
                 attn_mask=None if mask is None else mask[:, None],
                 is_causal=mask is None,
                 scale=layer.self_attn.scaling,
-                enable_gqa=True,
             )
             hidden = hidden + layer.self_attn.o_proj(mixed.transpose(1, 2).flatten(2))
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
