@@ -7,7 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from kvcore.engine.torch.models import ModelError, ModelSpec
 from kvcore.errors import ArgumentError
@@ -41,7 +47,10 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, dtype: str = "float32", device: str | torch.device = "cpu") -> Any:
     with _loading(f"the weights of {name!r}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = AutoModelForCausalLM if causal else AutoModelForImageTextToText
+        loaded: Any = auto.from_pretrained(
             name, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True
         )
         model, report = loaded

@@ -17,11 +17,14 @@ from kvcore.storage.rope import Rope
 # also rotates keys, as composing does, which needs one set of frequencies for all layers.
 _PRUNED_TYPES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "phi", "glm")
 _INTERLEAVED_TYPES = ("glm",)
+# These hold a text model of a listed type beside an image encoder, which the runner never calls.
+WRAPPER_TYPES = ("gemma3", "qwen3_5", "qwen3_5_moe", "mistral3", "lfm2_vl", "llava")
 MODEL_TYPES = (
     *_PRUNED_TYPES,
-    *("ministral", "gemma2", "gemma3", "gemma3_text"),
+    *("ministral", "gemma2", "gemma3_text"),
     *("bamba", "falcon_h1", "granitemoehybrid", "lfm2"),
-    *("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    *WRAPPER_TYPES,
 )
 
 
@@ -133,8 +136,9 @@ def _obstacle(model_type: str, entries: dict[str, Any]) -> str | None:
             "transformers starts Jamba's scan of several tokens from zeros, so it cannot go on "
             "from a cached state; use a Mamba-2 hybrid such as bamba"
         )
-    if model_type not in MODEL_TYPES:
-        return f"its type is {model_type}; use one of {', '.join(MODEL_TYPES)}"
+    for part, kind in (("type", model_type), ("text model's type", entries["model_type"])):
+        if kind not in MODEL_TYPES:
+            return f"its {part} is {kind}; use one of {', '.join(MODEL_TYPES)}"
     if not entries.get("is_causal", True):
         return "its attention is not causal; use a causal language model"
     if tuple(entries.get("time_step_limit") or (0, math.inf)) != (0, math.inf):

@@ -34,8 +34,8 @@ class Runner:
     `extractor`, which must be this model's, documents are compressed.
 
     Attributes:
-        model: The model as it was given. The runner runs a copy of its modules, so a change to
-            anything but the values of its weights, such as a switch of adapter, needs a new one.
+        model: The model as it was given. The runner runs a copy of its modules, which sees new
+            values in its weights at once, and any other change after `refresh`.
         groups: The model's layer groups, for the manager.
         pool: All the KV and states, as `[layers, 2, blocks, block_size, kv_heads, head_dim]`, keys
             before values, with the model's device and dtype. Unwritten slots may hold anything.
@@ -54,29 +54,55 @@ class Runner:
     ) -> None:
         if num_blocks < 1 or block_size < 1:
             raise ArgumentError("num_blocks and block_size must be at least 1")
-        self.spec = spec = ModelSpec.from_config(model.config)
-        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        self._model = own = working_copy(model, shared)
-        own.config._attn_implementation = IMPLEMENTATION
-        if extractor is not None:
-            spec.check_documents()
-            if not extractor.decoder.shares_weights(own):
-                raise ModelError("the extractor is another model's; make or load it for this one")
         self.num_blocks, self.block_size, self.extractor = num_blocks, block_size, extractor
         self.model, self.checkpoint = model, checkpoint
-        ends = own.generation_config.eos_token_id
-        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        spec, own = self._copy_model()
+        self._layout = layout = spec.layout(block_size, own.dtype, checkpoint)
+        self._arena = Arena(layout, num_blocks, own.dtype, own.device)
+        self.groups, self.pool = layout.groups, self._arena.tensor
+        self._attach(spec, own)
 
-        layout = spec.layout(block_size, own.dtype, checkpoint)
-        self._arena = arena = Arena(layout, num_blocks, own.dtype, own.device)
-        self.groups, self.pool = layout.groups, arena.tensor
-        self._move = SlotMover(self.pool, spec.rope(own))
-        self._parts = [
-            Recurrence(own, group.layers, arena.states(number))
+    def refresh(self) -> None:
+        """Follows the model and the extractor as they are now. Call it between passes.
+
+        The pool stays, and the caller must stop using the KV in it. This raises `ModelError` if
+        the runner cannot run the changed model. After any exception, call it again before a pass.
+        """
+        spec, own = self._copy_model()
+        layout = spec.layout(self.block_size, own.dtype, self.checkpoint)
+        if layout != self._layout or own.device != self.pool.device:
+            raise ModelError(
+                "the model's dtype, device or layers have changed, so its KV no longer fits the "
+                f"pool ({self.pool.dtype} on {self.pool.device}); make a new Runner"
+            )
+        self._attach(spec, own)
+        if self.extractor is not None:
+            self.extractor.changed()
+
+    def _copy_model(self) -> tuple[ModelSpec, Any]:
+        model = self.model
+        spec = ModelSpec.from_config(model.config)
+        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+        own = working_copy(model, shared)
+        own.config._attn_implementation = IMPLEMENTATION
+        if self.extractor is not None:
+            spec.check_documents()
+            if not self.extractor.decoder.shares_weights(own):
+                raise ModelError("the extractor is another model's; make or load it for this one")
+        return spec, own
+
+    def _attach(self, spec: ModelSpec, own: Any) -> None:
+        """Connects a copy of the model to the pool, and runs that copy from now on."""
+        move = SlotMover(self.pool, spec.rope(own))
+        parts = [
+            Recurrence(own, group.layers, self._arena.states(number))
             if group.kind == "recurrent"
-            else arena.kv(number)
+            else self._arena.kv(number)
             for number, group in enumerate(self.groups)
         ]
+        ends = own.generation_config.eos_token_id
+        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        self.spec, self._model, self._move, self._parts = spec, own, move, parts
 
     @torch.inference_mode()
     def repack(self, copies: Sequence[NDArray[np.int32]]) -> None:

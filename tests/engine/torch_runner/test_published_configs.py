@@ -89,6 +89,8 @@ GRANITE = family(
     position_embedding_type="nope",
     num_local_experts=3,
 )
+LFM2 = family("lfm2", full_attn_idxs=[1], block_ff_dim=24, block_multiple_of=8)
+ENCODER = {**VISION, "num_hidden_layers": 1}
 DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **YARN}
 
@@ -106,6 +108,19 @@ FILES = {
     "Llama, dynamic": (family("llama", rope_scaling={"type": "dynamic", "factor": 2.0}), 32),
     "Mistral 0.1": (family("mistral", sliding_window=6), 32),
     "Mistral 0.3": (family("mistral", sliding_window=None, rope_theta=1e6), 32),
+    "Mistral Small 3.1": (
+        wrapped(
+            "mistral3",
+            family("mistral", sliding_window=None, rope_theta=1e9),
+            ENCODER | {"model_type": "pixtral", "head_dim": 4, "patch_size": 14},
+            tie_word_embeddings=False,
+        ),
+        32,
+    ),
+    "LLaVA 1.5": (
+        wrapped("llava", family("llama"), ENCODER | {"model_type": "clip_vision_model"}),
+        32,
+    ),
     "Ministral": (
         family("mistral", sliding_window=6, layer_types=["full_attention", "sliding_attention"]),
         32,
@@ -131,7 +146,7 @@ FILES = {
         wrapped(
             "gemma3",
             GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-            {**VISION, "model_type": "siglip_vision_model", "num_hidden_layers": 1},
+            ENCODER | {"model_type": "siglip_vision_model"},
             mm_tokens_per_image=4,
         ),
         32,
@@ -145,7 +160,16 @@ FILES = {
         GRANITE | DENSE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
         32,
     ),
-    "LFM2": (family("lfm2", full_attn_idxs=[1], block_ff_dim=24, block_multiple_of=8), 32),
+    "LFM2": (LFM2, 32),
+    "LFM2-VL": (
+        wrapped(
+            "lfm2_vl",
+            LFM2,
+            ENCODER | {"model_type": "siglip2_vision_model"},
+            projector_hidden_size=8,
+        ),
+        32,
+    ),
     "Qwen3-Next, YaRN": (
         family("qwen3_next", **DELTA, **SHARED, rope_scaling={"rope_type": "yarn", **YARN})
         | {"partial_rotary_factor": 0.25, "rope_theta": 1e7, "use_sliding_window": False},
@@ -196,7 +220,9 @@ def test_a_checkpoint_gives_the_logits_of_transformers_up_to_its_limit(name, tmp
         engine.submit(prompts[0], Decoding(max_tokens=5))
 
 
-@pytest.mark.parametrize("name", ["Vicuna 16K", "Qwen2.5, YaRN", "Phi-2", "GLM-4"])
+@pytest.mark.parametrize(
+    "name", ["Vicuna 16K", "Qwen2.5, YaRN", "Phi-2", "GLM-4", "Mistral Small 3.1"]
+)
 def test_documents_move_anywhere_within_the_limit(name, tmp_path):
     model, limit = publish(name, tmp_path), FILES[name][1]
     parts = Composition(prefix=PROMPT[: limit - 12], documents=[PROMPT[5:14]], prompt=[3])
@@ -208,6 +234,20 @@ def test_an_extractor_takes_documents_up_to_the_limit_of_yarn(tmp_path):
     assert extractor.extract(PROMPT[:64]).shape[2] == 16
     with pytest.raises(kvcore.ArgumentError, match="1 to 64 ids"):
         extractor.extract(PROMPT[:65])
+
+
+def test_an_extractor_takes_the_text_model_of_a_wrapper(tmp_path):
+    model = publish("Mistral Small 3.1", tmp_path)
+    text = transformers.MistralForCausalLM(model.config.text_config)
+    text.model = model.get_decoder()
+    assert torch.equal(*(Extractor(each, 4).extract(PROMPT[:9]) for each in (model, text)))
+
+
+def test_a_wrapper_of_an_unlisted_text_model_is_refused(tmp_path):
+    entries = wrapped("llava", family("olmo2"), ENCODER | {"model_type": "clip_vision_model"})
+    (tmp_path / "config.json").write_text(json.dumps(entries))
+    with pytest.raises(ModelError, match="its text model's type is olmo2"):
+        load_spec(str(tmp_path))
 
 
 def test_dynamic_rope_never_grows(tmp_path):

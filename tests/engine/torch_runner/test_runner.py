@@ -9,7 +9,7 @@ from watched_engine import VOCAB, Watched, padded_buffers, plain, poisoned, tiny
 import kvcore
 from kvcore.engine.torch import Decoding, Engine, ModelError, Runner, WorkerRunner
 from kvcore.engine.torch.extractor import Extractor
-from kvcore.engine.torch.models import MODEL_TYPES
+from kvcore.engine.torch.models import MODEL_TYPES, WRAPPER_TYPES
 
 PROMPTS = [[1, 2, 3] * 47, [4, 5] * 35, [1, 2, 3, 4, 5, 6, 7]]
 EIGHT = Decoding(max_tokens=8)
@@ -29,7 +29,8 @@ def check(model):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, {}) for kind in MODEL_TYPES if kind not in ("qwen3_5", "qwen3_5_moe")),
+        *((kind, {}) for kind in MODEL_TYPES if kind not in WRAPPER_TYPES),
+        ("gemma3", {}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False}),
         ("mistral", {"sliding_window": 5}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -50,15 +51,18 @@ class Decoder:
                 "with merge_and_unload()"
             )
         shared = {id(w): Parameter(w.detach(), requires_grad=False) for w in model.parameters()}
-        self._model = frozen = working_copy(model, shared)
+        self._model = frozen = working_copy(model, shared | {id(b): b for b in model.buffers()})
         self.device, self.dtype = frozen.device, frozen.dtype
-        self.embed, self.layers = frozen.get_input_embeddings(), frozen.base_model.layers
-        self.rope = frozen.base_model.rotary_emb
-        self.head = torch.nn.Sequential(frozen.base_model.norm, frozen.get_output_embeddings())
+        text = frozen.get_decoder()
+        self.embed, self.layers, self.rope = text.embed_tokens, text.layers, text.rotary_emb
+        self.head = torch.nn.Sequential(text.norm, frozen.get_output_embeddings())
 
     def shares_weights(self, model: Any) -> bool:
-        """Whether `model` has these very weights in memory, and no others."""
-        ours, theirs = ([w.data_ptr() for w in each.parameters()] for each in (self._model, model))
+        """Whether `model` has these very weights and buffers in memory, and no others."""
+        ours, theirs = (
+            [tensor.data_ptr() for tensor in chain(each.parameters(), each.buffers())]
+            for each in (self._model, model)
+        )
         return ours == theirs
 
     def pad(self, rows: Sequence[Sequence[int]], value: int = 0) -> Tensor:
