@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 import numpy as np
 
 from kvcore.cluster.wire.copies import Copies
 from kvcore.cluster.wire.labels import Label, unspell
+from kvcore.cluster.wire.scopes import Scope, Scopes
 from kvcore.errors import ArgumentError
 from kvcore.limits import MAX_BATCH_EVENTS, MAX_EVENT_BLOCKS, MAX_MESSAGE_BYTES
 from kvcore.results import CacheEvent
@@ -18,8 +19,8 @@ from kvcore.results import CacheEvent
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_TIERS = {None: "device", "GPU": "device", "CPU": "host", "CPU_PINNED": "host", "STORAGE": "disk"}
-_FULL_ATTENTION = {None, "full_attention", "mla_attention", "sink_full_attention"}
+_TIERS = {"gpu": "device", "cpu": "host", "cpu_pinned": "host", "storage": "disk"}
+_FULL_ATTENTION = {"full_attention", "mla_attention", "sink_full_attention"}
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Hash = int | bytes
 # A byte on the wire can be a hundred in memory, so lists of objects have a length limit.
@@ -99,7 +100,11 @@ class _Entry:
     own: bool = False
     """Is it a kvcore manager's?"""
     group: int | None = None
-    full_attention: bool = True
+    full_attention: bool = False
+    has_scope: bool = True
+    """False for a store in which vLLM leaves out the extra keys, as its offloading does."""
+    matchable: int = 0
+    """How many of a store's leading blocks a lookup could match."""
 
 
 @dataclass(slots=True)
@@ -141,41 +146,82 @@ class Reader:
     """Makes events of one stream's messages. Give it each once, in order.
 
     vLLM announces every copy of a block, and every layer group. What comes out describes a set,
-    and one group of full attention, as a kvcore manager's events do.
+    and one group, as a kvcore manager's events do.
     """
 
     def __init__(self, *, count_copies: bool = True) -> None:
         self.skipped = 0
         """Stores that were left out, as no lookup could match them."""
-        self._copies = Copies() if count_copies else None
+        self._copies = Copies(counted=count_copies)
+        self._scopes = Scopes(self._copies)
         self._group: int | None = None
+        self._has_full_group = False
+        # Has an offloaded block been announced before its scope, and so been placed without it?
+        self._has_misplaced = False
 
     def read(self, message: Message) -> list[CacheEvent]:
-        events = []
+        events = self._choose_group(message)
         for entry in message.entries:
             event = entry.event
             if event.kind == "cleared":
-                if self._copies is not None:
-                    self._copies.clear()
-            elif not (entry.own or self._admit(entry)) or not len(event.hashes):
+                self._copies.clear()
+                events.append(event)
+            elif entry.group not in (None, self._group) or not len(event.hashes):
                 self.skipped += event.kind == "stored"
-                continue
-            events.append(event)
+            elif entry.own:
+                events.append(event)
+            elif event.kind == "stored":
+                events += self._store(entry)
+            elif gone := self._copies.remove(event.tier, event.hashes.tolist()):
+                events.append(_by_hash("removed", event.tier, gone))
         return events
 
-    def _admit(self, entry: _Entry) -> bool:
-        event = entry.event
-        stored = event.kind == "stored"
-        if self._group is None and stored and entry.full_attention and len(event.hashes):
-            self._group = entry.group
-        if entry.group not in (None, self._group):
-            return False
-        if self._copies is not None and stored:
-            self._copies.add(event.tier, event.hashes.tolist())
-        elif self._copies is not None:
-            gone = self._copies.remove(event.tier, event.hashes.tolist())
-            event.hashes = np.array(gone, np.uint64)
-        return True
+    def _choose_group(self, message: Message) -> list[CacheEvent]:
+        """The first group of full attention counts, and until one appears, the first of any kind.
+
+        Returns the event that withdraws the blocks of a group which no longer counts.
+        """
+        before = self._group
+        for entry in () if self._has_full_group else message.entries:
+            is_candidate = entry.group is not None and len(entry.event.tokens)
+            if is_candidate and (self._group is None or entry.full_attention):
+                self._group, self._has_full_group = entry.group, entry.full_attention
+                if self._has_full_group:
+                    break
+        if before in (None, self._group):
+            return []
+        self._copies.clear()
+        return [CacheEvent("cleared")]
+
+    def _store(self, entry: _Entry) -> list[CacheEvent]:
+        event, count = entry.event, entry.matchable
+        hashes: list[int] = event.hashes.tolist()
+        if entry.has_scope:
+            if count and not event.parent and (event.salt, event.adapter) != (None, None):
+                self._learn(hashes[0], (event.salt, event.adapter))
+            if count < len(hashes):
+                self._learn(hashes[count], None)
+        else:
+            count = self._scopes.restore(event)
+        # Blocks that may be misplaced leave the index, and come back where this event puts them.
+        moved = list(self._copies.find(hashes)) if self._has_misplaced and entry.has_scope else []
+        self._copies.add(event.tier, hashes)
+        events = [_by_hash("removed", tier, found) for tier, found in moved]
+        if not count:
+            self.skipped += 1
+            return events
+        event.tokens = event.tokens[: len(event.tokens) // len(hashes) * count]
+        event.hashes = event.hashes[:count]
+        back = self._copies.find(hashes[:count]) if moved else ()
+        return [*events, event, *(_by_hash("stored", tier, found) for tier, found in back)]
+
+    def _learn(self, block: int, scope: Scope | None) -> None:
+        self._has_misplaced |= block not in self._scopes and block in self._copies
+        self._scopes.note(block, scope)
+
+
+def _by_hash(kind: Literal["stored", "removed"], tier: str, hashes: list[int]) -> CacheEvent:
+    return CacheEvent(kind, tier, np.array(hashes, np.uint64))
 
 
 def _number(block: _Hash) -> int:
@@ -189,7 +235,8 @@ def _numbers(hashes: list[_Hash]) -> NDArray[np.uint64]:
 
 
 def _tier(medium: str | None) -> str:
-    return _TIERS.get(medium) or str(medium).lower()
+    name = "gpu" if medium is None else medium.lower()
+    return _TIERS.get(name, name)
 
 
 def _removed(fields: _Removed) -> _Entry:
@@ -219,16 +266,24 @@ def _stored(fields: _Stored, block_size: int) -> _Entry:
         event.salt = None if salt is None else unspell(salt)
         event.adapter = None if fields.lora_name is None else unspell(fields.lora_name)
         event.media = tuple((start, end, unspell(digest)) for start, end, digest in own.media)
+        matchable = count
     else:
         event.adapter = fields.lora_name or fields.lora_id or None
-        event.salt, known = _read_keys(fields, salt or None)
+        event.salt, matchable = _read_keys(fields, salt or None)
         # vLLM announces blocks of other sizes too. Offloaded ones may come without their tokens,
         # and an index knows those by their hashes.
-        count = known if whole or not fields.token_ids else 0
+        count = count if whole or not fields.token_ids else 0
     event.hashes = _numbers(fields.block_hashes[:count])
     event.tokens = np.array(fields.token_ids[: count * block_size], np.int32)
-    full_attention = fields.kv_cache_spec_kind in _FULL_ATTENTION
-    return _Entry(event, own is not None, fields.group_idx, full_attention)
+    on_device, kind = event.tier == "device", fields.kv_cache_spec_kind
+    return _Entry(
+        event,
+        own is not None,
+        fields.group_idx,
+        full_attention=on_device if kind is None else kind in _FULL_ATTENTION,
+        has_scope=bool(fields.token_ids and (on_device or fields.extra_keys or salt)),
+        matchable=matchable,
+    )
 
 
 def _read_keys(fields: _Stored, salt: str | None) -> tuple[Label | None, int]:
