@@ -64,9 +64,13 @@ class Replicator:
         self._window: deque[_Seen] = deque()
         self._demand: dict[Hashable, _Demand] = {}
         self._tokens = self._copied = 0
+        self._is_intact = True  # False while the counts are changing, and after an exception there
 
     def observe(self, prefix: Hashable, tokens: int) -> None:
         """A request of `tokens` has come. The other methods are about its prefix, if not None."""
+        if not self._is_intact:
+            self._window, self._demand, self._tokens, self._copied = deque(), {}, 0, 0
+        self._is_intact = False
         if len(self._window) == self.bounds.window:
             old = self._window.popleft()
             self._tokens -= old.tokens
@@ -81,6 +85,7 @@ class Replicator:
         self._tokens += tokens
         if prefix is not None:
             self._demand.setdefault(prefix, _Demand()).hits += 1
+        self._is_intact = True
 
     def is_hot(self) -> bool:
         prefix = self._window[-1].prefix
@@ -106,10 +111,11 @@ class Replicator:
         """Books a copy that costs `tokens`, if the budget allows."""
         if self._copied + tokens > self.bounds.budget * self._tokens:
             return False
-        seen = self._window[-1]
+        seen, self._is_intact = self._window[-1], False
         seen.copied, seen.target = tokens, worker
         self._copied += tokens
         self._demand[seen.prefix].awaited.add(worker)
+        self._is_intact = True
         return True
 
     def forget(self, worker: Hashable) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING
 
 from kvcore import _core
+from kvcore.cluster.process_lock import ProcessLock
 from kvcore.errors import ArgumentTypeError
 from kvcore.results import CacheEvent
 
@@ -46,7 +46,7 @@ class RouterIndex:
         self._numbers: dict[Hashable, int] = {}
         self._names: dict[int, Hashable] = {}
         self._unused = count()
-        self._lock = threading.RLock()  # for changes; a lookup needs none
+        self._lock = ProcessLock()  # for changes; a lookup needs none
 
     @property
     def block_size(self) -> int:
@@ -60,22 +60,22 @@ class RouterIndex:
         """
         if not isinstance(events, list) and isinstance(events, Iterable):
             events = list(events)  # a generator may wait, and must not do so under the lock
-        with self._lock:
+        with self._lock():
             number = self._number(worker)
-            if number is not None:
-                return self._index.apply(number, events)
-            number = next(self._unused)
-            unplaced = self._index.apply(number, events)
-            self._numbers[worker], self._names[number] = number, worker
-            return unplaced
+            if number is None:
+                # It is named first, so that Ctrl-C cannot leave blocks that belong to nobody.
+                number = self._numbers[worker] = next(self._unused)
+            self._names[number] = worker
+            return self._index.apply(number, events)
 
     def remove_worker(self, worker: Hashable) -> None:
         """Forgets a worker, if it is known, and frees what only it held."""
-        with self._lock:
+        with self._lock():
             number = self._number(worker)
             if number is not None:
                 self._index.remove_worker(number)
-                del self._numbers[worker], self._names[number]
+                self._names.pop(number, None)
+                del self._numbers[worker]
 
     def overlaps(
         self,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcore.cluster.checks import check_count, check_number, check_worker
+from kvcore.cluster.process_lock import ProcessLock
 from kvcore.cluster.replication import Replication, Replicator
 from kvcore.cluster.router import RouterIndex
 from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
@@ -24,6 +24,7 @@ Worker = TypeVar("Worker", bound=Hashable)
 MAX_LOAD_RATIO = 1.15
 _CREDITS = {"device": 1.0, "host": 0.75, "pool": 0.75}
 _OTHER_CREDIT = 0.25
+_LOAD_WEIGHT = 0.02
 _SAMPLED_TOKENS = 64
 _REPLICATION = Replication()
 
@@ -66,7 +67,7 @@ class Router(Generic[Worker]):
         workers: Iterable[Worker] = (),
         *,
         max_load_ratio: float | None = MAX_LOAD_RATIO,
-        load_weight: float = 0.02,
+        load_weight: float = _LOAD_WEIGHT,
         credits: Mapping[str, float] | None = None,
         half_life: float = 256,
         replication: Replication | None = _REPLICATION,
@@ -89,26 +90,26 @@ class Router(Generic[Worker]):
         self._replicator = Replicator(replication or _REPLICATION)
         self._replicates = replication is not None
         self._loads: dict[Worker, float] = {}
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         for worker in workers:
             self.add_worker(worker)
 
     @property
     def loads(self) -> dict[Worker, float]:
         """Each worker's recent work, in tokens."""
-        with self._lock:
+        with self._lock():
             return dict(self._loads)
 
     def add_worker(self, worker: Worker) -> None:
         """It starts with the mean load, lest it get every new prompt until it has caught up."""
         check_worker(worker)
-        with self._lock:
+        with self._lock():
             self._loads.setdefault(worker, sum(self._loads.values()) / max(len(self._loads), 1))
 
     def remove_worker(self, worker: Worker) -> None:
         """Routes nothing more to it, and has the index forget it."""
         self.index.remove_worker(worker)
-        with self._lock:
+        with self._lock():
             self._loads.pop(worker, None)
             self._replicator.forget(worker)
 
@@ -128,13 +129,14 @@ class Router(Generic[Worker]):
             tokens, salt, adapter, media: As for `BlockManager.admit`.
             output_tokens: How many it is expected to generate. They count as work.
             loads: The caller's own measure in tokens, such as what is queued and running, in place
-                of the router's. Only the workers in it are considered.
+                of the router's. Only the workers in it are considered. Among those to which it
+                gives the same load, the router's own measure decides.
         """
         if not hasattr(tokens, "__len__"):
             raise ArgumentTypeError(f"tokens must be a list or array, not {type(tokens).__name__}")
         overlaps = self.index.overlaps(tokens, salt=salt, adapter=adapter, media=media)
         length = len(tokens) + check_count("output_tokens", output_tokens, 0)
-        with self._lock:
+        with self._lock():
             busy = self._loads if loads is None else self._checked(loads)
             if not busy:
                 raise StateError("there is no worker to route to; add one with add_worker")
@@ -144,9 +146,18 @@ class Router(Generic[Worker]):
             counts = shared >= self._replicator.bounds.min_tokens
             prefix = _sample(tokens, shared, salt, adapter) if counts else None
             self._replicator.observe(prefix, len(tokens))
-            route = self._choose(busy, work, blocks, overlaps)
-            self._charge(route.worker, route.work)
-        return route
+            worker, copies = self._choose(busy, self._load_weight, work, blocks)
+            if loads is not None and not copies:
+                # Otherwise an idle fleet would send all to the first that cached a shared prefix.
+                tied = {w: self._loads[w] for w, load in busy.items() if load == busy[worker]}
+                if len(tied) > 1:
+                    weight = min(self._load_weight, _LOAD_WEIGHT)
+                    worker, copies = self._choose(tied, weight, work, blocks)
+            source = None
+            if copies and self._replicates:
+                source = self._lightest(_holders(blocks), busy)
+            self._charge(worker, work[worker])
+        return Route(worker, overlaps.get(worker, {}), work[worker], source)
 
     def _checked(self, loads: Mapping[Worker, float]) -> dict[Worker, float]:
         _expect("loads", loads, Mapping, "a dict from worker to tokens")
@@ -166,34 +177,34 @@ class Router(Generic[Worker]):
     def _choose(
         self,
         busy: dict[Worker, float],
+        weight: float,
         work: dict[Worker, float],
         blocks: dict[Worker, int],
-        overlaps: dict[Hashable, dict[str, int]],
-    ) -> Route[Worker]:
-        least, limit = min(work.values()), math.inf
+    ) -> tuple[Worker, bool]:
+        """One of the workers in `busy`, and whether it is to make a copy of a hot prefix."""
+        least, limit = min(map(work.__getitem__, busy)), math.inf
         if self._max_load_ratio is not None:
             limit = self._max_load_ratio * (sum(busy.values()) + least) / len(busy)
         after = {worker: load + work[worker] for worker, load in busy.items()}
         reach = max(limit, min(after.values()))
         allowed = [worker for worker, load in after.items() if load <= reach]
         if self._replicator.is_hot():
-            most = max(blocks.values())
-            holders = [worker for worker, count in blocks.items() if count == most]
-            replicas = self._replicator.replicas(set(holders))
+            replicas = self._replicator.replicas(set(_holders(blocks)))
             if others := [worker for worker in busy if worker not in replicas]:
-                target = min(others, key=busy.__getitem__)
-                lightest = min(load for worker, load in busy.items() if worker in replicas)
+                target = self._lightest(others, busy)
+                lightest = min((busy[w] for w in busy if w in replicas), default=math.inf)
                 # Only the cost of the copy keeps this request from being within the limit.
                 is_stuck = reach > limit and busy[target] + least <= limit < lightest + least
                 if is_stuck or self._is_earned(busy, target, len(replicas), lightest):
-                    missing = (most - blocks.get(target, 0)) * self.index.block_size
+                    missing = (max(blocks.values()) - blocks.get(target, 0)) * self.index.block_size
                     if self._replicator.copy(target, missing):
-                        source = min(holders, key=busy.__getitem__) if self._replicates else None
-                        return Route(target, overlaps.get(target, {}), work[target], source)
+                        return target, True
             if self._replicates and len(replicas) >= self._replicator.bounds.max_copies:
                 allowed = [worker for worker in allowed if worker in replicas] or allowed
-        worker = min(allowed, key=lambda w: (work[w] + self._load_weight * busy[w], busy[w]))
-        return Route(worker, overlaps.get(worker, {}), work[worker])
+        return min(allowed, key=lambda w: (work[w] + weight * busy[w], busy[w])), False
+
+    def _lightest(self, workers: list[Worker], busy: dict[Worker, float]) -> Worker:
+        return min(workers, key=lambda worker: (busy[worker], self._loads[worker]))
 
     def _is_earned(
         self, busy: dict[Worker, float], target: Worker, replicas: int, lightest: float
@@ -213,6 +224,12 @@ class Router(Generic[Worker]):
         kept = 0.5 ** (1 / (self._half_life * len(self._loads)))
         self._loads = {name: load * kept for name, load in self._loads.items()}
         self._loads[worker] += work
+
+
+def _holders(blocks: dict[Worker, int]) -> list[Worker]:
+    """The workers with the longest overlap."""
+    most = max(blocks.values())
+    return [worker for worker, count in blocks.items() if count == most]
 
 
 def _sample(tokens: Any, length: int, salt: object, adapter: object) -> int:

@@ -158,6 +158,41 @@ def test_one_long_system_prompt_still_spreads_the_load(replication, is_warm):
     assert max(served.values()) <= 1.15 * 1600 / len(served)
 
 
+def paced_chats(system, loads, **options):
+    """Nothing is in flight when a turn is routed. Returns the turns by worker, and the hit rate."""
+    rng, router = np.random.default_rng(0), make(range(4), **options)
+    managers = [kvcore.BlockManager(4000, 4, events=10_000) for _ in range(4)]
+    chats, served, hits, total = [[1] * system for _ in range(16)], Counter(), 0, 0
+    for chat in chats * 10:
+        chat += rng.integers(2, 1000, 80).tolist()
+        worker = router.route(chat, loads=loads).worker
+        manager = managers[worker]
+        seq, step = manager.admit(chat), manager.step()
+        hits, total = hits + seq.computed, total + len(chat)
+        step.add(seq, seq.pending)
+        step.commit()
+        manager.release(seq)
+        router.index.apply(worker, manager.events())
+        served[worker] += 1
+    return [served[worker] for worker in range(4)], hits / total
+
+
+@pytest.mark.parametrize("system", [0, 32, 600])
+@pytest.mark.parametrize("options", [{}, {"load_weight": 1}, {"replication": None}])
+@pytest.mark.parametrize("loads", [[0, 0, 0, 0], [500] * 4, [0, 10**6, 0, 0]], ids=str)
+def test_workers_with_equal_loads_share_the_requests_and_keep_their_chats(system, options, loads):
+    served, hit_rate = paced_chats(system, dict(enumerate(loads)), **options)
+    idle = [count for count, load in zip(served, loads, strict=True) if load == min(loads)]
+    assert sum(idle) == 160 and max(idle) <= 1.3 * 160 / len(idle) and hit_rate > 0.75
+    assert paced_chats(system, dict(enumerate(loads)), **options) == (served, hit_rate)
+
+
+@pytest.mark.parametrize("loads", [None, dict.fromkeys("abc", 0)])
+def test_ties_take_turns_even_if_load_has_no_weight_and_no_limit(loads):
+    router = make(max_load_ratio=None, load_weight=0)
+    assert [router.route(PROMPT, loads=loads).worker for _ in range(6)] == [*"abcabc"]
+
+
 def costly_routes(workers, prompts, requests, lag=1, **options):
     """Each prompt costs far more than a worker's whole load. Returns (prompt, route) pairs."""
     router, routes = make(range(workers), half_life=8, **options), []
