@@ -1,27 +1,32 @@
 """Who holds a sequence's blocks while it passes from one engine to another. It moves no bytes.
 
 The exporter holds its blocks until it is acknowledged or its lease ends, and tells which came
-first. So the importer learns whether what it read was still the sequence's KV, and the two need no
-common clock.
+first. So the importer learns whether what it read was still the sequence's KV, and the lease needs
+no common clock.
 """
 
 from __future__ import annotations
 
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import kvcore
+from kvcore.cluster.drops import DropLog
 from kvcore.cluster.handoff_messages import (
     HandoffError,
     Offer,
     Plan,
     check_identity,
     check_lease,
+    microseconds,
+    new_offer_id,
+    offered_at,
 )
+from kvcore.forks import ProcessGuard
 from kvcore.storage.layout import BlockShape
 
 Clock = Callable[[], float]
@@ -43,7 +48,7 @@ class _Side:
                 f"{manager.block_size}; check the KV's axes"
             )
         self.manager, self.identity, self.shape, self.clock = manager, identity, shape, clock
-        self._resets = manager.stats().resets
+        self._resets, self._guard = manager.stats().resets, ProcessGuard(type(self).__name__)
 
     @property
     def stale(self) -> bool:
@@ -51,11 +56,16 @@ class _Side:
         return self.manager.stats().resets != self._resets
 
     def _check_fresh(self) -> None:
+        self._guard.check()
         if self.stale:
             raise kvcore.StateError(
                 f"after manager.reset(), {self.identity!r} may name the old weights; make a new "
-                f"{type(self).__name__}"
+                f"{type(self).__name__}, or a new HandoffEngine, with the identity of the new ones"
             )
+
+    def _release(self, seq: kvcore.Sequence) -> None:
+        with suppress(kvcore.HandleError):  # an interrupted call got that far
+            self.manager.release(seq)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +102,7 @@ class Exporter(_Side):
         return len(self._exports)
 
     def export(self, seq: kvcore.Sequence) -> Offer:
-        """Holds the computed blocks of `seq`, which may then go on or be released."""
+        """Holds the whole blocks that `seq` has computed. It may then go on or be released."""
         self._check_fresh()
         origin = self.manager.origin(seq)
         if origin.segment or any(begin < end for begin, end in seq.splices):
@@ -112,9 +122,11 @@ class Exporter(_Side):
                 "than its names say; admit its tokens again"
             )
         tokens, size = seq.tokens.tolist(), self.manager.block_size
-        computed = min(seq.computed, len(tokens) - 1)
+        # The rest of a partly written block holds what another sequence left there, and only the
+        # transport knows where that lies among the block's bytes. So such a block is not offered.
+        computed = min(seq.computed // size * size, len(tokens) - 1)
         offer = Offer(
-            id=secrets.token_hex(16),
+            id=new_offer_id(),
             identity=self.identity,
             shape=self.shape,
             tokens=tuple(tokens),
@@ -126,17 +138,22 @@ class Exporter(_Side):
             media=origin.media,
             store=origin.store,
         )
-        export = _Export(offer, self.manager.fork(seq), self.clock() + self.lease)
-        with self._lock:
-            self._exports[offer.id] = export
         self.expire()
-        return offer
+        export = _Export(offer, self.manager.fork(seq), self.clock() + self.lease)
+        try:
+            with self._lock:
+                self._exports[offer.id] = export
+            return offer
+        except BaseException:
+            self.cancel(offer.id)
+            raise
 
     def remaining(self, message: Offer | Plan) -> float:
         """The seconds for which the message's source blocks stay held; 0 if they may not be read.
 
         Raises if it names other blocks than those offered, so ask before you send for a plan.
         """
+        self._guard.check()
         with self._lock:
             export = self._exports.get(message.id)
             if export is None:
@@ -151,7 +168,8 @@ class Exporter(_Side):
 
     def acknowledge(self, id: str) -> bool:
         """Ends an export whose bytes have all been read. True means that its blocks were held all
-        along, and is said once. Otherwise the importer must not use what it has read."""
+        along and not dropped, and is said once. Otherwise the importer must not use those bytes."""
+        self._guard.check()
         with self._lock:
             export = self._exports.get(id)
             held = export is not None and self._remaining(export) > 0
@@ -161,21 +179,32 @@ class Exporter(_Side):
 
     def cancel(self, id: str) -> bool:
         """Ends an export that nobody will take. Returns whether there was one."""
+        self._guard.check()
         with self._lock:
-            export = self._exports.pop(id, None)
+            export = self._exports.get(id)
             if export is not None:
-                self.manager.release(export.seq)
+                self._release(export.seq)
+                del self._exports[id]
             return export is not None
 
     def expire(self) -> int:
-        """Frees the blocks of exports whose lease has ended. Call it between steps."""
+        """Ends the exports that are dropped or past their lease. Call it between steps."""
+        self._guard.check()
         with self._lock:
-            now = self.clock()
-            ended = [id for id, export in self._exports.items() if export.deadline <= now]
+            now, exports = self.clock(), self._exports.items()
+            ended = [id for id, e in exports if e.deadline <= now or not self._is_current(e)]
             self.expired += sum(map(self.cancel, ended))
             return len(ended)
 
+    def _is_current(self, export: _Export) -> bool:
+        try:
+            return self.manager.origin(export.seq).current
+        except kvcore.HandleError:  # an interrupted `cancel` has released it
+            return False
+
     def _remaining(self, export: _Export) -> float:
+        if not self._is_current(export):
+            return 0.0
         blocks = export.offer.blocks
         moved = tuple(export.seq.block_table[: len(blocks)].tolist()) != blocks  # by a resize
         return 0.0 if moved else max(0.0, export.deadline - self.clock())
@@ -202,7 +231,7 @@ class Importer(_Side):
                 "the manager has tiers, so an import's blocks may have to be written down first; "
                 "give the importer advance=mover.advance"
             )
-        self._advance = advance
+        self._advance, self._drops = advance, DropLog.of(manager)
         self._imports: set[Import] = set()
 
     def __len__(self) -> int:
@@ -236,16 +265,21 @@ class Importer(_Side):
                 return None
             if self._advance is not None:
                 self._advance()
+            incoming = Import(self, offer, seq)
+            self._imports.add(incoming)
+            return incoming
         except BaseException:
-            manager.release(seq)
+            self._release(seq)
             raise
-        incoming = Import(self, offer, seq)
-        self._imports.add(incoming)
-        return incoming
 
     def expire(self) -> int:
         """Frees the blocks of imports whose lease has ended. Call it between steps."""
+        self._guard.check()
         return sum(incoming._expire() for incoming in list(self._imports))
+
+
+class _Writer:
+    """An open `writing()`. It is held weakly, so it ends even if Ctrl-C cuts the exit short."""
 
 
 class Import:
@@ -260,31 +294,47 @@ class Import:
         self._importer, self.offer, self.imported = importer, offer, 0
         self._seq: kvcore.Sequence | None = seq
         self._deadline = importer.clock() + offer.lease
-        self._ended, self._writers, self._lock = False, 0, threading.Lock()
+        # The exporter's clock may be ahead of this machine's.
+        self._offered = min(offered_at(offer), microseconds())
+        self._ended, self._lock = False, threading.RLock()
+        self._writers: WeakSet[_Writer] = WeakSet()
         start = seq.computed // offer.shape.block_size
         targets = tuple(seq.block_table[start : len(offer.blocks)].tolist())
         self.plan = Plan(id=offer.id, start=start, sources=offer.blocks[start:], targets=targets)
+
+    @property
+    def dropped(self) -> bool:
+        """Has a `drop` or a `reset` on this side covered the KV since it was offered?"""
+        importer = self._importer
+        importer._guard.check()
+        with self._lock:
+            if self._seq is not None and not importer.manager.origin(self._seq).current:
+                return True
+        return importer._drops.covers(self.offer, self._offered)
 
     @contextmanager
     def writing(self) -> Iterator[bool]:
         """Gives whether the plan's targets may be written. If so, they stay held until the `with`
         block is left, even if the lease ends first."""
-        with self._lock:
-            allowed = self._is_live()
-            self._writers += 1
+        self._importer._guard.check()
+        writer = _Writer()
         try:
+            with self._lock:
+                allowed = self._is_live()
+                self._writers.add(writer)
             yield allowed
         finally:
-            with self._lock:
-                self._writers -= 1
+            self._writers.discard(writer)
 
     def commit(self, *, acknowledged: bool, arrived: int | None = None) -> kvcore.Sequence:
         """Returns the sequence, which is now the caller's to compute on and release.
 
         `acknowledged` is the exporter's answer, asked for after the last byte was read. `arrived`
         counts the plan's leading blocks that are in place; by default, all. What is not
-        acknowledged, has not arrived or comes after the lease is a miss, and stays `pending`.
+        acknowledged, has not arrived, was dropped or comes after the lease is a miss, and stays
+        `pending`.
         """
+        self._importer._guard.check()
         count, offer, manager = len(self.plan.targets), self.offer, self._importer.manager
         if type(acknowledged) is not bool:
             raise kvcore.ArgumentTypeError(f"acknowledged is {acknowledged!r} but must be a bool")
@@ -294,7 +344,7 @@ class Import:
             self._check_idle()
             if self._ended:
                 raise kvcore.StateError("this import was already committed or aborted")
-            if self._is_outdated():  # its own hit is of the old weights too
+            if self.dropped:  # so is its own hit, perhaps
                 self._release()
             seq = self._seq
             if seq is None:
@@ -312,6 +362,7 @@ class Import:
 
     def abort(self) -> None:
         """Frees its blocks. After `commit` it does nothing."""
+        self._importer._guard.check()
         with self._lock:
             self._check_idle()
             self._ended = True
@@ -321,12 +372,9 @@ class Import:
         if self._writers:
             raise kvcore.StateError("the import's blocks are being written; leave writing() first")
 
-    def _is_outdated(self) -> bool:
-        return self._seq is not None and not self._importer.manager.origin(self._seq).current
-
     def _is_live(self) -> bool:
         importer, plan = self._importer, self.plan
-        if self._seq is None or importer.clock() >= self._deadline or self._is_outdated():
+        if self._seq is None or importer.clock() >= self._deadline or self.dropped:
             return False
         table = self._seq.block_table[plan.start :][: len(plan.targets)]
         return tuple(table.tolist()) == plan.targets  # a resize may have moved them
@@ -340,6 +388,6 @@ class Import:
 
     def _release(self) -> None:
         if self._seq is not None:
-            self._importer.manager.release(self._seq)
+            self._importer._release(self._seq)
         self._seq = None
         self._importer._imports.discard(self)

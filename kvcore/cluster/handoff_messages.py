@@ -5,6 +5,8 @@ from __future__ import annotations
 
 import json
 import re
+import secrets
+import time
 from dataclasses import astuple, dataclass, fields
 from typing import Any
 
@@ -15,6 +17,7 @@ from kvcore.storage.layout import BlockShape
 
 Label = str | bytes | int
 _VERSION = 1
+_TIME_DIGITS = 14
 _LARGEST = 2**31 - 1
 _MAX_MEDIA = MAX_JSON_CONTAINERS // 4  # a range is a list, and its digest may be an object
 
@@ -28,7 +31,7 @@ class Offer:
     """From the exporter: what a sequence is, and where its KV lies."""
 
     id: str
-    """Random. Whoever knows it can acknowledge the export."""
+    """From `new_offer_id`. Whoever knows it can acknowledge the export."""
     identity: str
     shape: BlockShape
     tokens: tuple[int, ...]
@@ -116,6 +119,21 @@ class Plan:
     def from_json(cls, text: str | bytes) -> Plan:
         plan: Plan = _load(cls, text)
         return plan
+
+
+def microseconds() -> int:
+    """Unix time, which is all that two machines have in common."""
+    return time.time_ns() // 1000
+
+
+def new_offer_id() -> str:
+    """The time, by which an importer tells whether the offer is older than a drop, and 72 random
+    bits."""
+    return f"{microseconds():0{_TIME_DIGITS}x}{secrets.token_hex(9)}"
+
+
+def offered_at(offer: Offer) -> int:
+    return int(offer.id[:_TIME_DIGITS], 16)
 
 
 def check_identity(identity: object, shape: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,18 +15,22 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.cluster.handoff import Exporter, Import
 from kvcore.cluster.handoff_messages import HandoffError, Offer, Plan
+from kvcore.cluster.sent_offers import SentOffers
+from kvcore.forks import ProcessGuard
 from kvcore.storage import Storage, get_codec
 from kvcore.storage.backend import Backend, Breaker
 
 _BATCH_BYTES = 8 * 2**20
 _RETRY_SECONDS = 1.0
+_ENDED = "the lease has ended, or the KV was dropped"
 
 
 class Relay:
     """Copies between `kv`, which is as for `Storage`, and `backend`, which it will close.
 
     The backend stands between the two owners. It acknowledges the exporter by taking a copy, keeps
-    that for the rest of the lease, and is acknowledged by the importer, which deletes it.
+    that for the rest of the lease, and is acknowledged by the importer, which deletes it. A `drop`
+    or a `reset` of the exporter's manager deletes the copies that it covers, before it returns.
 
     Attributes:
         shape: That of `kv`, for the `Exporter` and the `Importer`.
@@ -43,6 +48,8 @@ class Relay:
         self._breaker, self.shape = Breaker(backend, _RETRY_SECONDS), self._device.shape
         self._stride = max(1, _BATCH_BYTES // self.shape.nbytes)
         self.failures, self.last_error = 0, ""
+        self._guard = ProcessGuard("Relay")
+        self._sent: dict[kvcore.BlockManager, SentOffers] = {}
 
     def send(self, exporter: Exporter, offer: Offer, plan: Plan | None = None) -> bool:
         """Writes the offer's blocks, or only those of the importer's plan, and ends the export.
@@ -52,22 +59,12 @@ class Relay:
             raise HandoffError(f"the plan is for the offer {plan.id}, not for {offer.id}")
         exporter.remaining(offer)
         exporter.remaining(plan or offer)
-        keys = _keys(offer)
+        keys, manager = _keys(offer), exporter.manager
+        if (sent := self._sent.get(manager)) is None:
+            sent = self._sent.setdefault(manager, SentOffers(manager, self._delete))
         try:
-            for batch in self._batches(plan.start if plan else 0, len(keys)):
-                rows = self._gather(offer, batch)
-                # Asked after the copy, as only then does it show that the blocks were still held.
-                if not (ttl := exporter.remaining(offer)):
-                    return self._fail("the lease has ended")
-                items = [
-                    (keys[i], (_seal(keys[i], row), row.data))
-                    for i, row in zip(batch, rows, strict=True)
-                ]
-                with self._breaker.reach(keys) as backend:
-                    backend.write(items, ttl)
-            return exporter.acknowledge(offer.id) or self._fail("the lease has ended")
-        except OSError as error:
-            return self._fail(str(error))
+            with sent.sending(offer, keys, exporter.clock):
+                return self._write(exporter, offer, keys, plan.start if plan else 0)
         finally:
             exporter.expire()
             exporter.cancel(offer.id)
@@ -83,7 +80,7 @@ class Relay:
                 targets = np.array(plan.targets[arrived : arrived + len(rows)], np.int32)
                 with incoming.writing() as allowed, self._device.after_engine():
                     if not allowed:
-                        self._fail("the lease has ended")
+                        self._fail(_ENDED)
                         break
                     if len(rows):
                         self._device.scatter(rows.ravel(), _offsets(rows), self._codec, targets)
@@ -91,19 +88,26 @@ class Relay:
                 if len(rows) < len(batch):
                     break
             self._delete(keys)
+            return incoming.commit(acknowledged=True, arrived=arrived)
         except BaseException:
-            incoming.abort()
+            with suppress(kvcore.StateError):  # Ctrl-C came as `writing` ended; the lease frees it
+                incoming.abort()
             raise
-        return incoming.commit(acknowledged=True, arrived=arrived)
 
     def discard(self, offer: Offer) -> None:
         """Deletes what was sent for an offer that will not be imported, before its lease ends."""
+        self._guard.check()
         self._delete(_keys(offer))
 
     def close(self) -> None:
-        self._breaker.close()
+        """In a forked child it does nothing, since the backend's connections are the parent's."""
+        if not self._guard.forked:
+            for sent in self._sent.values():
+                sent.close()
+            self._breaker.close()
 
     def _check(self, offer: Offer) -> None:
+        self._guard.check()
         if offer.shape != self.shape:
             raise HandoffError(f"the offer has {offer.shape} but the relay's KV has {self.shape}")
 
@@ -113,13 +117,28 @@ class Relay:
     def _rows(self, count: int) -> NDArray[np.uint8]:
         return self._device.allocate(count * self.shape.nbytes).reshape(count, -1)
 
+    def _write(self, exporter: Exporter, offer: Offer, keys: list[bytes], start: int) -> bool:
+        try:
+            for batch in self._batches(start, len(keys)):
+                rows = self._gather(offer, batch)
+                # Asked after the copy, as only then does it show that the blocks were still held.
+                if not (ttl := exporter.remaining(offer)):
+                    return self._fail(_ENDED)
+                items = [
+                    (keys[i], (_seal(keys[i], row), row.data))
+                    for i, row in zip(batch, rows, strict=True)
+                ]
+                with self._breaker.reach(keys) as backend:
+                    backend.write(items, ttl)
+            return exporter.acknowledge(offer.id) or self._fail(_ENDED)
+        except OSError as error:
+            return self._fail(str(error))
+
     def _gather(self, offer: Offer, batch: range) -> NDArray[np.uint8]:
-        rows, size = self._rows(len(batch)), self.shape.block_size
+        rows = self._rows(len(batch))
         blocks = np.array(offer.blocks[batch.start : batch.stop], np.int32)
-        # The slots beyond the last token may hold another tenant's KV, and are sent as zeros.
-        filled = min(size, offer.computed - batch[-1] * size)
         with self._device.after_engine():
-            self._device.gather(blocks, self._codec, rows.ravel(), _offsets(rows), filled)
+            self._device.gather(blocks, self._codec, rows.ravel(), _offsets(rows), None)
         return rows
 
     def _read(self, keys: list[bytes]) -> NDArray[np.uint8]:
@@ -141,12 +160,13 @@ class Relay:
             self._fail(str(error))
         return rows[:whole]
 
-    def _delete(self, keys: list[bytes]) -> None:
+    def _delete(self, keys: list[bytes]) -> bool:
         try:
             with self._breaker.reach(keys) as backend:
                 backend.delete(keys)
         except OSError:
-            pass  # they end with the lease
+            return False  # they end with the lease
+        return True
 
     def _fail(self, reason: str) -> bool:
         self.failures, self.last_error = self.failures + 1, reason

@@ -8,15 +8,18 @@ import holds a block from one step to the next, where it could keep the oldest j
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
+from kvcore.cluster.drops import DropLog
 from kvcore.cluster.handoff import Clock, Exporter, Importer
-from kvcore.cluster.handoff_messages import HandoffError, Offer
+from kvcore.cluster.handoff_messages import HandoffError, Offer, microseconds
 from kvcore.cluster.handoff_relay import Relay
 from kvcore.engine.job import Job
 from kvcore.engine.scheduler import Scheduler
+from kvcore.errors import StateError
 
 __all__ = ["Handoffs"]
 
@@ -42,17 +45,21 @@ class Handoffs:
         advance = None if mover is None else mover.advance
         self.exporter = Exporter(manager, identity, relay.shape, lease=lease, clock=clock)
         self.importer = Importer(manager, identity, relay.shape, advance=advance, clock=clock)
+        self._drops = DropLog.of(manager)
 
     def send(self, job: Job) -> Offer:
         """Sends what is cached of a job's prompt. Call it right after the job's last commit."""
         check_plain(job)
         manager = self._scheduler.manager
         seq = manager.admit(job.prompt, exact=True, salt=job.salt, adapter=job.adapter)
+        offer = None
         try:
             offer = self.exporter.export(seq)
+            self.relay.send(self.exporter, offer)
         finally:
             manager.release(seq)
-        self.relay.send(self.exporter, offer)
+            if offer is not None:
+                self.exporter.cancel(offer.id)
         return offer
 
     def check(self, offer: Offer) -> None:
@@ -72,19 +79,27 @@ class Handoffs:
             raise HandoffError("the job must have the offer's tokens, salt and adapter")
         if job.context is not None:
             raise HandoffError("a job with a context policy takes no offer; drop one of them")
-        job.fetch = partial(self._fetch, offer)
+        job.fetch = partial(self._fetch, offer, microseconds())
 
-    def _fetch(self, offer: Offer) -> bool:
+    def _fetch(self, offer: Offer, queued: int) -> bool:
         manager = self._scheduler.manager
         need = manager.lookup(offer.tokens, exact=True, **offer.scope).blocks_needed
         if self._scheduler.running and need > manager.available:
             return False  # it could not start, and would be the first to lose what it had imported
-        incoming = None if self.importer.stale else self.importer.accept(offer)
-        if incoming is None:
-            self.relay.discard(offer)
-        else:
-            manager.release(self.relay.receive(incoming))
-            self.imported_tokens += incoming.imported
+        # The importer sees those drops too, but only if the exporter's clock is not ahead.
+        is_outdated = self.importer.stale or self._drops.covers(offer, queued)
+        incoming = None
+        try:
+            if is_outdated or (incoming := self.importer.accept(offer)) is None:
+                self.relay.discard(offer)
+            else:
+                manager.release(self.relay.receive(incoming))
+                self.imported_tokens += incoming.imported
+        except BaseException:
+            if incoming is not None:
+                with suppress(StateError):  # it still counts as being written
+                    incoming.abort()
+            raise
         return True
 
 

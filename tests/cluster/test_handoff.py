@@ -36,9 +36,9 @@ def hand_off(prefill, decode, offer):
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 8, 9, 15, 32])
-def test_all_but_the_last_token_arrives(prefill, decode, length):
+def test_the_whole_blocks_arrive_without_the_last_token(prefill, decode, length):
     incoming, seq = hand_off(prefill, decode, prefill.offer(ids(length)))
-    assert incoming.imported == decode.finish(seq) == length - 1
+    assert incoming.imported == decode.finish(seq) == min(length // 4 * 4, length - 1)
     assert (prefill.exporter.acknowledged, len(prefill.exporter), len(decode.importer)) == (1, 0, 0)
 
 
@@ -47,7 +47,7 @@ def test_only_the_blocks_that_the_importer_lacks_are_planned(prefill, decode):
     offer = prefill.offer(ids(19))
     incoming, seq = hand_off(prefill, decode, offer)
     assert (incoming.plan.start, incoming.plan.sources) == (2, offer.blocks[2:])
-    assert (incoming.imported, decode.finish(seq)) == (10, 18)
+    assert (incoming.imported, decode.finish(seq)) == (8, 16)
     assert Plan.from_json(incoming.plan.to_json()) == incoming.plan
 
 
@@ -58,7 +58,7 @@ def test_adjacent_blocks_make_one_range():
 
 def test_the_scope_goes_with_the_sequence(prefill, decode):
     _, seq = hand_off(prefill, decode, prefill.offer(ids(14), **SCOPE))
-    assert decode.finish(seq, **SCOPE) == 13
+    assert decode.finish(seq, **SCOPE) == 12
     assert decode.manager.lookup(ids(14), **SCOPE).tokens == 12
     for other in ({}, SCOPE | {"salt": "\0tenant"}, SCOPE | {"adapter": "7"}):
         assert decode.manager.lookup(ids(14), **other).tokens == 0
@@ -69,7 +69,7 @@ def test_what_must_not_be_stored_is_not_stored_on_the_other_side(prefill, decode
     prefill.compute(seq)
     offer = prefill.exporter.export(seq)
     prefill.manager.release(seq)
-    assert decode.finish(hand_off(prefill, decode, offer)[1]) == 13
+    assert decode.finish(hand_off(prefill, decode, offer)[1]) == 12
     assert decode.manager.lookup(ids(14)).tokens == 0
 
 
@@ -82,7 +82,7 @@ def test_an_export_keeps_its_kv_while_the_sequence_goes_on(prefill, decode):
     prefill.compute(seq)
     prefill.manager.release(seq)
     prefill.serve(ids(24, 100))
-    assert decode.finish(hand_off(prefill, decode, offer)[1]) == 6
+    assert decode.finish(hand_off(prefill, decode, offer)[1]) == 4
 
 
 def test_nothing_is_hit_before_the_commit_or_after_an_abort(prefill, decode):
@@ -147,7 +147,7 @@ def test_an_importer_without_room_holds_nothing_and_may_trim_victims(prefill, de
     decode.compute(busy)
     assert decode.importer.accept(offer) is None and decode.manager.stats().sequences == 1
     decode.importer.accept(offer, victims=[busy]).abort()
-    assert busy.computed == 16
+    assert busy.computed == 20
     decode.manager.release(busy)
     prefill.exporter.cancel(offer.id)
 
@@ -155,7 +155,7 @@ def test_an_importer_without_room_holds_nothing_and_may_trim_victims(prefill, de
 def test_blocks_that_an_import_evicts_reach_the_host_first(prefill):
     with Side([MemoryTier(blocks=16)]) as decode:
         decode.serve(ids(32, 100))
-        assert decode.finish(hand_off(prefill, decode, prefill.offer(ids(30)))[1]) == 29
+        assert decode.finish(hand_off(prefill, decode, prefill.offer(ids(30)))[1]) == 28
         assert decode.serve(ids(32, 100)) == 28
         with pytest.raises(HandoffError, match="advance="):
             Importer(decode.manager, "model", decode.importer.shape)
@@ -166,7 +166,7 @@ def test_a_resize_that_moves_either_end_is_a_miss(prefill, decode, resized):
     side = {"prefill": prefill, "decode": decode}[resized]
     filler = side.manager.admit(ids(16, 100), store=False)
     side.compute(filler)
-    offer = prefill.offer(ids(14))
+    offer = prefill.offer(ids(16))
     incoming = decode.importer.accept(offer)
     side.manager.release(filler)
     moves = side.manager.resize(4)
@@ -212,7 +212,7 @@ def test_the_importers_lossy_copy_is_replaced(prefill):
         decode.empty_device()
         assert decode.serve(ids(9)) == 8
         incoming, seq = hand_off(prefill, decode, prefill.offer(ids(14)))
-        assert not seq.lossy and incoming.imported == decode.finish(seq) == 13
+        assert not seq.lossy and incoming.imported == decode.finish(seq) == 12
 
 
 def test_an_offer_has_its_sequences_scope_even_if_others_have_computed_its_prompt(prefill):
@@ -325,12 +325,10 @@ def test_a_relay_moves_only_a_plans_blocks_and_leaves_nothing(prefill, decode, r
     decode.serve(ids(9), **SCOPE)
     offer = prefill.offer(ids(18), **SCOPE)
     incoming = decode.importer.accept(offer)
-    assert sender.send(prefill.exporter, offer, incoming.plan) and len(spy.values) == 3
+    assert sender.send(prefill.exporter, offer, incoming.plan) and len(spy.values) == 2
     prefill.empty_device()
-    assert decode.finish(receiver.receive(incoming), **SCOPE) == 17
+    assert decode.finish(receiver.receive(incoming), **SCOPE) == 16
     assert not any(spy.has(list(spy.values))) and sender.failures == receiver.failures == 0
-    last = np.frombuffer([*spy.values.values()][-1][-4096:], np.float32).reshape(offer.shape.dims)
-    assert last[:, :, 0].all() and not last[:, :, 1:].any()
 
 
 def test_a_lost_damaged_or_misplaced_block_is_a_miss_from_there_on(prefill, decode, relays):
@@ -339,7 +337,7 @@ def test_a_lost_damaged_or_misplaced_block_is_a_miss_from_there_on(prefill, deco
     for trial in range(16):
         spy.values, offer = {}, prefill.offer(ids(18, 100 * trial))
         assert sender.send(prefill.exporter, offer)
-        keys, block = list(spy.values), draws.randrange(5)
+        keys, block = list(spy.values), draws.randrange(4)
         value = bytearray(spy.values[keys[block]])
         value[draws.randrange(len(value))] ^= 1
         spy.delete([keys[block]])
@@ -377,7 +375,7 @@ def test_a_relay_sends_and_commits_nothing_after_a_lease(prefill, decode, relays
     incoming = decode.importer.accept(offer)
     decode.now += LEASE
     assert decode.finish(receiver.receive(incoming)) == 0
-    assert sender.last_error == receiver.last_error == "the lease has ended"
+    assert sender.last_error == receiver.last_error and "lease has ended" in sender.last_error
 
 
 def test_a_tier_or_a_url_in_place_of_a_backend_is_refused(prefill):

@@ -95,7 +95,7 @@ def test_a_receiver_killed_in_mid_transfer(way, tmp_path):
         assert was_killed(start(receive, dying_at(line), connect, mail))
         if line % 4:  # another engine takes over
             arrivals.add(receive(plainly, connect, mail))
-    assert left() == 0 and {0, 18} <= arrivals
+    assert left() == 0 and {0, 16} <= arrivals
 
 
 def in_file(path, empty):
@@ -140,7 +140,7 @@ def test_a_lease_frees_the_survivor_of_a_direct_transfer(victim, survivor, tmp_p
             process = start(play, other, other_run, theirs, tmp_path / "kv.npy")
         return play(role, run, ours, tmp_path / "kv.npy"), was_killed(process)
 
-    assert meet("take", plainly, "export", plainly) == (18, False)
+    assert meet("take", plainly, "export", plainly) == (16, False)
     lines, _ = meet(victim, partial(count_lines, FILES), survivor, plainly)
     for line in seeded(lines):
         assert meet(survivor, plainly, victim, dying_at(line)) == (None, True)
