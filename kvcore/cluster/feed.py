@@ -98,6 +98,11 @@ class Feed:
             self.replaying, self._verified = True, False
             self._ask(self._last.number if self._last else 0)
 
+    def start(self) -> None:
+        """Forgets the worker's blocks, and asks for all of them."""
+        self._forget()
+        self.check()
+
     def disconnected(self) -> None:
         self.stats.disconnects += 1
         self.stats.in_step = False
@@ -144,8 +149,7 @@ class Feed:
             self._verified = (number, hash(payload)) == (last.number, last.digest)
             if not self._verified:
                 self.stats.restarts += 1
-                self._forget()
-                self.check()
+                self.start()
         elif ends:
             self.replaying, self.stats.in_step = False, self._complete
         elif number < self.stats.position:

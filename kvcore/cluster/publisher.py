@@ -8,27 +8,33 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from queue import Empty, SimpleQueue
 
 from kvcore import BlockManager, CacheEvent
 from kvcore.cluster import sockets
 from kvcore.cluster.checks import check_positive
+from kvcore.cluster.socket_files import SocketFiles
 from kvcore.cluster.sockets import zmq
 from kvcore.cluster.wire import Writer
 from kvcore.errors import ArgumentTypeError, StateError
+from kvcore.forks import ProcessGuard
 
 __all__ = ["Publisher"]
 
 _log = logging.getLogger(__name__)
 
-_ANY_LOOPBACK_PORT = "tcp://127.0.0.1:*"
 _MAX_REPLAY_MESSAGES = 1_000_000
 _SNAPSHOT_ROOM = 10_000  # messages; a whole replay must fit the socket's queue
 _MAX_REQUEST_BYTES = 1024
 _LINGER_MS = 200
 _SNAPSHOT_REST = 9  # times the processor time of the last, so that they take a tenth at most
-_LONGEST_NAP = 0.05  # so that `close` is prompt
+_LONGEST_NAP = 0.01  # seconds that a replay request may wait
+_PAUSE = 0.05  # seconds after a failure
+
+_Reply = SimpleQueue[int | Exception]
 
 
 @dataclass(slots=True)
@@ -51,14 +57,17 @@ class Publisher:
 
     It must be the only caller of that manager's `events` and `snapshot`. The engine calls nothing
     but `close`, and no consumer can make it wait: a slow one loses messages, and asks for them
-    again at `replay_endpoint`.
+    again at `replay_endpoint`. By default only this user can connect to either endpoint.
+
+    Once that thread runs, no other touches the sockets or the stream's state. So Ctrl-C, which
+    reaches only the main thread, cannot leave a message half sent.
     """
 
     def __init__(
         self,
         manager: BlockManager,
-        endpoint: str = _ANY_LOOPBACK_PORT,
-        replay_endpoint: str = _ANY_LOOPBACK_PORT,
+        endpoint: str | None = None,
+        replay_endpoint: str | None = None,
         *,
         topic: str = "",
         rank: int = 0,
@@ -83,46 +92,57 @@ class Publisher:
         self._snapshot_start = self._snapshot_messages = self._snapshot_bytes = 0
         self._needs_snapshot = True
         self._rests_until = -math.inf  # the thread starts no snapshot of its own before then
-        self._lock = threading.Lock()  # over all of the above, and `_live`
-        self._closed = threading.Event()
+        self._guard, self._closed = ProcessGuard("Publisher"), False
+        self._flushes: SimpleQueue[_Reply] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="kvcore-events", daemon=True)
+        # Its taker frees the sockets. An interrupted `start` may or may not have made the thread.
+        self._ownership = threading.Lock()
 
-        self._context = sockets.Context()
+        self._files, self._context = SocketFiles(self._guard), sockets.Context()
         try:
-            self._live = self._context.socket(zmq.PUB)
-            self._replay = self._context.socket(zmq.ROUTER)
+            self._live = sockets.new_socket(self._context, zmq.PUB)
+            self._replay = sockets.new_socket(self._context, zmq.ROUTER)
             self._replay.sndhwm = self._replay_messages + _SNAPSHOT_ROOM
             self._replay.maxmsgsize = _MAX_REQUEST_BYTES
             self._live.maxmsgsize = _MAX_REQUEST_BYTES + len(self._topic)
-            self.endpoint = sockets.attach(self._live, endpoint, bind=True)
-            self.replay_endpoint = sockets.attach(self._replay, replay_endpoint, bind=True)
+            self.endpoint = self._bind(self._live, endpoint, "events")
+            self.replay_endpoint = self._bind(self._replay, replay_endpoint, "replay")
             self._publish()
+            self._thread.start()
         except BaseException:
-            self._context.destroy(linger=0)
+            if self._ownership.acquire(blocking=False):
+                self._free(linger=0)
+            self.close()
             raise
-        self._thread = threading.Thread(target=self._run, name="kvcore-events", daemon=True)
-        self._thread.start()
 
     def flush(self) -> int:
-        """Publishes what has happened so far, on this thread. Returns the next sequence number."""
-        with self._lock:
-            if self._closed.is_set():
-                raise StateError("the publisher is closed")
-            self._publish()
-            return self._stats.messages
+        """Waits until what has happened so far is published. Returns the next sequence number."""
+        self._guard.check()
+        reply = _Reply()
+        self._flushes.put(reply)
+        while not self._closed:
+            try:
+                result = reply.get(timeout=_PAUSE)
+            except Empty:
+                continue
+            if isinstance(result, Exception):
+                raise result
+            return result
+        raise StateError("the publisher is closed")
 
     def stats(self) -> PublisherStats:
+        self._guard.check()
         return replace(self._stats)
 
     def close(self) -> None:
-        """Tells those who listen that the cache is gone, and frees the ports."""
-        with self._lock:
-            if self._closed.is_set():
-                return
-            self._closed.set()
-        self._thread.join()
-        self._send([CacheEvent("cleared")])
-        self._replay.close(linger=0)
-        self._context.destroy(linger=_LINGER_MS)
+        """Tells those who listen that the cache is gone, and frees the endpoints.
+
+        In a forked child it does nothing, since the stream is the parent's.
+        """
+        if not self._guard.forked:
+            self._closed = True
+            if self._thread.is_alive():
+                self._thread.join()
 
     def __enter__(self) -> Publisher:
         return self
@@ -130,22 +150,45 @@ class Publisher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _bind(self, socket: sockets.Socket, endpoint: str | None, name: str) -> str:
+        return sockets.attach(socket, self._files.prepare(endpoint, name), bind=True)
+
+    def _free(self, linger: int) -> None:
+        self._context.destroy(linger=linger)
+        self._files.remove()
+
     def _run(self) -> None:
-        due = time.monotonic() + self._interval
-        while not self._closed.is_set():
-            nap = min(max(0.0, due - time.monotonic()), _LONGEST_NAP)
-            try:
-                self._replay.poll(math.ceil(1000 * nap))  # no other thread touches this socket
-                with self._lock:
+        if not self._ownership.acquire(blocking=False):
+            return
+        due, request = time.monotonic() + self._interval, None
+        try:
+            while not self._closed:
+                nap = 0 if request else min(max(0.0, due - time.monotonic()), _LONGEST_NAP)
+                with suppress(Empty):
+                    self._flush(self._flushes.get(timeout=nap))
+                try:
+                    request = sockets.receive(self._replay)
                     if time.monotonic() >= due:
                         due = time.monotonic() + self._interval
                         self._publish(may_wait=True)
-                    if request := sockets.receive(self._replay):
+                    if request:
                         self._answer(request)
-            except Exception:
-                _log.exception("publishing KV events failed; a snapshot will follow")
-                self._stats.errors += 1
-                self._closed.wait(_LONGEST_NAP)
+                except Exception:
+                    _log.exception("publishing KV events failed; a snapshot will follow")
+                    self._stats.errors += 1
+                    time.sleep(_PAUSE)
+            self._send([CacheEvent("cleared")])
+        finally:
+            self._closed = True
+            self._replay.close(linger=0)
+            self._free(_LINGER_MS)
+
+    def _flush(self, reply: _Reply) -> None:
+        try:
+            self._publish()
+            reply.put(self._stats.messages)
+        except Exception as error:
+            reply.put(error)
 
     def _publish(self, may_wait: bool = False) -> None:
         events = [] if self._needs_snapshot else self._manager.events()

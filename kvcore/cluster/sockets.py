@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import traceback
+
 from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.extras import require
 
@@ -22,6 +24,16 @@ def to_frame(number: int) -> bytes:
 
 def from_frame(frame: bytes) -> int:
     return int.from_bytes(frame, "big")
+
+
+def new_socket(context: Context, kind: int) -> Socket:
+    try:
+        return context.socket(kind)
+    except BaseException as error:
+        # After Ctrl-C only the traceback may hold the new socket, and closing the context would
+        # wait for it for ever.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def attach(socket: Socket, endpoint: str, *, bind: bool) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 import uuid
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from kvcore.cluster.checks import check_positive, check_worker
 from kvcore.cluster.feed import Feed, FeedStats, Index
 from kvcore.cluster.sockets import zmq
 from kvcore.errors import ArgumentError, StateError
+from kvcore.forks import ProcessGuard
 from kvcore.limits import MAX_MESSAGE_BYTES
 
 __all__ = ["Subscriber"]
@@ -51,9 +53,12 @@ class Subscriber:
         self._index = index
         self._limits = _Limits(check_interval, timeout, min(int(max_bytes), 2**62))
         self._links: dict[Hashable, _Link] = {}
+        self._guard, self._closed = ProcessGuard("Subscriber"), False
         self._context = sockets.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._context.linger = 0
+        # A context that the collector finds together with its open sockets waits for them for ever.
+        weakref.finalize(self, _free, self._guard, self._context, self._links).atexit = False
 
     def add(
         self,
@@ -74,15 +79,20 @@ class Subscriber:
         link.feed = Feed(
             self._index, worker, ask, max_bytes=self._limits.max_bytes, count_copies=count_copies
         )
-        self._links[worker] = link
-        self._index.remove_worker(worker)
-        link.feed.check()
+        try:
+            self._links[worker] = link
+            link.open()
+        except BaseException:
+            link.close()
+            self._links.pop(worker, None)
+            raise
+        link.start()
 
     def remove(self, worker: Hashable) -> None:
         """Stops following a worker, and takes it out of the index."""
         self._link(worker).close()
-        del self._links[worker]
         self._index.remove_worker(worker)
+        del self._links[worker]
 
     def poll(self, timeout: float = 0.0) -> int:
         """Applies what has arrived, after waiting up to `timeout` seconds for something to do.
@@ -92,6 +102,10 @@ class Subscriber:
         self._check_open()
         if timeout != 0:
             check_positive(timeout=timeout)
+        for link in self._links.values():
+            if not link.is_intact:
+                link.open()
+                link.start()
         now = time.monotonic()
         links = [link for link in self._links.values() if link.rests_until <= now]
         times = [link.deadline for link in links]
@@ -116,10 +130,12 @@ class Subscriber:
         return replace(self._link(worker).feed.stats)
 
     def close(self) -> None:
-        """Closes the sockets. The index keeps what it has."""
-        while self._links:
-            self._links.popitem()[1].close()
-        self._context.destroy(linger=0)
+        """Closes the sockets. The index keeps what it has.
+
+        In a forked child it does nothing, since the sockets are the parent's.
+        """
+        self._closed = True
+        _free(self._guard, self._context, self._links)
 
     def __enter__(self) -> Subscriber:
         return self
@@ -128,20 +144,32 @@ class Subscriber:
         self.close()
 
     def _check_open(self) -> None:
-        if self._context.closed:
+        self._guard.check()
+        if self._closed:
             raise StateError("the subscriber is closed")
 
     def _link(self, worker: Hashable) -> _Link:
+        self._guard.check()
         check_worker(worker)
         if worker not in self._links:
             raise ArgumentError(f"worker {worker!r} is not followed; add it first")
         return self._links[worker]
 
 
+def _free(guard: ProcessGuard, context: sockets.Context, links: dict[Hashable, _Link]) -> None:
+    if not guard.forked:
+        for link in links.values():
+            link.close()
+        links.clear()
+        context.destroy(linger=0)
+
+
 class _Link:
     """The sockets to one worker, and the clock that its feed runs by."""
 
     feed: Feed
+    _live: sockets.Socket
+    _monitor: sockets.Socket
 
     def __init__(
         self,
@@ -157,12 +185,18 @@ class _Link:
         self.deadline, self.rests_until = math.inf, -math.inf
         self._replay: sockets.Socket | None = None
         self._awaited = False  # may answers to an earlier request still come?
+        self._sockets: dict[int, sockets.Socket] = {}  # the latest of each kind
+        self.is_intact = False
+        """False while the sockets or the feed are changing, and so after an exception there."""
+
+    def open(self) -> None:
         self._open_live()
-        try:
-            self._open_replay()
-        except BaseException:
-            self.close()
-            raise
+        self._open_replay()
+
+    def start(self) -> None:
+        self._awaited = False
+        self.feed.start()
+        self.is_intact = True
 
     def watched(self) -> tuple[sockets.Socket, sockets.Socket]:
         return self._monitor, self._replay if self._replay and self.feed.replaying else self._live
@@ -180,12 +214,12 @@ class _Link:
 
     def serve(self) -> int:
         feed, before = self.feed, self.feed.stats.messages
+        self.is_intact = False
         for _ in range(_BURST):
             frames = sockets.receive(self.watched()[1])
             # The end of a connection is reported before the next one delivers anything.
             if sockets.receive(self._monitor):
-                self._close_live()  # with whatever an earlier life has left in its queue
-                self._open_live()
+                self._open_live()  # without whatever an earlier life has left in the queue
                 self._awaited = True  # the replay socket's connection may be as dead
                 feed.disconnected()
                 self.rests_until = time.monotonic() + _REST
@@ -195,12 +229,12 @@ class _Link:
                     (feed.timed_out if feed.replaying else feed.check)()
                 break
             self._take(frames)
+        self.is_intact = True
         return feed.stats.messages - before
 
     def close(self) -> None:
-        self._close_live()
-        if self._replay is not None:
-            self._replay.close()
+        self.is_intact = False
+        self._close(zmq.SUB, zmq.PAIR, zmq.DEALER)
 
     def _take(self, frames: list[bytes]) -> None:
         feed, before = self.feed, self.feed.stats.messages
@@ -214,33 +248,31 @@ class _Link:
             self.deadline = time.monotonic() + wait
 
     def _socket(self, kind: int) -> sockets.Socket:
-        socket = self._context.socket(kind)
+        socket = self._sockets[kind] = sockets.new_socket(self._context, kind)
         socket.maxmsgsize = self._limits.max_bytes + _SLACK_BYTES
         # A machine that loses power closes no connection.
         socket.tcp_keepalive, socket.tcp_keepalive_cnt = 1, 3
         socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 5
         return socket
 
-    def _open_live(self) -> None:
-        self._live = self._socket(zmq.SUB)
-        self._live.subscribe(self._topic)
-        # The default address is made of a descriptor, which a socket still closing may have had.
-        address = f"inproc://monitor-{uuid.uuid4()}"
-        self._monitor = self._live.get_monitor_socket(zmq.EVENT_DISCONNECTED, address)
-        try:
-            sockets.attach(self._live, self._endpoint, bind=False)
-        except BaseException:
-            self._monitor.close()
-            raise
+    def _close(self, *kinds: int) -> None:
+        for kind in kinds:
+            if (socket := self._sockets.get(kind)) is not None and not socket.closed:
+                if kind == zmq.SUB:  # ZeroMQ blocks on an event for a monitor that has gone
+                    socket.disable_monitor()
+                socket.close(linger=0)
 
-    def _close_live(self) -> None:
-        self._live.disable_monitor()
-        self._monitor.close()
-        self._live.close()
+    def _open_live(self) -> None:
+        self._close(zmq.SUB, zmq.PAIR)
+        self._live, self._monitor = self._socket(zmq.SUB), self._socket(zmq.PAIR)
+        self._live.subscribe(self._topic)
+        address = f"inproc://monitor-{uuid.uuid4()}"
+        self._live.monitor(address, zmq.EVENT_DISCONNECTED)
+        self._monitor.connect(address)
+        sockets.attach(self._live, self._endpoint, bind=False)
 
     def _open_replay(self) -> None:
-        if self._replay is not None:
-            self._replay.close()
+        self._close(zmq.DEALER)
         if self._replay_endpoint is not None:
             self._replay = self._socket(zmq.DEALER)
             self._replay.rcvhwm = _REPLAY_QUEUE

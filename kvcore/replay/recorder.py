@@ -8,6 +8,8 @@ import os
 import secrets
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from hashlib import blake2b
 from numbers import Integral, Real
 from typing import Any
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.engine.job import check_whole
 from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
+from kvcore.forks import ProcessGuard
 from kvcore.json_shape import check_shape, has_many_brackets
 from kvcore.limits import MAX_LINE, MAX_RECORDED_BLOCK, MAX_REQUEST_TOKENS
 from kvcore.replay.traces.formats import RECORDING_VERSION
@@ -31,8 +34,9 @@ _KEY_BYTES = range(16, 65)
 class Recorder:
     """Call `record` once for each request, in any order and from any thread.
 
-    `path` must not exist. The hashes are keyed with `key`, which is random unless it is given and
-    is never written. Recordings with the same key and clock can be concatenated.
+    `path` must not exist, and only its owner will be able to read it. The hashes are keyed with
+    `key`, which is random unless it is given and is never written. Recordings with the same key
+    and clock can be concatenated.
     """
 
     def __init__(
@@ -47,9 +51,10 @@ class Recorder:
         self._block_size, self._keyed = int(block_size), blake2b(key=key, digest_size=8)
         # What a request may be is the manager's to say.
         self._judge = kvcore.BlockManager(1)
-        self._lock = threading.Lock()
+        self._lock, self._guard = threading.RLock(), ProcessGuard("Recorder")
+        private = partial(os.open, mode=0o600)
         try:
-            self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+            self._file = open(path, "xb", buffering=0, opener=private)  # noqa: SIM115
         except OSError as error:
             raise ArgumentError(
                 f"cannot record to {os.fspath(path)!r} ({error.strerror}); give a new file in a "
@@ -73,6 +78,7 @@ class Recorder:
         `arrival` is in seconds on any clock. `output` is the answer's tokens, or only their count,
         in which case no later prompt hits them. The keywords are those of `admit`.
         """
+        self._guard.check()
         if not isinstance(arrival, Real):
             raise ArgumentTypeError(f"arrival is {arrival!r} but must be a number of seconds")
         if arrival < 0 or not arrival < MAX_SECONDS:
@@ -122,7 +128,8 @@ class Recorder:
         self._write(_line(row))
 
     def close(self) -> None:
-        with self._lock:
+        # A forked child closes only its own descriptor, and may have inherited the lock held.
+        with nullcontext() if self._guard.forked else self._lock:
             self._file.close()
 
     def __enter__(self) -> Recorder:

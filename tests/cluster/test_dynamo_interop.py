@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import peers
@@ -127,17 +128,17 @@ def test_dynamo_keeps_images_apart(fleet):
     assert [blocks(digest)["device"] for digest in (cat, dog, None)] == [4, 1, 1]
 
 
-def test_dynamo_alone_forgets_what_lies_below_a_hole(fleet):
+def test_dynamo_alone_forgets_what_lies_below_a_hole(fleet, monkeypatch):
     fleet.add(new_manager())
     publisher, hashes = fleet.workers[0][1], np.array([11, 12, 13], np.uint64)
-    with publisher._lock:  # a manager makes a hole only when its tiers evict in a certain order
-        publisher._send(
-            [
-                kvcore.CacheEvent("stored", hashes=hashes, tokens=np.arange(12)),
-                kvcore.CacheEvent("removed", hashes=hashes[1:2]),
-                kvcore.CacheEvent("stored", hashes=hashes[1:2], parent=11, tokens=np.arange(4, 8)),
-            ]
-        )
+    events = [  # a manager makes a hole only when its tiers evict in a certain order
+        kvcore.CacheEvent("stored", hashes=hashes, tokens=np.arange(12)),
+        kvcore.CacheEvent("removed", hashes=hashes[1:2]),
+        kvcore.CacheEvent("stored", hashes=hashes[1:2], parent=11, tokens=np.arange(4, 8)),
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(publisher, "_manager", SimpleNamespace(events=lambda: events))
+        publisher.flush()
     fleet.settle()
     assert fleet.index.overlaps(range(12)) == {0: {"device": 3}}
     assert fleet.theirs(range(12)) == {0: {"device": 2}}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import zmq
-from event_rig import PATIENCE, ask_for_replay, new_manager, serve, wait_until
+from event_rig import ANY_PORT, PATIENCE, ask_for_replay, new_manager, serve, wait_until
 
 import kvcore
 from kvcore.cluster.publisher import Publisher
@@ -36,12 +36,10 @@ def open_socket():
     context.destroy(linger=0)
 
 
-def test_a_stream_starts_with_a_snapshot_on_loopback_and_goes_on_by_itself():
+def test_a_stream_starts_with_a_snapshot_and_goes_on_by_itself():
     manager = new_manager()
     serve(manager, range(8))
     with Publisher(manager, topic="kv@pod@model") as publisher:
-        for endpoint in (publisher.endpoint, publisher.replay_endpoint):
-            assert endpoint.startswith("tcp://127.0.0.1:")
         serve(manager, [9] * 4)
         wait_until(lambda: publisher.stats().messages == 2)
         answers = ask_for_replay(publisher.replay_endpoint, 0)
@@ -168,8 +166,10 @@ def test_a_manager_without_events_is_refused():
         Publisher(kvcore.BlockManager(8, 4))
 
 
-def test_a_port_is_taken_until_the_publisher_closes():
-    with Publisher(new_manager()) as first, pytest.raises(kvcore.ArgumentError, match="in use"):
+@pytest.mark.parametrize("endpoint", [None, ANY_PORT])
+def test_an_endpoint_is_taken_until_the_publisher_closes(endpoint):
+    first = Publisher(new_manager(), endpoint, endpoint)
+    with first, pytest.raises(kvcore.ArgumentError, match="in use"):
         Publisher(new_manager(), first.endpoint)
     first.close()
     with pytest.raises(kvcore.StateError, match="closed"):
