@@ -29,6 +29,8 @@ class EvictionOption:
 
     name: str
     python_class: type[Eviction] | None = None
+    file: str | None = None
+    """The Python file that the user's class was loaded from."""
 
     @property
     def foresees(self) -> bool:
@@ -73,7 +75,9 @@ def _parse(item: str, names: Collection[str]) -> EvictionOption:
     source, _, name = item.rpartition(":")
     if not source or not name:
         raise click.BadParameter(f"there is no policy {item!r}; use {', '.join(names)}, {_OWN}")
-    option = EvictionOption(item, _find_class(_load(source), source, name))
+    module = _load(source)
+    file = getattr(module, "__file__", None)
+    option = EvictionOption(item, _find_class(module, source, name), file)
     try:
         option.new()
     except Exception as error:  # the user's code may raise anything

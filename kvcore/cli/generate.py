@@ -15,9 +15,10 @@ from kvcore import BlockManager
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.model_commands import blame, quiet_transformers
 from kvcore.cli.options import MAX_COUNT, block_size_option, count_option, preemption_options
+from kvcore.cli.outputs import check_outputs, model_files
 from kvcore.cli.prompts import Prompt, read_prompts
 from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, note_outages, tier_options
-from kvcore.cli.tokenizing import tokenize
+from kvcore.cli.tokenizing import left_out, tokenize
 from kvcore.engine import Job
 from kvcore.engine.fit import blocks_needed, blocks_useful, check_fit, ruler_for
 from kvcore.errors import ArgumentError, CapacityError
@@ -103,11 +104,21 @@ def generate_command(
 ) -> None:
     """Answer prompts with a real model whose KV kvcore manages.
 
-    FILE has a prompt on each line, or is JSONL whose rows have "prompt" or chat "messages".
+    FILE has a prompt on each line, or is JSONL whose rows have "prompt" or chat "messages",
+    perhaps with "tools", or is a batch file for OpenAI's API.
     A list of "documents", and a "prefix" before them, may precede a "prompt". Each document is
     cached on its own and reused in any order, which makes the answer approximate.
     """
     check_tiers(tiers, disk_path, needs_path=True)
+    check_outputs(
+        {"--disk-path": disk_path} | {f"the pool of {t.name}": t.pool_file for t in tiers},
+        {
+            "the prompts": [path],
+            "the model": model_files(model),
+            "the extractor": [extractor_path],
+            "the policy": [eviction.file],
+        },
+    )
     context = _context(context_policy, context_budget, block_size, options["overlap"])
     if extractor_path is not None and options["recompute"] == "all":
         raise ArgumentError("--recompute all leaves nothing to compress; drop it or --extractor")
@@ -145,6 +156,9 @@ def generate_command(
             # What an extractor's segments take is known only once it is loaded.
             if blocks is not None and (extractor_path is None or not jobs[-1].documents):
                 _check_fit(ruler, jobs[-1], blocks)
+    if lost := sorted({name for prompt in prompts for name in left_out(prompt, tokenizer)}):
+        names_lost = ", ".join(map(quoted, lost))
+        click.echo(f"Note: the model's chat template leaves out: {names_lost}", err=True)
 
     weights, extractor = loading.load_model(model, dtype, target), None
     if extractor_path is not None:
@@ -169,8 +183,7 @@ def generate_command(
 
         started = time.perf_counter()
         for prompt, request in zip(prompts, requests, strict=True):
-            while not request.done and engine.step():
-                pass
+            engine.run(until=request)
             texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in request.answers]
             if as_json:
                 click.echo(json.dumps(_result(engine, prompt, request, texts)))
@@ -255,6 +268,8 @@ def _result(
         "hit_tokens_by_tier": _hits_by_tier(engine, [request]),
         "lossy": request.lossy,
     }
+    if prompt.custom_id is not None:
+        result["custom_id"] = prompt.custom_id
     if prompt.documents:
         result["approximate"] = request.approximate
     if request.decoding.context is not None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kvcore.cli.chat import chat_messages, take_tools
+from kvcore.cli.row_values import TWICE, check_text, named_fields
 from kvcore.replay.traces.errors import TraceError, quoted
 from kvcore.replay.traces.text import Lines, open_lines
 
@@ -16,7 +18,6 @@ _JSON_START = re.compile(r"""[\s\[]*\{\s*["']""")
 _JSON_ROW = re.compile(r'^[ \t]*\{.*"(prompt|messages)"\s*:', re.IGNORECASE | re.MULTILINE)
 _REMARK = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
 _GAP = re.compile(r"[\s,]*")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,10 @@ class Prompt:
     prefix: str = ""
     documents: tuple[str, ...] = ()
     """They stand between the prefix and the content, which is then text."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """Those that the chat may call."""
+    custom_id: object = None
+    """What a batch file calls the row."""
 
     def refusal(self, cause: object) -> TraceError:
         return TraceError(str(cause), self.line, self.file)
@@ -67,9 +72,8 @@ def _values(text: str) -> Iterator[tuple[int, object]]:
     line, counted, position, in_array = 1, 0, 0, False
 
     def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found = {key.strip().lower(): value for key, value in pairs}
-        if len(found) < len(pairs):
-            raise TraceError("an object has the same field twice", line)
+        if len(found := dict(pairs)) < len(pairs):
+            raise TraceError(TWICE, line)
         return found
 
     decoder = json.JSONDecoder(object_pairs_hook=fields)
@@ -98,6 +102,15 @@ def _values(text: str) -> Iterator[tuple[int, object]]:
 def _from_json(row: object, name: str, line: int) -> Prompt:
     if not isinstance(row, dict):
         raise TraceError(f'a row is {quoted(row)}, not an object like {{"prompt": "Hello"}}', line)
+    fields = named_fields(row, line)
+    custom_id = fields.pop("custom_id", None)
+    if isinstance(fields.get("body"), dict) and not fields.keys() & {"prompt", "messages"}:
+        body = named_fields(fields.pop("body"), line)  # a request of a batch file
+        fields = {key: fields[key] for key in fields if key not in ("method", "url")} | body
+    return replace(_request(fields, name, line), custom_id=custom_id)
+
+
+def _request(row: dict[str, Any], name: str, line: int) -> Prompt:
     text, messages = row.pop("prompt", None), row.pop("messages", None)
     if (text is None) == (messages is None):
         has = "neither" if text is None else "both"
@@ -114,10 +127,8 @@ def _from_json(row: object, name: str, line: int) -> Prompt:
             'before the documents in "prefix", and the rest in "prompt"',
             line,
         )
-    if not isinstance(messages, list) or not messages:
-        raise TraceError('"messages" must be a list of at least one message', line)
-    chat = [_message(message, f"message {i}", line) for i, message in enumerate(messages, 1)]
-    return Prompt(name, line, chat, row)
+    tools = take_tools(row, line)
+    return Prompt(name, line, chat_messages(messages, line), row, tools=tools)
 
 
 def _documents(value: object, line: int) -> tuple[str, ...]:
@@ -128,27 +139,3 @@ def _documents(value: object, line: int) -> tuple[str, ...]:
     if "" in value:
         raise TraceError(f"document {value.index('') + 1} is empty; leave it out", line)
     return tuple(check_text(text, f"document {i}", line) for i, text in enumerate(value, 1))
-
-
-def _message(message: object, label: str, line: int) -> dict[str, Any]:
-    if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-        raise TraceError(f'{label} must be an object with "role" and "content"', line)
-    content = message["content"]
-    if isinstance(content, list):  # the OpenAI form, in parts
-        if not all(isinstance(part, dict) and "text" in part for part in content):
-            raise TraceError(f"{label} has a part that is not text", line)
-        content = "".join(check_text(part["text"], f"a part of {label}", line) for part in content)
-    return {
-        **message,
-        # Most templates would pass " User" on to a model that has only seen "user".
-        "role": check_text(message["role"], f"the role of {label}", line).strip().lower(),
-        "content": check_text(content, f"the content of {label}", line),
-    }
-
-
-def check_text(value: object, label: str, line: int) -> str:
-    if not isinstance(value, str):
-        raise TraceError(f"{label} must be a string, but is {quoted(value)}", line)
-    if _SURROGATE.search(value):
-        raise TraceError(f"{label} is not valid Unicode; save the file as UTF-8", line)
-    return value

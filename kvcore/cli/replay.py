@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -22,6 +24,7 @@ from kvcore.cli.options import (
     preemption_options,
     trace_options,
 )
+from kvcore.cli.outputs import check_outputs
 from kvcore.cli.reports import Report, report_options
 from kvcore.cli.stacks import chosen_eviction, stack_options
 from kvcore.cli.sweeps import Simulation, sweep_replay, sweep_simulation
@@ -30,6 +33,7 @@ from kvcore.engine import ProfileError
 from kvcore.engine.simulated import Roofline, load_hardware
 from kvcore.limits import MAX_REPLAY_BLOCKS
 from kvcore.replay.curves import CurvePlot
+from kvcore.replay.disk_index import INDEX_FILES
 from kvcore.replay.wording import counted
 
 _DEFAULT_MODEL = "llama-3.1-8b"
@@ -125,6 +129,7 @@ def replay_command(
     fleets = Fleets(**{field.name: simulation.pop(field.name) for field in fields(Fleets)})
     fleets.check(click.get_current_context())
     report = Report(**{f.name: simulation.pop(f.name) for f in fields(Report) if f.init})
+    _check_outputs(click.get_current_context().params)
     report.prepare(click.get_current_context())
     measured = report if report.wanted else None
     check_tiers(tiers, disk_path, needs_path=False)
@@ -163,6 +168,22 @@ def replay_command(
     report.save()
     if plot is not None:
         plot.save(trace, results)
+
+
+def _check_outputs(params: dict[str, Any]) -> None:
+    model, disk_path = params["model"], params["disk_path"]
+    records = list(Path(os.path.expanduser(disk_path)).glob(INDEX_FILES)) if disk_path else []
+    check_outputs(
+        {"--report": params["report_path"], "--plot": params["plot_path"], "--disk-path": disk_path}
+        | {f"the disk tier's record {record.name}": record for record in records},
+        {
+            "the trace": [params["path"]],
+            "the model": [Path(model, "config.json") if model and os.path.isdir(model) else model],
+            "the hardware": [params["hardware"]],
+            "the policy": [option.file for option in params["eviction"]],
+            "the runs to compare": params["compare"],
+        },
+    )
 
 
 def _refuse_foresight(evictions: list[EvictionOption]) -> None:

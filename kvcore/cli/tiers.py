@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -14,6 +15,7 @@ import click
 from kvcore.cli.exits import Refusal
 from kvcore.errors import ArgumentError
 from kvcore.storage import CODECS, Mover
+from kvcore.storage.shm_segment import pool_path
 from kvcore.storage.valkey_url import parse_url
 
 DISK = "disk"
@@ -53,6 +55,10 @@ class TierOption:
     @property
     def shared(self) -> bool:
         return self.url is not None or self.pool is not None
+
+    @property
+    def pool_file(self) -> Path | None:
+        return None if self.pool is None else pool_path(self.pool)
 
     @property
     def persistent(self) -> bool:

@@ -34,6 +34,15 @@ def tokenize(prompt: Prompt, tokenizer: Any) -> Parts:
     return Parts(prefix, documents, question) if documents else Parts([], [], prefix + question)
 
 
+def left_out(prompt: Prompt, tokenizer: Any) -> set[str]:
+    """The fields of a chat, once tokenized, that the model's template never mentions."""
+    if isinstance(prompt.content, str):
+        return set()
+    has = {"tools": prompt.tools, "tool_calls": any("tool_calls" in m for m in prompt.content)}
+    template = tokenizer.get_chat_template(tools=prompt.tools or None)
+    return {name for name, given in has.items() if given and name not in template}
+
+
 def _whole(prompt: Prompt, tokenizer: Any) -> list[int]:
     if isinstance(prompt.content, str):
         return list(tokenizer(prompt.content).input_ids)
@@ -42,7 +51,10 @@ def _whole(prompt: Prompt, tokenizer: Any) -> list[int]:
     try:
         return list(
             tokenizer.apply_chat_template(
-                prompt.content, add_generation_prompt=True, return_dict=False
+                prompt.content,
+                tools=prompt.tools or None,
+                add_generation_prompt=True,
+                return_dict=False,
             )
         )
     except Exception as error:  # a template is a program, and may raise anything

@@ -15,7 +15,9 @@ import click
 
 from kvcore.cli.model_commands import blame, quiet_transformers
 from kvcore.cli.options import count_option
-from kvcore.cli.prompts import Prompt, check_text, read_prompts
+from kvcore.cli.outputs import check_outputs, model_files
+from kvcore.cli.prompts import Prompt, read_prompts
+from kvcore.cli.row_values import check_text, named_fields
 from kvcore.cli.tokenizing import tokenize
 from kvcore.errors import ArgumentError
 from kvcore.extras import require
@@ -61,10 +63,16 @@ def train_extractor_command(
     The examples are JSONL whose rows have a list of "documents", a "prompt", an "answer" and
     perhaps a "prefix" and "follow_ups". If the run is stopped, the same command resumes it.
     """
+    checkpoint_path = f"{output}.checkpoint"
+    # A run that resumes may find its own checkpoint in the model's folder.
+    of_model = [file for file in model_files(model) if file.suffix != ".checkpoint"]
+    check_outputs(
+        {"--output": output, "the checkpoint": checkpoint_path},
+        {"the examples": [path], "the model": of_model},
+    )
     if os.path.lexists(os.path.expanduser(output)):
         raise ArgumentError(f"{output!r} exists; delete it, or give another --output")
-    result = writable(output, "extractor")
-    checkpoint = writable(f"{output}.checkpoint", "checkpoint")
+    result, checkpoint = writable(output, "extractor"), writable(checkpoint_path, "checkpoint")
     rows = read_prompts(path)
     texts = [_texts(row) for row in rows]
     if unused := sorted({field for row in rows for field in row.unused} - {"answer", "follow_ups"}):
@@ -113,9 +121,11 @@ def _texts(row: Prompt) -> list[str]:
     if not isinstance(more, list) or not all(isinstance(turn, dict) for turn in more):
         raise row.refusal('"follow_ups" must be a list of objects with "prompt" and "answer"')
     texts = {'"answer"': answer}
-    for number, turn in enumerate(more, 1):
-        texts |= {f'"{key}" of follow-up {number}': turn.get(key) for key in ("prompt", "answer")}
     try:
+        for number, turn in enumerate(more, 1):
+            fields = named_fields(turn, row.line)
+            for key in ("prompt", "answer"):
+                texts[f'"{key}" of follow-up {number}'] = fields.get(key)
         return [check_text(text, label, row.line) for label, text in texts.items()]
     except TraceError as error:
         raise row.refusal(error.cause) from None

@@ -22,6 +22,7 @@ from kvcore.replay.traces import columns
 from kvcore.replay.traces.text import open_lines
 
 _VERSION = 1
+INDEX_FILES = "replay-*.jsonl.gz"
 
 
 class DiskIndex:
@@ -48,7 +49,7 @@ class DiskIndex:
                 "ids": _vocabulary(trace),
             }
         )
-        name = f"replay-{hashlib.sha256(self._heading.encode()).hexdigest()[:32]}.jsonl.gz"
+        name = INDEX_FILES.replace("*", hashlib.sha256(self._heading.encode()).hexdigest()[:32])
         self.path, self.damaged = Path(folder).expanduser() / name, False
         try:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -61,6 +61,21 @@ def refusal(result):
     return line
 
 
+def test_a_batch_rows_tools_and_calls_reach_the_template_or_get_a_note(folder, tmp_path):
+    call = {"function": {"name": "e", "arguments": '{"Key": "f"}'}}
+    body = {"messages": [{"role": "user", "tool_calls": [call]}], "tools": [{"Name": "g"}]}
+    row = json.dumps({"custom_id": "one", "body": body})
+    assert 'leaves out: "tool_calls", "tools"' in run(folder, row).stderr
+
+    shutil.copytree(folder, tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text(
+        "{% set f = messages[0].tool_calls[0].function %}"
+        "{{ tools[0].Name }} {{ f.name }} {{ f.arguments.Key }}"
+    )
+    assert "leaves out" not in run(tmp_path / "model", row).stderr
+    assert rows(tmp_path / "model", row)[0] == rows(folder, "g e f")[0] | {"custom_id": "one"}
+
+
 def test_json_has_the_tokens_of_transformers_in_order_and_then_a_summary(folder):
     prompts = '{"prompt": "a b c d e"}\n' + CHAT % "user"
     *answers, summary = rows(folder, prompts, "--max-running 1 --block-size 2")

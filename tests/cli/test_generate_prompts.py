@@ -1,4 +1,5 @@
 import gzip
+import json
 
 import pytest
 
@@ -48,6 +49,47 @@ def test_chat_messages(tmp_path, content):
     assert read(tmp_path, row) == [(1, [{"role": "user", "content": "ab"}])]
 
 
+TOOL = {"name": "tide", "parameters": {"properties": {"portName": {}, "N": {}, "n": {}}}}
+CALL = {"name": "tide", "arguments": '{"portName": "Oslo"}'}
+
+
+@pytest.mark.parametrize("batch", [False, True])
+@pytest.mark.parametrize("absent", [{}, {"content": None, "refusal": None}, {"content": []}])
+@pytest.mark.parametrize("older", [False, True])
+def test_tools_and_their_calls_come_as_chat_templates_take_them(tmp_path, batch, absent, older):
+    tools, calls = ([{"type": "function", "function": function}] for function in (TOOL, CALL))
+    messages = [
+        {"role": "assistant", **absent, "function_call": CALL}
+        if older
+        else {"role": "assistant", **absent, "tool_calls": calls},
+        {"role": "function" if older else "tool", "content": [{"type": "text", "text": "14:05"}]},
+        {"role": "assistant", "content": None, "refusal": "No", "tool_calls": None},
+    ]
+    row = {"messages": messages, "n": 2} | ({"functions": [TOOL]} if older else {"tools": tools})
+    if batch:
+        row = {"custom_id": "A-1", "method": "POST", "url": "/v1/chat/completions", "body": row}
+    (tmp_path / "rows").write_text(json.dumps(row))
+    [prompt] = read_prompts(str(tmp_path / "rows"))
+    decoded = {"type": "function", "function": {"name": "tide", "arguments": {"portName": "Oslo"}}}
+    assert prompt.content == [
+        {"role": "assistant", "content": "", "tool_calls": [decoded]},
+        {"role": "tool", "content": "14:05"},
+        {"role": "assistant", "content": "No", "refusal": "No"},
+    ]
+    assert (prompt.tools, prompt.unused) == (tools, {"n": 2})
+    assert prompt.custom_id == ("A-1" if batch else None)
+
+
+def test_a_developers_message_is_a_system_message(tmp_path):
+    row = '{"messages": [{"role": "developer", "content": "a"}]}'
+    assert read(tmp_path, row) == [(1, [{"role": "system", "content": "a"}])]
+
+
+def test_a_batch_of_completions(tmp_path):
+    row = '{"custom_id": "1", "url": "/v1/completions", "body": {"prompt": "a"}}'
+    assert read(tmp_path, row) == [(1, "a")]
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
@@ -69,6 +111,15 @@ def test_chat_messages(tmp_path, content):
         (b'{"messages": []}', "at least one"),
         (b'{"messages": ["a"]}', "message 1 must be an object"),
         (b'{"messages": [{"role": "user", "content": [{"image": 1}]}]}', "not text"),
+        (b'{"prompt": "a", "Prompt": "b"}', "twice"),
+        (b'{"body": {"input": "a"}}', "has neither"),
+        (b'{"messages": [{"role": "user", "content": null}]}', 'has no "content"'),
+        (b'{"messages": [], "tools": "tide"}', "must be a list of objects"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', 'with a "name"'),
+        (
+            b'{"messages": [{"role": "a", "function_call": {"name": "f", "arguments": "{"}}]}',
+            "must be a JSON object",
+        ),
         pytest.param(b'{"prompt": ' + b"[" * 200_000, "nested too deeply", id="deep"),
     ],
 )
