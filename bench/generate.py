@@ -1,10 +1,12 @@
-"""On a real model: what a shared prefix saves, and how much of a step the manager takes."""
+"""On a real model: what a shared prefix saves, what noticing a change of the model costs, and how
+much of a step the manager takes."""
 
 from __future__ import annotations
 
 import json
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,8 @@ import torch
 
 from bench.compare.machine import describe
 from kvcore.engine import Batch
+from kvcore.engine.fingerprint import Fingerprint
+from kvcore.engine.hf import CachedGenerator
 from kvcore.engine.torch import Decoding, Engine, Runner
 from kvcore.engine.torch.loading import load_model
 
@@ -21,6 +25,7 @@ BLOCK_SIZE = 16
 QUESTION = 20
 """Tokens after the prefix; few enough for GPT-2's 1,024 positions."""
 DECODE_CONTEXT = 32
+SHORT_PROMPT, SHORT_ANSWER = 64, 16
 
 Tokens = Callable[[int], list[int]]
 
@@ -50,6 +55,22 @@ def first_token(model: Any, tokens: Tokens, prefix: int, repeats: int) -> dict[s
     }
 
 
+def noticing(model: Any, tokens: Tokens, repeats: int) -> dict[str, float]:
+    """What the look for a changed model takes of a short call, in turns with that call."""
+    engine, cached = Engine(Runner(model, 64, BLOCK_SIZE)), CachedGenerator(model)
+    short = Decoding(max_tokens=SHORT_ANSWER, stop=())
+    options = {"min_new_tokens": SHORT_ANSWER, "max_new_tokens": SHORT_ANSWER, "pad_token_id": 0}
+    calls: dict[str, Callable[[], object]] = {
+        "look_ms": lambda: Fingerprint.of(model),
+        "engine_ms": lambda: engine.generate([tokens(SHORT_PROMPT)], short),
+        "cached_ms": lambda: cached.generate(torch.tensor([tokens(SHORT_PROMPT)]), **options),
+    }
+    rounds = [
+        [timeit.timeit(call, number=1) for call in calls.values()] for _ in range(repeats + 1)
+    ]
+    return dict(zip(calls, 1e3 * np.median(rounds[1:], axis=0), strict=True))
+
+
 def manager_share(model: Any, tokens: Tokens, batch: int, steps: int) -> dict[str, float]:
     """Times `plan`, `tables` and `commit`. That counts the Python scheduler too: an upper bound."""
     blocks = batch * -(-(DECODE_CONTEXT + steps + 1) // BLOCK_SIZE)
@@ -64,18 +85,24 @@ def manager_share(model: Any, tokens: Tokens, batch: int, steps: int) -> dict[st
             start = time.perf_counter()
             result = call(*arguments)
             if isinstance(result, Batch):
-                result.step.tables()  # the engine's own call cannot be wrapped, so make another
+                result.step.tables(patch=True)  # the engine's own call cannot be wrapped
             spent.append(time.perf_counter() - start)
             return result
 
         return wrapper
 
-    scheduler = engine.scheduler
+    scheduler, looks = engine.scheduler, [0.0]
+
+    def follow_model(follow: Callable[[], None] = engine._follow_model) -> None:
+        start = time.perf_counter()
+        follow()
+        looks[0] += time.perf_counter() - start
+
+    engine._follow_model = follow_model
     scheduler.plan, scheduler.commit = timed(scheduler.plan), timed(scheduler.commit)
     start = time.perf_counter()
-    for _ in range(steps):
-        engine.step()
-    total = time.perf_counter() - start
+    engine.run()
+    total = time.perf_counter() - start - looks[0]
     return {
         "batch": batch,
         "step_ms": 1e3 * total / steps,
@@ -102,13 +129,19 @@ def main(
     setup = {"model": name, "threads": torch.get_num_threads(), **describe()}
     first = first_token(model, tokens, prefix, repeats)
     shares = [manager_share(model, tokens, batch, steps) for batch in batches]
+    look = noticing(model, tokens, repeats)
     if as_json:
-        click.echo(json.dumps({**setup, "first_token": first, "decode": shares}))
+        click.echo(json.dumps({**setup, "first_token": first, "decode": shares, "noticing": look}))
         return
     click.echo("{model}, float32, on {cpu}; threads: {threads}".format_map(setup))
     click.echo(
         "Time to first token, {prefix:,}-token prefix: {miss_ms:,.0f} ms on a miss, "
         "{hit_ms:,.0f} ms when {hit_tokens:,} tokens hit ({speedup:.1f}x)".format_map(first)
+    )
+    click.echo(
+        f"Looking for a change of the model: {look['look_ms']:,.0f} ms. With {SHORT_PROMPT} tokens "
+        f"in and {SHORT_ANSWER} out, that is {look['look_ms'] / look['engine_ms']:.1%} of "
+        f"Engine.generate and {look['look_ms'] / look['cached_ms']:.1%} of CachedGenerator.generate"
     )
     for share in shares:
         click.echo(

@@ -69,6 +69,7 @@ class BlockManager:
         home: _Integer | None = None,
         retention: Retention | None = None,
         kind: str | int | None = None,
+        counted: bool = True,
     ) -> Sequence: ...
     def compose(
         self,
@@ -197,7 +198,11 @@ class BlockManager:
         salt: _Label | None = None,
         adapter: _Label | None = None,
         media: _Media = (),
+        marks: dict[int, bytes] | None = None,
     ) -> int: ...
+    def on_drop(
+        self, listener: Callable[[NDArray[np.int32], dict[int, bytes], int], object]
+    ) -> None: ...
     def resize(
         self, num_blocks: _Integer, *, victims: Iterable[Sequence] = ()
     ) -> NDArray[np.int32]: ...
@@ -234,6 +239,8 @@ class Transfer:
     def blocking(self) -> bool: ...
     @property
     def urgent(self) -> bool: ...
+    @property
+    def current(self) -> bool: ...
     @property
     def fidelity(self) -> str: ...
     @property

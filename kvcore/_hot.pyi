@@ -61,6 +61,7 @@ class Step:
         pad_block: int = 0,
         pad_slot: int = -1,
         pad_token: int = 0,
+        patch: bool = False,
     ) -> Tables: ...
     @overload
     def tables(
@@ -73,6 +74,7 @@ class Step:
         pad_block: int = 0,
         pad_slot: int = -1,
         pad_token: int = 0,
+        patch: bool = False,
     ) -> FlashInferTables: ...
     def commit(
         self, sampled: _Integer | _Integers | Iterable[_Integer | _Integers | None] | None = None

@@ -244,14 +244,18 @@ cdef class Step:
 
     @cython.critical_section
     def tables(
-        self, out=None, *, group=0, domain=None, form="dense", pad_block=0, pad_slot=-1, pad_token=0
+        self, out=None, *, group=0, domain=None, form="dense", pad_block=0, pad_slot=-1,
+        pad_token=0, bint patch=False,
     ):
         """The arrays that kernels read: `Tables`, or `FlashInferTables` with `form="flashinfer"`.
 
         They are one layer group's, and with `domain` only of that stripe. They stay valid until
         this step's next `add`. `out` maps the names of tables to buffers of your own, which are
         filled and then padded to their full size; one that is too small raises. The other tables
-        use the step's buffers, of which `block_table` is read-only.
+        use the step's buffers, which are contiguous and filled anew by every call.
+
+        With `patch`, only the entries of `block_table` that have changed are written, and you
+        promise not to write to it. The step's own is then read-only, and not contiguous.
         """
         cdef TableBuffers buffers
         cdef StepShape shape
@@ -268,7 +272,7 @@ cdef class Step:
         if buffers.view.group != 0 or domain is not None:
             key = buffers.view.group, buffers.view.domain
             own = self._other_arrays.get(key) or self._other_arrays.setdefault(key, TableArrays())
-        arrays = (<TableArrays>own).choose(shape, dense, given, &buffers)
+        arrays = (<TableArrays>own).choose(shape, dense, patch, given, &buffers)
         bridge.write_tables(self._manager, self._id, &buffers)
         return Tables(*arrays) if dense else FlashInferTables(*arrays)
 

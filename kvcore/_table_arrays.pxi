@@ -1,6 +1,7 @@
 # The NumPy arrays that Step.tables fills: the caller's, or the step's own. Part of _hot.pyx.
 
 cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport INT32_MAX, INT32_MIN, int64_t
 
 from kvcore._bridge cimport (
@@ -125,31 +126,80 @@ cdef inline void describe(cnp.ndarray array, TableBuffer* buffer) noexcept:
     buffer.column_stride = cnp.PyArray_STRIDE(array, cnp.PyArray_NDIM(array) - 1)
 
 
+# The ranges of callers' memory that still hold what a step has patched them to, by the address of
+# its TableArrays. Steps may share a buffer, and each that writes to one ends the others' claims.
+cdef dict CLAIMS = {}
+
+
+cdef tuple extent_of(const TableBuffer& buffer):
+    cdef ptrdiff_t down = buffer.row_stride * <ptrdiff_t>(max(buffer.rows, 1) - 1)
+    cdef ptrdiff_t across = buffer.column_stride * <ptrdiff_t>(max(buffer.columns, 1) - 1)
+    cdef size_t low = <size_t>buffer.data + min(down, 0) + min(across, 0)
+    return low, low + abs(down) + abs(across) + buffer.item_size
+
+
+cdef int end_claims(tuple extent, object spared) except -1:
+    for owner, (low, high) in CLAIMS.copy().items():
+        if low < extent[1] and extent[0] < high and owner != spared:
+            CLAIMS.pop(owner, None)
+    return 0
+
+
+cdef inline cnp.ndarray view_of(cnp.ndarray store, int dims, FieldShape shape, bint is_patched):
+    """Unless it is patched, the view is contiguous and writable."""
+    cdef cnp.npy_intp[2] sizes = [shape.rows, shape.columns]
+    cdef cnp.ndarray view = cnp.PyArray_New(
+        cnp.ndarray, dims, sizes, cnp.PyArray_TYPE(store),
+        cnp.PyArray_STRIDES(store) if is_patched else NULL, cnp.PyArray_DATA(store), 0,
+        0 if is_patched else cnp.NPY_ARRAY_WRITEABLE, None
+    )
+    cnp.set_array_base(view, store)
+    return view
+
+
 @cython.final
 @cython.internal
 cdef class TableArrays:
     """A step's own buffers. They only grow, and every view keeps its buffer alive."""
 
-    cdef list stores
+    cdef list stores  # flat, by field
     cdef list empties  # most steps have no copy and no move
-    cdef uint64_t block_table_id
+    cdef cnp.ndarray patched  # the block table that keeps its rows in place from step to step
+    cdef cnp.ndarray claimed  # the caller's that was patched last, kept so that its memory is too
+    cdef TableBuffer claimed_as
+    cdef uint64_t last_id, patched_id, claimed_id  # values of TableBuffers.block_table_id
 
     def __cinit__(self):
         self.stores, self.empties = [None] * kFieldCount, [None] * kFieldCount
 
-    cdef list choose(self, const StepShape& shape, bint dense, list given, TableBuffers* buffers):
+    def __dealloc__(self):
+        if self.claimed_id != 0 and CLAIMS is not None:
+            CLAIMS.pop(<size_t><void*>self, None)
+
+    cdef list choose(
+        self, const StepShape& shape, bint dense, bint patch, list given, TableBuffers* buffers
+    ):
         """The arrays of a form, in the order of its class, which `buffers` is pointed at."""
         cdef list arrays = []
         cdef int field
+        cdef TableBuffer* buffer
         for field in range(kFieldCount):
             if not in_form(field, dense):
                 continue
-            array = None if given is None else given[field]
-            if array is None:
-                array = self.view(field, shape_of(<Field>field, shape))
+            array, buffer = None if given is None else given[field], &buffers[0][<Field>field]
+            if patch and field == <int>Field.kBlockTable and array is None:
+                array = self.patched_view(shape_of(<Field>field, shape))
+                describe(<cnp.ndarray>array, buffer)
+                buffers.block_table_id = self.patched_id
+            else:
+                if array is None:
+                    array = self.view(field, shape_of(<Field>field, shape))
+                describe(<cnp.ndarray>array, buffer)
                 if field == <int>Field.kBlockTable:
-                    buffers.block_table_id = self.block_table_id
-            describe(<cnp.ndarray>array, &buffers[0][<Field>field])
+                    if patch:
+                        buffers.block_table_id = self.claim(<cnp.ndarray>array, buffer[0])
+                    elif CLAIMS:
+                        end_claims(extent_of(buffer[0]), None)
             arrays.append(array)
         return arrays
 
@@ -158,35 +208,46 @@ cdef class TableArrays:
         if is_empty and self.empties[field] is not None:
             return <cnp.ndarray>self.empties[field]
         cdef cnp.ndarray store = <cnp.ndarray>self.stores[field]
-        cdef FieldShape room
-        room.rows = room.columns = 0
-        if store is not None:
-            room = shape_of_array(store)
-        if store is None or shape.rows > room.rows or shape.columns > room.columns:
-            store = self.grow(field, shape, room)
-
-        cdef cnp.npy_intp[2] dims = [shape.rows, shape.columns]
-        # The block table is only patched from step to step, so a caller's edit would last.
-        cdef int flags = 0 if field == <int>Field.kBlockTable else cnp.NPY_ARRAY_WRITEABLE
-        cdef cnp.ndarray view = cnp.PyArray_New(
-            cnp.ndarray, cnp.PyArray_NDIM(store), dims, cnp.PyArray_TYPE(store),
-            cnp.PyArray_STRIDES(store), cnp.PyArray_DATA(store), 0, flags, None
-        )
-        cnp.set_array_base(view, store)
+        cdef size_t size = shape.rows * shape.columns
+        if store is None or size > <size_t>cnp.PyArray_DIM(store, 0):
+            size = max(size, 1 if store is None else 2 * cnp.PyArray_DIM(store, 0))
+            store = self.stores[field] = np.empty(size, DTYPES.get(NAMES[field], np.int32))
+        cdef cnp.ndarray view = view_of(store, 2 if is_matrix(<Field>field) else 1, shape, False)
         if is_empty:
             self.empties[field] = view
         return view
 
-    cdef cnp.ndarray grow(self, int field, FieldShape shape, FieldShape room):
-        rows = max(shape.rows, 2 * room.rows) if shape.rows > room.rows else max(room.rows, 1)
-        if field == <int>Field.kBlockTable:
+    cdef cnp.ndarray patched_view(self, FieldShape shape):
+        cdef FieldShape room
+        room.rows = room.columns = 0
+        if self.patched is not None:
+            room = shape_of_array(self.patched)
+        if self.patched is None or shape.rows > room.rows or shape.columns > room.columns:
+            rows = max(shape.rows, 2 * room.rows) if shape.rows > room.rows else max(room.rows, 1)
             wider = shape.columns > room.columns
             columns = shape.columns + shape.columns // 2 if wider else max(room.columns, 1)
-            store = np.empty((rows, columns), np.int32)
-            store.flags.writeable = False
-            self.block_table_id += 1
+            self.patched = np.empty((rows, columns), np.int32)
+            self.patched.flags.writeable = False
+            self.last_id += 1
+            self.patched_id = self.last_id
+        return view_of(self.patched, 2, shape, True)
+
+    cdef uint64_t claim(self, cnp.ndarray array, const TableBuffer& buffer) except 0:
+        """The id of a caller's block table: the last one, if the table is as this step left it."""
+        owner, extent = <size_t><void*>self, extent_of(buffer)
+        held = CLAIMS.get(owner)
+        if (
+            held is not None
+            and buffer.data == self.claimed_as.data
+            and buffer.item_size == self.claimed_as.item_size
+            and buffer.row_stride == self.claimed_as.row_stride
+            and buffer.column_stride == self.claimed_as.column_stride
+        ):
+            CLAIMS[owner] = min(held[0], extent[0]), max(held[1], extent[1])
         else:
-            dims = [rows, shape.columns] if is_matrix(<Field>field) else [rows]
-            store = np.empty(dims, DTYPES.get(NAMES[field], np.int32))
-        self.stores[field] = store
-        return store
+            self.last_id += 1
+            self.claimed_id, self.claimed_as, CLAIMS[owner] = self.last_id, buffer, extent
+        self.claimed = array
+        if len(CLAIMS) > 1:
+            end_claims(extent, owner)
+        return self.claimed_id

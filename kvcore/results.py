@@ -170,6 +170,8 @@ class TierStats:
     evicted_blocks: int
     failed_blocks: int
     """Of transfers between it and a higher tier."""
+    first_hit_tokens: int
+    """Its share of `Stats.hit_tokens`, which leaves out what victims got back."""
 
 
 @dataclass(slots=True)
@@ -203,6 +205,7 @@ class Stats:
     """Calls of `admit` and `compose`. This and the following are totals since construction."""
     prompt_tokens: int
     hit_tokens: int
+    """What sequences had from any tier at their first rows; for one with no row yet, so far."""
     resumed_tokens: int
     evicted_blocks: int
     trimmed_blocks: int
@@ -255,4 +258,4 @@ class FlashInferTables(_SlotTables):
     """Row `i` has blocks `indices[indptr[i]:indptr[i + 1]]`."""
     indices: NDArray[Any]
     last_page_len: NDArray[Any]
-    """For each row, the slots used in its last block: 1 to the block size."""
+    """For each row, the slots used in its last block: 1 to the block size, or 0 if it has none."""

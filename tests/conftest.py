@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -37,6 +38,13 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _fail_if_skipped((yield), collector.config)
+
+
+@pytest.fixture(autouse=True)
+def _own_state_folder(tmp_path_factory, monkeypatch):
+    """Drops that a store has missed are kept there, and must not reach another test."""
+    folder = tmp_path_factory.getbasetemp() / "state" / uuid.uuid4().hex
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def decode_seconds(groups: Sequence[kvcore.Group], block_size: int, rounds: int 
         for _ in range(block_size):
             step.add(seqs, 1)
             for group in range(len(groups)):
-                step.tables(group=group)
+                step.tables(group=group, patch=True)
             step.commit(sampled)
         times.append((time.perf_counter() - start) / block_size)
     return statistics.median(times)
@@ -45,7 +45,7 @@ def request_seconds(groups: Sequence[kvcore.Group], block_size: int, rounds: int
         while seq.pending:
             step.add(seq, min(seq.pending, CHUNK))
             for group in range(len(groups)):
-                step.tables(group=group)
+                step.tables(group=group, patch=True)
             step.commit()
         manager.release(seq)
         times.append(time.perf_counter() - start)

@@ -72,8 +72,13 @@ bool unpin(const py::object& self, py::handle given) {
 }
 
 std::uint64_t drop(Manager& manager, py::handle tokens, py::handle salt, py::handle adapter,
-                   py::handle media) {
+                   py::handle media, py::handle marks) {
   AdmitOptions options{.scope = read_scope(salt, adapter, media)};
+  if (!is_absent(marks)) {
+    if (!is_absent(salt) || !is_absent(adapter) || !options.scope.media.empty())
+      fail(ErrorKind::kArgument, "marks are an encoded scope; give no salt, adapter or media too");
+    return manager.drop(read_prefix(tokens, marks));
+  }
   if (!is_absent(tokens))
     return manager.drop(read_tokens(manager, tokens, options).view(), options);
   const Scope& scope = options.scope;
@@ -174,14 +179,29 @@ Ends a pin. Returns False if its time to live, a drop or a reset had ended it al
 
   cls.def("drop", &drop, py::arg("tokens") = py::none(), py::kw_only(),
           py::arg("salt") = py::none(), py::arg("adapter") = py::none(),
-          py::arg("media") = py::tuple(),
-          R"(drop(self, tokens=None, *, salt=None, adapter=None, media=())
+          py::arg("media") = py::tuple(), py::arg("marks") = py::none(),
+          R"(drop(self, tokens=None, *, salt=None, adapter=None, media=(), marks=None)
 --
 
 Forgets part of the cache in every tier, as `reset` forgets all. Returns the blocks forgotten.
 
 With `tokens`: all in that scope that begins with their whole blocks, but for a head that other
-prompts share. Without: all that has this `salt`, this `adapter`, or both.)");
+prompts share. Without: all that has this `salt`, this `adapter`, or both. `tokens` and `marks` repeat
+a drop as `on_drop` has told it.)");
+
+  cls.def(
+      "on_drop",
+      [](Manager& manager, py::handle listener) {
+        if (PyCallable_Check(listener.ptr()) == 0) fail_type("listener", "a function", listener);
+        manager.drop_listeners->append(listener);
+      },
+      py::arg("listener"), R"(on_drop(self, listener)
+--
+
+Has every later `drop` and `reset` call `listener(tokens, marks, start)` before it returns.
+
+With tokens, their blocks from `start` on have gone, and all that follows them. Without, all of the
+salt and the adapter in `marks[0]` has; and with no marks either, everything.)");
 
   cls.def("prune", &prune, py::arg("seq"), py::arg("keep") = py::none(), py::kw_only(),
           py::arg("blocks") = py::none(), py::arg("renumber") = false,

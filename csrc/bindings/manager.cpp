@@ -79,7 +79,14 @@ std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
       return read_number((*own_clock)(), "the clock's time");
     };
   }
+  const auto listeners = std::make_shared<py::list>();
+  options.on_drop = [listeners](const Prefix& dropped, std::uint32_t head) {
+    const py::gil_scoped_acquire gil;
+    for (const py::handle listener : py::tuple(*listeners))
+      listener(to_array(dropped.tokens), to_marks(dropped.marks), head);
+  };
   auto manager = std::make_unique<Manager>(options);
+  manager->drop_listeners = listeners;
   manager->tiers = given;
   manager->groups = layers;
   manager->clock = own_clock;
@@ -97,7 +104,7 @@ const Manager* seen_by_collector(PyObject* self) noexcept {
              : nullptr;
 }
 
-// Lets the garbage collector see a cycle through the clock or the policy.
+// Lets the garbage collector see a cycle through the clock, the policy or a listener.
 void expose_references(PyHeapTypeObject* heap_type) {
   PyTypeObject& type = heap_type->ht_type;
   type.tp_flags |= Py_TPFLAGS_HAVE_GC;
@@ -106,6 +113,7 @@ void expose_references(PyHeapTypeObject* heap_type) {
     const Manager* manager = seen_by_collector(self);
     if (manager == nullptr) return 0;
     Py_VISIT(manager->clock->ptr());
+    Py_VISIT(manager->drop_listeners->ptr());
     if (manager->scorer) Py_VISIT(manager->scorer->policy.ptr());
     return 0;
   };
@@ -121,9 +129,12 @@ void expose_references(PyHeapTypeObject* heap_type) {
 constexpr std::array kPromptParameters{"tokens", "salt",  "adapter", "media",     "max_hit",
                                        "store",  "exact", "home",    "retention", "kind"};
 
-constexpr Signature<10> kAdmit{
-    "admit", 1, kPromptParameters,
-    R"(admit($self, tokens, *, salt=None, adapter=None, media=(), max_hit=None, store=True, exact=False, home=None, retention=None, kind=None)
+constexpr Signature<11> kAdmit{
+    "admit",
+    1,
+    {"tokens", "salt", "adapter", "media", "max_hit", "store", "exact", "home", "retention", "kind",
+     "counted"},
+    R"(admit($self, tokens, *, salt=None, adapter=None, media=(), max_hit=None, store=True, exact=False, home=None, retention=None, kind=None, counted=True)
 --
 
 A new `Sequence` that holds the longest cached prefix of `tokens`. Allocates no block.
@@ -133,14 +144,17 @@ only under the same `salt` and `adapter` (each a str, bytes or int) and the same
 `(start, end, digest)` for placeholder tokens. With `store=False` its blocks, and those of its
 forks, are never cached. With `exact=True` it never gets KV that a lossy codec has touched. It takes
 blocks and replicas from the domain `home` first. `retention` is a `Retention`, and `kind` names
-its class for the eviction policy. `tokens` may be a `Segment`.
+its class for the eviction policy. `tokens` may be a `Segment`. With `counted=False` it only holds
+blocks on behalf of another request, and `stats()` counts neither its prompt nor its hit.
 
 Raises `CapacityError` if the prompt could never fit the pool.)"};
 
 py::object admit(py::handle self, Manager& manager, py::handle tokens, py::handle salt,
                  py::handle adapter, py::handle media, py::handle max_hit, py::handle store,
-                 py::handle exact, py::handle home, py::handle retention, py::handle kind) {
+                 py::handle exact, py::handle home, py::handle retention, py::handle kind,
+                 py::handle counted) {
   AdmitOptions options = read_options(salt, adapter, media, max_hit, store, exact, home);
+  options.counted = !counted || read_flag(counted, "counted");
   read_keeping(manager, retention, kind, options);
   const SequenceId id = manager.admit(read_tokens(manager, tokens, options).view(), options);
   return wrap(self, manager, id, bridge().wrap_sequence);
@@ -194,16 +208,16 @@ py::object release(py::handle /*self*/, Manager& manager, py::handle seq) {
 }
 
 py::object stats(Manager& manager) {
-  const Stats now = manager.stats();
+  const auto [now, of_tiers, of_groups] = manager.all_stats();
   std::vector<py::object> tiers;
-  for (const TierStats& tier : manager.tier_stats()) {
+  for (const TierStats& tier : of_tiers) {
     tiers.push_back(manager.results.attr("TierStats")(
         tier.capacity, tier.free, tier.cached, tier.held, tier.transfers, tier.available_by_domain,
         tier.hit_tokens, tier.written_blocks, tier.read_blocks, tier.evicted_blocks,
-        tier.failed_blocks));
+        tier.failed_blocks, tier.first_hit_tokens));
   }
   py::list groups;
-  for (const GroupStats& group : manager.group_stats()) {
+  for (const GroupStats& group : of_groups) {
     groups.append(manager.results.attr("GroupStats")(group.held, group.cached));
   }
   return manager.results.attr("Stats")(

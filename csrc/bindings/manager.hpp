@@ -30,6 +30,7 @@ struct Manager : BlockManager {
   // The user's objects, which may refer back to the manager.
   std::shared_ptr<PythonScorer> scorer;
   std::shared_ptr<py::object> clock;
+  std::shared_ptr<py::list> drop_listeners;
 };
 
 }  // namespace kvcore::bindings
@@ -71,6 +72,7 @@ void bind_segments(py::module_& module, py::class_<Manager>& cls);
 
 // tiers.cpp
 std::vector<TierOptions> read_tiers(const py::tuple& tiers);
+Prefix read_prefix(py::handle tokens, py::handle marks);
 const std::string& tier_name(const BlockManager& manager, std::size_t tier);
 py::object to_runs(Manager& manager, std::span<const RunInfo> runs);
 void bind_tiers(py::class_<Manager>& cls);

@@ -35,20 +35,6 @@ std::vector<RunHandle> read_runs(const Manager& manager, py::handle runs) {
   return {array.data(), array.data() + array.size()};
 }
 
-Prefix read_prefix(py::handle tokens, py::handle marks) {
-  const Ints read(tokens, "tokens");
-  Prefix prefix{.tokens = {read.view().begin(), read.view().end()}};
-  if (!py::isinstance<py::dict>(marks)) fail_type("marks", "a dict of bytes by position", marks);
-  for (const py::handle item : py::list(marks.attr("items")())) {
-    const py::object text = item[py::int_(1)];
-    if (!py::isinstance<py::bytes>(text)) fail_type("a mark", "bytes", text);
-    prefix.marks.push_back({.position = read_count(item[py::int_(0)], "a mark's position"),
-                            .text = text.cast<std::string>()});
-  }
-  std::ranges::sort(prefix.marks, {}, &Prefix::Mark::position);
-  return prefix;
-}
-
 py::object runs(Manager& manager, py::handle of, py::handle blocks, py::handle held) {
   if (!py::isinstance<py::str>(of)) return to_runs(manager, manager.runs(read_sequence(of)));
   return to_runs(manager,
@@ -89,6 +75,20 @@ py::tuple restore(Manager& manager, py::handle tier_name, py::handle tokens, py:
 }
 
 }  // namespace
+
+Prefix read_prefix(py::handle tokens, py::handle marks) {
+  const Ints read(tokens, "tokens");
+  Prefix prefix{.tokens = {read.view().begin(), read.view().end()}};
+  if (!py::isinstance<py::dict>(marks)) fail_type("marks", "a dict of bytes by position", marks);
+  for (const py::handle item : py::list(marks.attr("items")())) {
+    const py::object text = item[py::int_(1)];
+    if (!py::isinstance<py::bytes>(text)) fail_type("a mark", "bytes", text);
+    prefix.marks.push_back({.position = read_count(item[py::int_(0)], "a mark's position"),
+                            .text = text.cast<std::string>()});
+  }
+  std::ranges::sort(prefix.marks, {}, &Prefix::Mark::position);
+  return prefix;
+}
 
 const std::string& tier_name(const BlockManager& manager, std::size_t tier) {
   static const std::string device = "device";

@@ -118,6 +118,10 @@ before that counts as failed, so keep it for as long as its bytes are moving.)")
       "urgent", [](const Ticket& self) { return self.urgent; },
       "Is it blocking, or could a blocking transfer be waiting for it? Then run it first.");
   cls.def_property_readonly(
+      "current", [](const Ticket& self) { return self.manager.is_current(self.id); },
+      "False once a `drop` or a `reset` has covered its blocks. Any thread may ask, until "
+      "`finish`.");
+  cls.def_property_readonly(
       "fidelity",
       [](const Ticket& self) { return kFidelities.at(static_cast<std::size_t>(self.fidelity)); },
       "Of the target: exact, derived (computed after lossy KV) or quantized.");

@@ -75,7 +75,7 @@ void Core::check_sequence(const Sequence& seq) const {
     const auto [begin, end] = insert.slots;
     audit(end < seq.tokens.size() &&
               (begin == end ||
-               (seq.max_hit <= begin && seq.publish_limit <= begin / options_.block_size)),
+               (seq.hit_limit <= begin && seq.publish_limit <= begin / options_.block_size)),
           "composed KV could pass for a prefix");
   }
   for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) check_lane(seq, lane);

@@ -83,6 +83,7 @@ class Core {
   std::uint64_t load(Sequence& seq, std::uint32_t limit, SequenceIds victims);
   [[nodiscard]] std::vector<Transfer> transfers();
   [[nodiscard]] std::uint32_t blocking() const noexcept { return transfers_.blocking(); }
+  [[nodiscard]] bool is_current(TransferId id) { return transfers_.is_current(id); }
   void finish(TransferId id, std::uint32_t arrived);
   void release(TransferId id) noexcept;
 
@@ -98,10 +99,13 @@ class Core {
   Pinned pin(Tokens tokens, const AdmitOptions& options, double ttl);
   bool unpin(PinId id);
   void reset() noexcept;
-  std::uint64_t drop_scope(const Label& salt, const Label& adapter);
-  std::uint64_t drop_prefix(Tokens tokens, const AdmitOptions& options);
+  struct Dropped {
+    std::uint64_t blocks = 0;
+    std::uint32_t head = 0;  // the prefix's first blocks, which stay
+  };
+  Dropped drop(const Prefix& dropped);
   [[nodiscard]] const std::vector<std::string>& kinds() const noexcept { return kinds_; }
-  Round begin_round(std::uint64_t blocks);
+  Round begin_round(std::uint64_t blocks, std::uint32_t first_tier);
   void end_round(std::span<const RunInfo> runs, std::span<const double> scores);
 
   // prune.cpp
@@ -118,6 +122,9 @@ class Core {
   [[nodiscard]] std::vector<RunInfo> runs(std::uint32_t tier, std::uint64_t blocks,
                                           bool with_held = false) const;
   [[nodiscard]] std::vector<RunInfo> runs(const Sequence& seq) const;
+  // At most the units that move() copies.
+  [[nodiscard]] std::uint64_t units_of(std::span<const RunHandle> runs,
+                                       bool with_ancestors) const noexcept;
   std::uint64_t move(std::span<const RunHandle> runs, Migration::Order order);
   std::uint64_t prefetch(Tokens tokens, const AdmitOptions& options, std::uint32_t tier);
   Location restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity, const Prefix& prefix,
@@ -186,6 +193,7 @@ class Core {
   [[nodiscard]] bool may_move(const Sequence& seq) const noexcept {
     return !seq.in_step() && seq.loading == 0 && (seq.epoch == tree_.epoch() || seq.computed == 0);
   }
+  void count_hit(Sequence& seq) noexcept;
   SequenceId adopt(Sequence&& seq) noexcept;
   void reserve_tokens(Sequence& seq, std::size_t length);
 
@@ -278,6 +286,7 @@ class Core {
   std::uint32_t kind_named(const std::string& name);
   void note_release(const Sequence& seq);
   void unpin(std::uint32_t index) noexcept;
+  std::uint64_t drop_scope(std::string_view scope);
   void disown(const std::function<bool(const Sequence&)>& is_affected) noexcept;
 
   // prune.cpp

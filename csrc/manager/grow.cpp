@@ -58,7 +58,8 @@ void Core::trim(const Room& room) noexcept {
     value(victim->tables);
     if (tiers_.size() > 1) save_tail(*victim, keep);
     const std::uint32_t computed = std::min(victim->computed, keep * options_.block_size);
-    totals_.trimmed_tokens += std::exchange(victim->computed, computed) - computed;
+    totals_.trimmed_tokens += victim->fall_to(computed) - computed;
+    count_hit(*victim);
     victim->reserved = std::min(victim->reserved, keep);
     cut(*victim, keep);
   }
@@ -301,6 +302,7 @@ std::uint64_t Core::add(Step& step, SequenceIds ids, std::span<const std::int32_
   for (Row* row : growing_) {
     Sequence& seq = *row->seq;
     if (row->start == 0) seq.epoch = tree_.epoch();
+    seq.has_started = true;
     for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) deal(seq, lane, row->blocks);
     seq.owns_frontier = row->states().empty() && seq.is_ordinary_from(row->end);
     if (!row->states().empty()) deal_states(*row);

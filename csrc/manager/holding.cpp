@@ -161,7 +161,7 @@ void Core::roll_back(const Rollback& rollback) noexcept {
     seq.reserved = 0;  // its blocks go to the cache, for resume()
     value(seq.tables);
   }
-  seq.computed = rollback.computed;
+  seq.fall_to(rollback.computed);
   seq.scheduled = rollback.frontier - rollback.computed;
   cut(seq, blocks_for(rollback.frontier));
 }

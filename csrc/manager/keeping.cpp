@@ -171,9 +171,8 @@ void Core::reset() noexcept {
   disown([](const Sequence&) { return true; });
 }
 
-std::uint64_t Core::drop_scope(const Label& salt, const Label& adapter) {
-  const Marks marks({.salt = salt, .adapter = adapter}, 0, 1);
-  const Owner wanted = owner_of(marks.at(0));
+std::uint64_t Core::drop_scope(std::string_view scope) {
+  const Owner wanted = owner_of(scope);
   if (wanted.salt.empty() && wanted.adapter.empty()) {
     fail(ErrorKind::kArgument, "name a prefix, a salt or an adapter to drop; reset() drops all");
   }
@@ -192,30 +191,34 @@ std::uint64_t Core::drop_scope(const Label& salt, const Label& adapter) {
   return blocks;
 }
 
-std::uint64_t Core::drop_prefix(Tokens tokens, const AdmitOptions& options) {
-  const Prompt prompt = check_prompt(tokens, options);
-  tokens = prompt.tokens();
-  const auto whole = static_cast<std::uint32_t>(tokens.size() / options_.block_size);
-  if (whole == 0) {
-    fail(ErrorKind::kArgument, "a prefix of ", tokens.size(), " tokens has no whole block of ",
-         options_.block_size, " to tell it by");
+Core::Dropped Core::drop(const Prefix& dropped) {
+  const Tokens tokens = dropped.tokens;
+  if (tokens.size() > kMaxLength || tokens.size() % options_.block_size != 0) {
+    fail(ErrorKind::kArgument, "there are ", tokens.size(),
+         " tokens, but they must be whole blocks of ", options_.block_size);
   }
-  tokens = tokens.first(std::size_t{whole} * options_.block_size);
+  copy_tokens(tokens, nullptr);
+  const auto whole = static_cast<std::uint32_t>(tokens.size() / options_.block_size);
+  const Marks marks(dropped.marks, std::max(whole, 1U));
+  if (whole == 0) return {.blocks = drop_scope(marks.at(0))};
   const std::function<bool(const Sequence&)> is_affected = [&](const Sequence& seq) {
-    return seq.tokens.size() >= tokens.size() && seq.marks.at(0) == prompt.marks.at(0) &&
+    return seq.tokens.size() >= tokens.size() && seq.marks.at(0) == marks.at(0) &&
            std::ranges::equal(tokens, seq.tokens.view().first(tokens.size()));
   };
-  const RunId top = tree_.own_branch(prompt.key(), whole);
+  const Key key{tokens.data(), marks};
+  const RunId top = tree_.own_branch(key, whole);
+  const std::uint32_t head =
+      top != kNone ? tree_.run(top).begin : std::min(tree_.follow(key, whole).end, whole - 1);
   const std::uint64_t blocks =
       top == kNone ? 0 : tree_.forget_below([top](RunId id) { return id == top; });
   disown(is_affected);
-  return blocks;
+  return {blocks, head};
 }
 
-// What the Scorer must see before a call that may take `blocks` blocks.
-Core::Round Core::begin_round(std::uint64_t blocks) {
+// What the Scorer must see before a call that may take `blocks` blocks of `first_tier`.
+Core::Round Core::begin_round(std::uint64_t blocks, std::uint32_t first_tier) {
   Round round;
-  for (std::uint32_t number = 0; number < tiers_.size(); ++number) {
+  for (std::uint32_t number = first_tier; number < tiers_.size(); ++number) {
     Tier& tier = tiers_[number];
     const std::uint64_t taken = blocks - std::min<std::uint64_t>(blocks, tier.unused());
     const std::uint64_t evicted = std::min<std::uint64_t>(taken, cached_in(number));

@@ -90,7 +90,7 @@ void Core::find_load(Sequence& seq, std::uint32_t limit, Load& load) {
   // A window or a state cannot be continued from the middle, so then the whole hit is taken anew.
   if (lanes_.are_plain()) load.from = std::min(seq.tables[0].hold.end, seq.computed / size);
   Want want = in_any_tier(seq.want);
-  const std::uint32_t most = std::min(seq.max_hit, limit);
+  const std::uint32_t most = std::min(seq.most_cached(), limit);
   Tree::Found found = find_hit(seq.key(), seq.tokens.size(), most, want);
   std::uint32_t tokens = std::max(found.end, load.from) * size;
 
@@ -151,6 +151,7 @@ std::uint64_t Core::prepare_load(Sequence& seq, Load& load, Room& room, Sequence
   if (const std::uint64_t missing = plan(room, victims)) return missing;
   if (!seq.away) seq.away = std::make_unique<Away>();
   seq.away->loaded.resize(tiers_.size());
+  seq.away->hit.resize(tiers_.size());
   seq.away->sources.reserve(load.lanes.size() + 1);
   seq.away->arriving = Tables(lanes_);
   seq.away->arriving.for_each([](Table& table) {
@@ -172,7 +173,7 @@ void Core::begin_load(Sequence& seq, const Load& load, const Demand& demand) noe
       table.restart(lanes_[lane].first(lanes_[lane].is_state() ? end : load.tokens / size));
   }
   Away& away = *seq.away;
-  away.credited = std::exchange(seq.computed, load.from * size);
+  away.credited = seq.fall_to(load.from * size);
   seq.epoch = tree_.epoch();
   gather(demand);
 
@@ -301,8 +302,10 @@ void Core::end_load(Sequence& seq, std::uint32_t keep) noexcept {
         std::max(away.credited, std::min(seq.computed, source_end * size));
     const std::uint32_t gained = reached - std::exchange(away.credited, reached);
     away.loaded[tier] += gained;
-    (tier == kDevice ? totals_.resumed_tokens : tiers_[tier].totals.hit_tokens) += gained;
+    tiers_[tier].totals.hit_tokens += gained;
+    if (tier == kDevice) totals_.resumed_tokens += gained;
   }
+  count_hit(seq);
   away.sources.clear();
   bool has_fragment = false;
   away.arriving.for_each([&](const Table& piece) { has_fragment |= piece.blocks.size() > 0; });

@@ -116,17 +116,17 @@ BlockManager::BlockManager(const ManagerOptions& options)
     : state_(std::make_unique<State>(options)) {}
 BlockManager::~BlockManager() = default;
 
-// Before a call that may evict. `demand` is given the core, and says about how many blocks it
-// takes.
+// Before a call that may evict. `demand` is given the core, and says about how many blocks of
+// `tier` the call takes.
 template <class Demand>
-void BlockManager::consult(Demand demand) {
+void BlockManager::consult(Demand demand, std::uint32_t tier) {
   Scorer* const scorer = options().scorer.get();
   if (scorer == nullptr || state_->is_consulting.exchange(true)) return;
   const auto end = [](State* state) { state->is_consulting = false; };
   const std::unique_ptr<State, decltype(end)> at_exit(state_.get());
   const Core::Round round = [&] {
     const Locked core(*this);
-    return core->begin_round(demand(core));
+    return core->begin_round(demand(core), tier);
   }();
   if (!round.events.empty()) scorer->observe(round.events);
   for (const std::vector<RunInfo>& runs : round.tiers) {
@@ -312,6 +312,12 @@ std::vector<Transfer> BlockManager::transfers() {
   return ready;
 }
 
+// Workers ask this, so it leaves the clock and the discarded handles to the engine's calls.
+bool BlockManager::is_current(TransferId transfer) {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->core.is_current(transfer);
+}
+
 std::uint32_t BlockManager::blocking() { return Locked(*this)->blocking(); }
 
 void BlockManager::finish(TransferId transfer, std::uint32_t arrived) {
@@ -331,27 +337,34 @@ std::vector<RunInfo> BlockManager::runs(SequenceId seq) {
 
 std::uint64_t BlockManager::demote(std::span<const RunHandle> runs, std::uint32_t tier,
                                    std::uint32_t codec) {
+  consult([&](const Locked& core) { return core->units_of(runs, false); }, tier);
   return Locked(*this)->move(runs, {.kind = TransferKind::kDemote, .tier = tier, .codec = codec});
 }
 
 std::uint64_t BlockManager::promote(std::span<const RunHandle> runs, std::uint32_t tier,
                                     std::uint32_t domain) {
+  consult([&](const Locked& core) { return core->units_of(runs, true); }, tier);
   return Locked(*this)->move(runs,
                              {.kind = TransferKind::kPromote, .tier = tier, .domain = domain});
 }
 
 std::uint64_t BlockManager::replicate(std::span<const RunHandle> runs, std::uint32_t domain) {
+  consult([&](const Locked& core) { return core->units_of(runs, false); });
   return Locked(*this)->move(runs, {.kind = TransferKind::kReplicate, .domain = domain});
 }
 
 std::uint64_t BlockManager::prefetch(Tokens tokens, const AdmitOptions& options,
                                      std::uint32_t tier) {
+  consult([&](const Locked& core) { return core->footprint(tokens.size(), 1); }, tier);
   return Locked(*this)->prefetch(tokens, options, tier);
 }
 
 Location BlockManager::restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity,
                                const Prefix& prefix, std::uint32_t start, std::uint32_t group,
                                bool evict) {
+  if (evict) {
+    consult([&](const Locked& core) { return core->footprint(prefix.tokens.size(), 1); }, tier);
+  }
   return Locked(*this)->restore(tier, codec, fidelity, prefix, start, group, evict);
 }
 
@@ -371,11 +384,30 @@ Pinned BlockManager::pin(Tokens tokens, const AdmitOptions& options, double ttl)
 bool BlockManager::unpin(PinId pin) { return Locked(*this)->unpin(pin); }
 
 std::uint64_t BlockManager::drop(const Label& salt, const Label& adapter) {
-  return Locked(*this)->drop_scope(salt, adapter);
+  const Marks marks({.salt = salt, .adapter = adapter}, 0, 1);
+  Prefix dropped;
+  if (!marks.at(0).empty()) dropped.marks.push_back({0, std::string(marks.at(0))});
+  return drop(dropped);
 }
 
 std::uint64_t BlockManager::drop(Tokens tokens, const AdmitOptions& options) {
-  return Locked(*this)->drop_prefix(tokens, options);
+  const Prefix dropped = prefix(tokens, options);
+  if (dropped.tokens.empty()) {
+    fail(ErrorKind::kArgument, "a prefix of ", tokens.size(), " tokens has no whole block of ",
+         this->options().block_size, " to tell it by");
+  }
+  return drop(dropped);
+}
+
+std::uint64_t BlockManager::drop(const Prefix& dropped) {
+  const auto [blocks, head] = Locked(*this)->drop(dropped);
+  if (options().on_drop) options().on_drop(dropped, head);
+  return blocks;
+}
+
+void BlockManager::reset() {
+  Locked(*this)->reset();
+  if (options().on_drop) options().on_drop({}, 0);
 }
 
 std::vector<BlockCopy> BlockManager::resize(std::uint32_t num_blocks, SequenceIds victims) {
@@ -386,6 +418,11 @@ std::vector<BlockCopy> BlockManager::resize(std::uint32_t num_blocks, SequenceId
   return Locked(*this)->resize(num_blocks, victims);
 }
 
+AllStats BlockManager::all_stats() {
+  const Locked core(*this);
+  return {core->stats(), core->tier_stats(), core->group_stats()};
+}
+
 std::vector<std::vector<BlockCopy>> BlockManager::compact() { return Locked(*this)->compact(); }
 std::vector<GroupStats> BlockManager::group_stats() { return Locked(*this)->group_stats(); }
 std::vector<std::string> BlockManager::kinds() { return Locked(*this)->kinds(); }
@@ -393,7 +430,6 @@ std::vector<TierStats> BlockManager::tier_stats() { return Locked(*this)->tier_s
 void BlockManager::discard(TransferId transfer) noexcept { state_->discard(transfer); }
 void BlockManager::discard(SequenceId seq) noexcept { state_->discard(seq); }
 void BlockManager::discard(StepId step) noexcept { state_->discard(step); }
-void BlockManager::reset() { Locked(*this)->reset(); }
 std::uint32_t BlockManager::available() { return Locked(*this)->available(); }
 Stats BlockManager::stats() { return Locked(*this)->stats(); }
 const ManagerOptions& BlockManager::options() const noexcept { return state_->core.options(); }

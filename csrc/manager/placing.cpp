@@ -89,7 +89,7 @@ std::vector<RunInfo> Core::runs(std::uint32_t tier, std::uint64_t blocks, bool w
 
 std::vector<RunInfo> Core::runs(const Sequence& seq) const {
   const Tree::Found hit =
-      find_hit(seq.key(), seq.tokens.size(), seq.max_hit, in_any_tier(seq.want));
+      find_hit(seq.key(), seq.tokens.size(), seq.most_cached(), in_any_tier(seq.want));
   std::vector<RunInfo> found;
   const Tree::Found part = Tree::in_lane(hit, lanes_[0]);
   tree_.for_each_found(part, [&](const Extent& extent, std::uint32_t, std::uint32_t end) {
@@ -100,6 +100,18 @@ std::vector<RunInfo> Core::runs(const Sequence& seq) const {
   });
   std::ranges::reverse(found);
   return found;
+}
+
+std::uint64_t Core::units_of(std::span<const RunHandle> runs, bool with_ancestors) const noexcept {
+  std::uint64_t units = 0;
+  for (const RunHandle handle : runs) {
+    const RunId id = tree_.find(handle);
+    if (id == kNone) continue;
+    const Run& run = tree_.run(id);
+    for (std::uint32_t group = 0; group < lanes_.groups(); ++group)
+      units += lanes_.units(group, with_ancestors ? run.end : run.length());
+  }
+  return units;
 }
 
 std::uint64_t Core::move(std::span<const RunHandle> runs, Migration::Order order) {
@@ -266,7 +278,9 @@ std::vector<TierStats> Core::tier_stats() const {
     }
   }
   all[kDevice].held = capacity_ - available();
-  all[kDevice].hit_tokens = totals_.hit_tokens + totals_.resumed_tokens;
+  all[kDevice].first_hit_tokens = totals_.hit_tokens;
+  for (const TierStats& lower : std::span(all).subspan(1))
+    all[kDevice].first_hit_tokens -= lower.first_hit_tokens;
   return all;
 }
 

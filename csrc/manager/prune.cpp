@@ -78,7 +78,11 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
   std::ranges::transform(keep, result.positions.begin(), [&](std::int32_t index) {
     return seq.position_of(static_cast<std::uint32_t>(index));
   });
-  if (kept == seq.computed && !(renumber && seq.gaps)) return result;
+  if (kept == seq.computed && !(renumber && seq.gaps)) {
+    seq.reserved = 0;
+    cut(seq, blocks_for(kept));  // only reserved blocks go, and those are in no run
+    return result;
+  }
   if (renumber) std::iota(result.positions.begin(), result.positions.end(), 0);
 
   std::uint32_t unchanged = 0;
@@ -151,7 +155,7 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
   seq.computed = kept;
   seq.stamp = ++stamp_;
   seq.publish_limit = std::min(seq.publish_limit, first);
-  seq.max_hit = std::min(seq.max_hit, first * size);
+  seq.hit_limit = std::min(seq.hit_limit, first * size);
   static_cast<void>(seq.marks.truncate(std::max(first * size, 1U)));  // its salt stays
   drop_fragment(seq);
   has_gaps_ = true;

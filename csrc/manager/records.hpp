@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "containers/buffer.hpp"
@@ -155,6 +156,7 @@ struct Away {
   std::vector<Source> sources;        // of the load
   std::uint32_t credited = 0;         // tokens before this are not the load's gain
   std::vector<std::uint64_t> loaded;  // tokens, by tier
+  std::vector<std::uint64_t> hit;     // each tier's share of Sequence::hit
 };
 
 // Invariants:
@@ -163,7 +165,7 @@ struct Away {
 //   its rows that are not voided cover slots [computed, frontier()), oldest first
 //   the tables cover the frontier; blocks wholly beyond it are reserved, and nobody else's
 //   a window's table starts no later than `computed` needs; a state's has the one after `computed`
-//   `publish_limit` and `max_hit` end before the first slot that is copied from a segment
+//   `publish_limit` and `hit_limit` end before the first slot that is copied from a segment
 //   every full computed block below `publish_limit` is in the tree, unless `epoch` is stale
 struct Sequence {
   Buffer<Token> tokens;
@@ -173,13 +175,17 @@ struct Sequence {
   // The frontier's blocks are known to be its alone, and it has no states, is no segment and has
   // no slots left to copy. This only spares add() the look.
   bool owns_frontier = false;
-  RowRef newest;            // its rows in open steps, linked by Row::older
-  std::uint64_t call = 0;   // the last call that listed it, to notice repeats
-  std::uint64_t stamp = 0;  // unique, and renewed when the table changes other than by growing
-  std::uint32_t epoch = 0;  // the tree's, when its KV began
+  bool has_started = false;  // it has had a row with slots, or is a fork
+  RowRef newest;             // its rows in open steps, linked by Row::older
+  std::uint64_t call = 0;    // the last call that listed it, to notice repeats
+  std::uint64_t stamp = 0;   // unique, and renewed when the table changes other than by growing
+  std::uint32_t epoch = 0;   // the tree's, when its KV began
   std::uint32_t publish_limit = 0;  // blocks
   std::uint32_t reserved = 0;       // blocks, of each full lane
-  std::uint32_t max_hit = 0;        // tokens
+  std::uint32_t max_hit = 0;        // tokens that its caller lets it take from others
+  std::uint32_t hit_limit = 0;      // tokens; the cache has no right KV for later ones
+  std::uint32_t reached = 0;        // the most of its present tokens that were computed and lost
+  std::uint32_t hit = 0;            // tokens that the totals count as its hit
   std::uint32_t loading = 0;        // tokens
   Landmarks landmarks{};
   Trail trail;  // how far it has published, which spares a checkpoint the way from the root
@@ -194,6 +200,15 @@ struct Sequence {
 
   [[nodiscard]] std::uint32_t frontier() const noexcept { return computed + scheduled; }
   [[nodiscard]] bool in_step() const noexcept { return newest.step != nullptr; }
+  // The most tokens that the cache may give it.
+  [[nodiscard]] std::uint32_t most_cached() const noexcept {
+    return std::min(hit_limit, std::max({max_hit, reached, computed}));
+  }
+  // Sets `computed`, and returns what it was.
+  std::uint32_t fall_to(std::uint32_t length) noexcept {
+    reached = std::max(reached, computed);
+    return std::exchange(computed, length);
+  }
   [[nodiscard]] std::int64_t position_of(std::uint32_t index) const noexcept {
     if (!gaps) return index;
     const std::size_t listed = gaps->positions.size();

@@ -47,6 +47,20 @@ Prompt Core::check_prompt(Tokens tokens, const AdmitOptions& options) const {
   return {tokens, options.scope, options.segment, options_.block_size};
 }
 
+// A sequence's hit is what it has computed at its first row. Until then the totals follow it. What
+// it has loaded counts for the slowest tier first, since it may have been trimmed and loaded again.
+void Core::count_hit(Sequence& seq) noexcept {
+  if (seq.has_started) return;
+  totals_.hit_tokens += seq.computed;
+  totals_.hit_tokens -= std::exchange(seq.hit, seq.computed);
+  std::uint64_t left = seq.hit;
+  for (std::size_t tier = seq.away ? seq.away->hit.size() : 0; tier-- > 1;) {
+    const std::uint64_t share = std::min(left, seq.away->loaded[tier]);
+    tiers_[tier].totals.first_hit_tokens += share - std::exchange(seq.away->hit[tier], share);
+    left -= share;
+  }
+}
+
 // Needs sequences_.reserve(1).
 SequenceId Core::adopt(Sequence&& seq) noexcept {
   const std::uint32_t index = sequences_.make();
@@ -100,15 +114,20 @@ SequenceId Core::admit(Tokens tokens, Marks&& marks, const AdmitOptions& options
   seq.epoch = tree_.epoch();
   seq.publish_limit = options.store ? kMaxCount : 0;
   if (options.store && exact < kMaxCount) seq.publish_limit = exact / size;
-  seq.max_hit = max_hit;
+  seq.max_hit = options.max_hit;
+  seq.hit_limit = exact;
   if (!lanes_.are_plain()) {
     seq.publish_limit = std::min(seq.publish_limit, options_.history / size);
     seq.landmarks = {hit.known, 0, 0, dearest_end(options.retention, seq.tokens.size()) / size};
     mark_turn(seq, size);
   }
-  ++totals_.admitted;
-  totals_.prompt_tokens += tokens.size();
-  totals_.hit_tokens += seq.computed;
+  if (options.counted) {
+    ++totals_.admitted;
+    totals_.prompt_tokens += tokens.size();
+    tiers_[kDevice].totals.hit_tokens += seq.computed;
+  }
+  seq.has_started = !options.counted;  // so that no hit of it is counted later either
+  count_hit(seq);
   return adopt(std::move(seq));
 }
 
@@ -169,6 +188,9 @@ SequenceId Core::fork(Sequence& seq) {
   child.epoch = seq.epoch;
   child.publish_limit = seq.publish_limit;
   child.max_hit = seq.max_hit;
+  child.hit_limit = seq.hit_limit;
+  child.reached = seq.reached;
+  child.has_started = true;
   child.want = seq.want;
   child.usage = seq.usage;
   child.gaps = seq.gaps;
@@ -231,11 +253,12 @@ void Core::truncate(Sequence& seq, std::uint32_t length) {
   if (seq.away && length <= seq.away->fragment_end) drop_fragment(seq);
   roll_back(rollback);
   seq.tokens.truncate(length);
+  seq.reached = std::min(seq.reached, length - 1);
   seq.trail.end = std::min(seq.trail.end, length / options_.block_size);
   if (seq.marks.truncate(length)) {
     // The scope still claims the whole range, whatever tokens now come in its place.
     seq.publish_limit = std::min(seq.publish_limit, length / options_.block_size);
-    seq.max_hit = std::min(seq.max_hit, length);
+    seq.hit_limit = std::min(seq.hit_limit, length);
   }
   try {
     if (!lanes_.are_plain() && seq.computed < hoped) resume(seq);
@@ -246,7 +269,7 @@ void Core::truncate(Sequence& seq, std::uint32_t length) {
 
 std::uint32_t Core::resume(Sequence& seq) {
   if (!may_move(seq)) return 0;
-  const Tree::Found hit = find_hit(seq.key(), seq.tokens.size(), seq.max_hit, seq.want);
+  const Tree::Found hit = find_hit(seq.key(), seq.tokens.size(), seq.most_cached(), seq.want);
   const std::uint32_t computed = hit.end * options_.block_size;
   if (computed <= seq.computed) return 0;
 
@@ -270,6 +293,8 @@ std::uint32_t Core::resume(Sequence& seq) {
   seq.owns_frontier = false;
   const std::uint32_t gained = computed - std::exchange(seq.computed, computed);
   totals_.resumed_tokens += gained;
+  tiers_[kDevice].totals.hit_tokens += gained;
+  count_hit(seq);
   return gained;
 }
 

@@ -230,10 +230,10 @@ void write_rows(std::span<const R> rows, std::uint32_t block_size, const TableBu
   each(
       Field::kLastPageLen,
       [=](const R& row) {
-        return std::min<std::int64_t>(block_size,
-                                      row.end - ((std::int64_t{row.blocks} - 1) * block_size));
+        const std::int64_t used = row.end - ((std::int64_t{row.blocks} - 1) * block_size);
+        return row.blocks == 0 ? 0 : std::min<std::int64_t>(block_size, used);
       },
-      block_size);
+      0);
   write_vector(to[Field::kIndices], [&](auto out) {
     for (const R& row : rows) out.put(Blocks(row.ids(), row.blocks));
     out.pad(to.pad_block);

@@ -148,6 +148,12 @@ void Transfers::erase(const Traits& traits, Blocks blocks) noexcept {
   }
 }
 
+bool Transfers::is_current(TransferId id) {
+  const Move& move = moves_.at(id, "transfer", "manager");
+  return move.kind == TransferKind::kErase ||
+         tree_.run(move.target.range.run).epoch == tree_.epoch();
+}
+
 State Transfers::state_of_source(const Move& move) const noexcept {
   if (move.kind == TransferKind::kErase) return State::kReady;
   if (tree_.run(move.target.range.run).epoch != tree_.epoch()) return State::kFailed;

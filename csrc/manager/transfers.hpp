@@ -26,6 +26,9 @@ class Transfers {
   [[nodiscard]] std::uint32_t anchored_in(std::uint32_t tier) const noexcept;
   [[nodiscard]] bool contains(TransferId id) const noexcept { return moves_.contains(id); }
 
+  // Has no drop or reset covered its blocks?
+  [[nodiscard]] bool is_current(TransferId id);
+
   // Makes extents of `blocks` on `range`, which must end at the end of its run.
   void place(Hold range, const Traits& traits, Blocks blocks);
 

@@ -252,13 +252,16 @@ class Importer(_Side):
                     f"{getattr(self, name)!r}; compute its tokens here"
                 )
 
-    def accept(self, offer: Offer, *, victims: Iterable[kvcore.Sequence] = ()) -> Import | None:
+    def accept(
+        self, offer: Offer, *, victims: Iterable[kvcore.Sequence] = (), counted: bool = True
+    ) -> Import | None:
         """Holds the offer's cached prefix, and takes blocks for the rest. None if there is no room
-        for those just now."""
+        for those just now. `counted` is that of `admit`."""
         self.check(offer)
         self.expire()
         manager = self.manager
-        seq = manager.admit(offer.tokens, max_hit=offer.computed, exact=True, **offer.scope)
+        options: dict[str, Any] = offer.scope | {"exact": True, "counted": counted}
+        seq = manager.admit(offer.tokens, max_hit=offer.computed, **options)
         try:
             if manager.reserve(seq, offer.computed, victims=victims):
                 manager.release(seq)
@@ -348,7 +351,8 @@ class Import:
                 self._release()
             seq = self._seq
             if seq is None:
-                seq = manager.admit(offer.tokens, exact=True, **offer.scope)
+                # `accept` has counted the request.
+                seq = manager.admit(offer.tokens, exact=True, counted=False, **offer.scope)
             elif acknowledged and self._is_live():
                 blocks = self.plan.start + (count if arrived is None else arrived)
                 tokens = min(blocks * manager.block_size, offer.computed) - seq.computed

@@ -21,7 +21,7 @@ __all__ = ["CacheCollector"]
 _OF_CACHE = (
     ("requests_total", "Sequences admitted.", "admitted"),
     ("prompt_tokens_total", "Tokens in admitted prompts.", "prompt_tokens"),
-    ("hit_tokens_total", "Prompt tokens that were cached on admission.", "hit_tokens"),
+    ("hit_tokens_total", "Prompt tokens that were cached, in any tier.", "hit_tokens"),
     ("resumed_tokens_total", "Tokens that sequences gained by resuming.", "resumed_tokens"),
     ("trimmed_tokens_total", "Computed tokens taken from live sequences.", "trimmed_tokens"),
     ("copied_blocks_total", "Shared blocks copied before a write.", "copied_blocks"),
@@ -37,7 +37,7 @@ _OF_TIER = (
     ("tier_cached_blocks", "Blocks that can be hit or evicted.", "cached"),
     ("tier_held_blocks", "Blocks that sequences, steps, transfers or pins hold.", "held"),
     ("tier_transfers", "Unfinished transfers that hold blocks of the tier.", "transfers"),
-    ("tier_hit_tokens_total", "Tokens that sequences got from the tier.", "hit_tokens"),
+    ("tier_hit_tokens_total", "Prompt tokens that were hit in the tier.", "first_hit_tokens"),
     ("tier_evicted_blocks_total", "Blocks evicted from the tier.", "evicted_blocks"),
     ("tier_written_blocks_total", "Blocks that transfers wrote to the tier.", "written_blocks"),
     ("tier_read_blocks_total", "Blocks that transfers read from the tier.", "read_blocks"),
@@ -67,19 +67,20 @@ class CacheCollector(Collector):
         self._managers = {
             name: it.manager if isinstance(it, Mover) else it for name, it in named.items()
         }
+        self._highest: dict[tuple[str, ...], int] = {}
 
     def collect(self) -> Iterator[Metric]:
         caches = {name: manager.stats() for name, manager in self._managers.items()}
         for name, text, field in _OF_CACHE:
             family = _family(name, text, "cache")
             for cache, stats in caches.items():
-                family.add_metric([cache], getattr(stats, field))
+                self._add(family, (cache,), getattr(stats, field))
             yield family
         for name, text, field in _OF_TIER:
             family = _family(name, text, "cache", "tier")
             for cache, stats in caches.items():
                 for tier, counters in stats.tiers.items():
-                    family.add_metric([cache, tier], getattr(counters, field))
+                    self._add(family, (cache, tier), getattr(counters, field))
             yield family
         # In an outage no transfer is planned, so none of the manager's counters shows it.
         probes = _family("failed_probes_total", "Probes that got no answer.", "cache")
@@ -93,6 +94,16 @@ class CacheCollector(Collector):
     def describe(self) -> Iterator[Metric]:
         """Lets a registry refuse a second collector, whose series would clash with these."""
         return self.collect()
+
+    def _add(
+        self, family: CounterMetricFamily | GaugeMetricFamily, labels: tuple[str, ...], value: int
+    ) -> None:
+        """A sequence that is trimmed before its first row takes back some of its hit. Prometheus
+        would read that as a restart, so a counter stands still until it has caught up."""
+        if family.type == "counter":
+            series = (family.name, *labels)
+            value = self._highest[series] = max(value, self._highest.get(series, 0))
+        family.add_metric(labels, value)
 
 
 def _family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-
-import numpy as np
 
 import kvcore
 from kvcore.engine.fit import blocks_held, longest_row
@@ -14,6 +12,7 @@ from kvcore.engine.job import Job, Splice
 from kvcore.engine.movers import MoverProtocol, SharingMover
 from kvcore.engine.packing import Packing
 from kvcore.engine.preemption import Preemption
+from kvcore.engine.prefills import Prefills
 from kvcore.engine.roster import Roster, move
 from kvcore.engine.sources import Sources
 from kvcore.policy import Combined
@@ -33,6 +32,12 @@ class Admission:
     prefix_cache: bool
     grouped: bool
     sharing: SharingMover | None
+    # These are found once for each batch, so that its cost is linear in the jobs that start.
+    _prefills: Prefills | None = field(default=None, init=False)
+    _unserved: list[Job] | None = field(default=None, init=False)
+
+    def begin_batch(self) -> None:
+        self._prefills = self._unserved = None
 
     def start_next(self, max_running: int, token_budget: int) -> Job | None:
         """Starts the oldest job that is not running, if all its known tokens fit."""
@@ -44,11 +49,15 @@ class Admission:
                 return None
             if (probe := roster.queue[0].probe) is not None and not probe.done:
                 return None
+            if probe is not None:
+                probe.apply()  # or it could hit what another engine has dropped
             if (fetch := roster.queue[0].fetch) is not None and not fetch():
                 return None
             self._admit(roster.queue[0])
             roster.waiting.append(roster.queue.popleft())
         job = roster.waiting[0]
+        if job.reached < 0 and job.seq.computed and not manager.origin(job.seq).current:
+            self.preemption.empty([job])  # its hit was dropped while it waited
         manager.resume(job.seq)
         if self.prefix_cache and job.reached < 0 and self._is_about_to_hit(job):
             return None
@@ -71,6 +80,8 @@ class Admission:
                 self.mover.advance()
         job.reached, job.probe = max(job.reached, 0), None
         move(job, roster.waiting, roster.running)
+        if self._unserved is not None:
+            self._unserved.append(job)
         return job
 
     def _probe_ahead(self, sharing: SharingMover, max_running: int) -> None:
@@ -118,9 +129,10 @@ class Admission:
         if not running:
             return True  # it fits the pool, and may take all of it
         # Every other running job has all its known tokens in a step, unless it is one of these.
-        unserved = [other.seq for other in running if other.seq.loading or other.seq.pending]
+        others = running if self._unserved is None else self._unserved
+        self._unserved = [other for other in others if other.seq.loading or other.seq.pending]
         blocks = 0
-        for each in (seq, *unserved):
+        for each in (seq, *(other.seq for other in self._unserved)):
             count = longest_row(manager, each, min(each.pending, token_budget))
             peak = manager.footprint(len(each), max(count, 1))
             blocks += max(0, peak - blocks_held(manager, each))
@@ -128,13 +140,5 @@ class Admission:
 
     def _is_about_to_hit(self, job: Job) -> bool:
         """Is its next block being computed for another prompt? Then it is better to wait a step."""
-        head, end = job.head, job.seq.computed + self.manager.block_size
-        return end < len(head) + bool(job.documents) and any(
-            count > 1
-            and not (other.done or other.pruned_tokens)
-            and other.seq.computed < end
-            and (other.salt, other.adapter) == (job.salt, job.adapter)
-            and np.array_equal(other.head[:end], head[:end])
-            for batch in self.roster.open
-            for other, count in zip(batch.jobs, batch.counts, strict=True)
-        )
+        self._prefills = self._prefills or Prefills(self.roster.open, self.manager.block_size)
+        return self._prefills.has_next_block_of(job)

@@ -22,14 +22,16 @@ class Budgets:
     preemption: Preemption
     compact: Callable[[Compaction], None]
 
+    def check(self) -> None:
+        """Raises if a batch is open while a job may have to be pruned."""
+        if self.roster.open and any(job.pruner is not None for job in self.roster.running):
+            raise kvcore.StateError(
+                "a job with a context policy is pruned between steps; commit before you plan again"
+            )
+
     def enforce(self) -> None:
         """Prunes the jobs that have reached theirs. One that finds no room for that sits out."""
         for job in [job for job in self.roster.running if job.pruner is not None]:
-            if self.roster.open:
-                raise kvcore.StateError(
-                    "a job with a context policy is pruned between steps; commit before you plan "
-                    "again"
-                )
             if job.pruner is not None and job.seq.computed >= job.most_kept:
                 self._prune(job, job.pruner)
 

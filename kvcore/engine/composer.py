@@ -141,14 +141,19 @@ class Composer:
                     batch.jobs.append(own)
                     batch.counts.append(count)
                     batch.samples.append(False)
+                    batch.slots += count
                     splice.missed += count
 
     def _make_ready(self, job: Job, ahead: list[Splice], order: list[Job]) -> bool:
         for splice in ahead:
             assert splice.source is not None
+            own = splice.source.job
+            if own.probe and own.probe.done and not own.seq.pending:
+                own.probe.apply()  # only to hear whether another engine has dropped it
+                own.reached, own.probe = 0, None
             self.sources.renew(splice.source)
             own = splice.source.job
-            if self.sharing and own.reached < 0 and own.probe is None and own.seq.pending:
+            if self.sharing and own.reached < 0 and own.probe is None:
                 own.probe = self.sharing.probe(splice.segment, salt=job.salt, adapter=job.adapter)
         for splice in ahead:
             assert splice.source is not None
@@ -220,4 +225,6 @@ def _copied(job: Job, start: int, end: int) -> int:
 
 
 def _is_complete(source: Source | None) -> bool:
-    return source is not None and source.job.seq.computed == len(source.job.seq)
+    if source is None or source.job.probe is not None:
+        return False
+    return source.job.seq.computed == len(source.job.seq)

@@ -51,7 +51,9 @@ class Handoffs:
         """Sends what is cached of a job's prompt. Call it right after the job's last commit."""
         check_plain(job)
         manager = self._scheduler.manager
-        seq = manager.admit(job.prompt, exact=True, salt=job.salt, adapter=job.adapter)
+        seq = manager.admit(
+            job.prompt, exact=True, counted=False, salt=job.salt, adapter=job.adapter
+        )
         offer = None
         try:
             offer = self.exporter.export(seq)
@@ -90,7 +92,7 @@ class Handoffs:
         is_outdated = self.importer.stale or self._drops.covers(offer, queued)
         incoming = None
         try:
-            if is_outdated or (incoming := self.importer.accept(offer)) is None:
+            if is_outdated or (incoming := self.importer.accept(offer, counted=False)) is None:
                 self.relay.discard(offer)
             else:
                 manager.release(self.relay.receive(incoming))

@@ -228,6 +228,8 @@ class Batch:
     samples: list[bool] = field(default_factory=list)
     drafts: dict[Job, list[int]] = field(default_factory=dict)
     """The tokens for the last slots of these jobs' rows."""
+    slots: int = 0
+    """The sum of `counts`."""
     copied: int = 0
     """Slots that are copied from segments, which the token budget leaves out."""
     extracted: int = 0
@@ -236,7 +238,7 @@ class Batch:
     @property
     def computed(self) -> int:
         """The slots that go through the model."""
-        return sum(self.counts) - self.copied
+        return self.slots - self.copied
 
     def observers(self) -> dict[int, Callable[[NDArray[Any]], None]]:
         """By row, who needs its attention: `[slots, context]`, summed over layers and heads."""

@@ -59,8 +59,12 @@ class Packing:
             if not mover.wait():
                 break
         self.wanted = False
-        copies = manager.compact()
+        try:
+            copies = manager.compact()
+            if self.repack is not None:
+                self.repack(copies)
+        except BaseException:
+            manager.reset()  # blocks may have moved without their KV
+            raise
         self._left = manager.stats().stranded
         self.counters.compactions += 1
-        if self.repack is not None:
-            self.repack(copies)

@@ -78,8 +78,12 @@ class Preemption:
         """
         roster = self._roster
         others = roster.idle() + roster.running[::-1]
-        self._reclaim(self._manager.capacity, others[:-1])
+        self.empty(others[:-1])
         self._packing.pack()
+
+    def empty(self, victims: list[Job]) -> None:
+        """Takes all their blocks."""
+        self._reclaim(self._manager.capacity, victims)
 
     def _reclaim(self, blocks: int, victims: list[Job]) -> None:
         before = [job.seq.computed for job in victims]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from bisect import insort
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+import kvcore
 from kvcore.engine.job import Batch, Job
 
 
@@ -40,6 +42,14 @@ class Roster:
     def idle(self) -> list[Job]:
         """Those that hold blocks and do not run, in the order in which they lose them."""
         return self.paused + self.waiting[::-1]
+
+
+def end(job: Job, manager: kvcore.BlockManager) -> None:
+    """Makes it done, and releases its sequence unless that has been done."""
+    job.done = True
+    if hasattr(job, "seq"):
+        with suppress(kvcore.HandleError):
+            manager.release(job.seq)
 
 
 def move(job: Job, source: list[Job], target: list[Job]) -> None:

@@ -25,7 +25,7 @@ from kvcore.engine.movers import MoverProtocol, SharingMover
 from kvcore.engine.packing import Packing, Repack
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.pruning import Compaction, Pruner
-from kvcore.engine.roster import Counters, Roster, move
+from kvcore.engine.roster import Counters, Roster, end, move
 from kvcore.engine.sources import Sources
 from kvcore.engine.victims import VictimPolicy
 from kvcore.policy import Combined, HotCold, Placement
@@ -40,6 +40,9 @@ class Scheduler:
     them; by default, `HotCold()`. Jobs with a context policy need `compact`, which moves their KV.
     With layer groups of unequal sizes, the runner must give `repack`, which makes
     the copies of `BlockManager.compact`. Jobs with compressed documents need `extract`.
+
+    An exception that cuts a call short, Ctrl-C included, may leave the jobs half changed. From then
+    on `submit`, `plan`, `commit`, `fork` and `extend` raise `StateError`, until `clear`.
     """
 
     def __init__(
@@ -69,6 +72,8 @@ class Scheduler:
         self.token_budget, self.max_running = token_budget, max_running
         self._numbers = itertools.count()
         self._spare_steps: list[kvcore.Step] = []
+        self._jobs: set[Job] = set()  # all that are not done, even while one moves between lists
+        self._changing = False  # set while a call changes the jobs, and so after an exception there
 
         roster, counters = Roster(), self.counters
         self.queue, self.waiting, self.running = roster.queue, roster.waiting, roster.running
@@ -105,6 +110,7 @@ class Scheduler:
 
     def submit(self, job: Job) -> None:
         """Queues a job. Raises `CapacityError` if it could outgrow the pool."""
+        self._check_whole()
         manager = self.manager
         if job.number >= 0:
             raise kvcore.StateError("this job was already submitted; make a new Job")
@@ -127,6 +133,7 @@ class Scheduler:
             job.pruner = Pruner(job.context)
             job.unfed = max(0, len(job.prompt) - job.most_kept)
         job.number = next(self._numbers)
+        self._jobs.add(job)
         self.queue.append(job)
 
     def plan(self) -> Batch | None:
@@ -134,14 +141,17 @@ class Scheduler:
 
         With a mover, the step's blocking transfers have ended by the time that it returns.
         """
-        if self.mover is None and not self._grouped:
-            return self._fill_batch()
+        self._check_whole()
+        if self._budgets is not None:
+            self._budgets.check()
         if self.mover is not None:
             self.mover.advance()
+        self._changing = True
         batch = self._fill_patiently()
         if batch is None and self._grouped and (self.running or self.waiting) and not self.open:
             self._preemption.clear_for_oldest()
             batch = self._fill_patiently()
+        self._changing = False
         if self.mover is not None:
             self.placement.between_steps(self.manager)
             self.mover.advance()
@@ -152,9 +162,15 @@ class Scheduler:
 
         A job that samples no token is paused, so that the caller can `fork` and `extend` it.
         """
+        self._check_whole()
         if not self.open or batch is not self.open[0]:
             raise kvcore.StateError("only the oldest open batch can be committed")
-        batch.step.commit(sampled)
+        self._changing = True
+        try:
+            batch.step.commit(sampled)
+        except kvcore.Error:  # it has changed nothing
+            self._changing = False
+            raise
         self._spare_steps.append(self.open.popleft().step)
         if self._sharing is not None:
             self._publish(self._sharing, batch)
@@ -169,19 +185,42 @@ class Scheduler:
                     self.paused.append(job)
             elif self._gain(job, tokens):
                 finished.append(job)
+        self._changing = False
         return finished
 
     def abort(self) -> None:
         """Drops every open batch, as when the model has failed. Their jobs are planned again."""
+        if self._changing:
+            self._abort_batches()
+            return
+        self._changing = True
         before = [job.seq.computed for job in self.running]
-        while self.open:
-            batch = self.open.pop()
-            batch.step.abort()
-            self._spare_steps.append(batch.step)
-            for job in batch.jobs:
-                job.awaited = 0
+        self._abort_batches()
         if self._grouped:  # a row may have overwritten its job's only recurrent state
             self._preemption.note_losses(list(self.running), before)
+        self._changing = False
+
+    def clear(self) -> None:
+        """Drops every open batch and ends every job. It works after any exception."""
+        self._changing = True
+        self._abort_batches()
+        for job in self._jobs:
+            end(job, self.manager)
+        self._sources.clear()
+        for jobs in (self.queue, self.waiting, self.running, self.paused, self._jobs):
+            jobs.clear()
+        self._changing = False
+
+    def recompute(self) -> None:
+        """Drops every open batch, and has each job compute again all that it has so far. Call it
+        after `manager.reset()`, if the jobs are to go on with new weights."""
+        self._check_whole()
+        self.abort()
+        while self.mover is not None and self.mover.wait():
+            pass  # a sequence that loads cannot be trimmed
+        self._changing = True
+        self._preemption.empty([*self.paused, *self.waiting, *self.running])
+        self._changing = False
 
     def fork(self, job: Job) -> Job:
         """A second answer that shares the blocks of a paused job, and is paused too."""
@@ -191,26 +230,36 @@ class Scheduler:
                 "a job with a context policy changes its KV in place, so it cannot be forked; "
                 "submit the prompt again"
             )
-        child = replace(job)
+        self._changing = True
+        self._jobs.add(child := replace(job))
         child.seq, child.output = self.manager.fork(job.seq), list(job.output)
         child.number, child.hit_tokens, child.reached = job.number, job.hit_tokens, job.reached
         child.hit_tokens_by_tier, child.lossy = job.hit_tokens_by_tier, job.lossy
         child.home = job.home
         child.splices = [Splice(s.segment, s.begin, s.end, counted=True) for s in job.splices]
         self.paused.append(child)
+        self._changing = False
         return child
 
     def extend(self, job: Job, token: int) -> None:
         """Gives a paused job its next token. It goes on, unless that token finishes it."""
         self._check_paused(job)
-        if len(job.output) + 1 < job.max_tokens:  # the last token needs no room
-            job.seq.append([token])
+        self._changing = True
+        try:
+            if len(job.output) + 1 < job.max_tokens:  # the last token needs no room
+                job.seq.append([token])
+        except kvcore.Error:  # it has changed nothing
+            self._changing = False
+            raise
         if not self._gain(job, [token]):
             move(job, self.paused, self.running if job.seq.pending == 1 else self.waiting)
+        self._changing = False
 
     def finish(self, job: Job) -> None:
         """Ends a job wherever it is, in an open batch too. This is also how to cancel one."""
-        self._end(job, self.manager.release)
+        was_changing, self._changing = self._changing, True
+        self._end(job)
+        self._changing = was_changing
 
     def resize(self, num_blocks: int) -> NDArray[np.int32]:
         """`BlockManager.resize` without victims. It refuses a pool that a job could outgrow."""
@@ -236,21 +285,37 @@ class Scheduler:
             if not job.done and (not job.output or job.seq.computed % size < count):
                 sharing.publish(job.seq)
 
+    def _check_whole(self) -> None:
+        if self._changing:
+            raise kvcore.StateError(
+                "an exception has interrupted the scheduler, so its jobs may have lost tokens; "
+                "call clear(), and submit new jobs"
+            )
+
+    def _abort_batches(self) -> None:
+        while self.open:
+            self.open[-1].step.abort()
+            batch = self.open.pop()
+            self._spare_steps.append(batch.step)
+            for job in batch.jobs:
+                job.awaited = 0
+
     def _check_paused(self, job: Job) -> None:
+        self._check_whole()
         if job not in self.paused or job.awaited:
             raise kvcore.StateError(
                 "the job must be paused: give it run_ahead=False, and commit its row with no token"
             )
 
-    def _end(self, job: Job, release: Callable[[kvcore.Sequence], None]) -> None:
-        for jobs in (self.running, self.waiting, self.paused, self.queue):
-            if job in jobs:
-                jobs.remove(job)
-                job.done = True
-                if jobs is not self.queue:
-                    release(job.seq)
-                    self._sources.release(job)
-                return
+    def _end(self, job: Job) -> None:
+        if job in self._jobs:
+            end(job, self.manager)
+            self._sources.release(job)
+            for jobs in (self.running, self.waiting, self.paused, self.queue):
+                if job in jobs:
+                    jobs.remove(job)
+                    break
+            self._jobs.remove(job)
 
     def _gain(self, job: Job, tokens: Sequence[int]) -> bool:
         for token in tokens:
@@ -258,10 +323,9 @@ class Scheduler:
                 break
             job.output.append(token)
             if token in job.stop or len(job.output) == job.max_tokens:
-                if self._sharing is None:
-                    self.finish(job)
-                else:
-                    self._end(job, partial(self._sharing.publish, release=True))
+                if self._sharing is not None:
+                    self._sharing.publish(job.seq, release=True)
+                self._end(job)
                 return True
         return False
 
@@ -284,6 +348,7 @@ class Scheduler:
             self._budgets.enforce()
         batch = Batch(self._spare_steps.pop() if self._spare_steps else self.manager.step())
         self.open.append(batch)
+        self._admission.begin_batch()
         add = self._add_with_sources if self._composer.used else self._add_rows
         has_room = add(batch, self.running)
         while has_room and (job := self._admission.start_next(self.max_running, self.token_budget)):
@@ -303,7 +368,7 @@ class Scheduler:
 
     def _add_rows(self, batch: Batch, jobs: list[Job]) -> bool:
         """Returns whether all of them were served, with some of the token budget left."""
-        budget, grouped = self.token_budget - sum(batch.counts) + batch.copied, self._grouped
+        budget, grouped = self.token_budget - batch.computed, self._grouped
         composer, composing = self._composer, self._composer.used
         rows: dict[Job, int] = {}
         for job in jobs if self.mover is None else [job for job in jobs if not job.seq.loading]:
@@ -350,6 +415,7 @@ class Scheduler:
             batch.samples.append(pending == 0)
         batch.jobs += rows
         batch.counts += rows.values()
+        batch.slots += sum(rows.values())
         return budget > 0
 
     def _add_under_pressure(self, step: kvcore.Step, rows: dict[Job, int]) -> dict[Job, int]:

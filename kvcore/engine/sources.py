@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import kvcore
 from kvcore.engine.job import Job, Source, Splice
+from kvcore.engine.roster import end
 
 
 @dataclass(slots=True)
@@ -35,6 +36,11 @@ class Sources:
         for splice in job.splices:
             self._let_go(splice)
 
+    def clear(self) -> None:
+        for source in self.held.values():
+            end(source.job, self.manager)
+        self.held.clear()
+
     def spare(self, keeping: list[Job]) -> list[kvcore.Sequence]:
         """All but the next source of each of these jobs, the newest first: the first victims."""
         if not self.held:
@@ -45,7 +51,7 @@ class Sources:
     def renew(self, source: Source) -> None:
         """Starts it again if a reset or a drop has made it useless."""
         if not self.manager.origin(source.job.seq).current:
-            self._end(source.job)
+            end(source.job, self.manager)
             source.job = self._admit(replace(source.job), source.job.home)
 
     def _hold(self, job: Job, segment: kvcore.Segment) -> Source:
@@ -67,8 +73,5 @@ class Sources:
         if source is not None:
             source.users -= 1
             if source.users == 0:
-                self._end(self.held.pop(source.key).job)
-
-    def _end(self, own: Job) -> None:
-        own.done = True
-        self.manager.release(own.seq)
+                end(source.job, self.manager)
+                self.held.pop(source.key, None)

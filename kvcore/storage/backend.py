@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 Buffer = bytes | memoryview
@@ -43,11 +44,14 @@ class Breaker:
 
     Attributes:
         outage: Why the backend is out of reach, or None.
+        on_recovery: What must be done with the backend before an outage counts as over.
     """
 
     def __init__(self, backend: Backend, pause: float) -> None:
-        self._backend, self._pause = backend, pause
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self.backend, self._pause = backend, pause
+        self.on_recovery: Callable[[Backend], object] = lambda _: None
+        self._lock = threading.Lock()
+        self._closed: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe from Ctrl-C
         self.outage: OSError | None = None
 
     @contextmanager
@@ -57,7 +61,7 @@ class Breaker:
         if (outage := self.outage) is not None:
             raise ConnectionError(str(outage))
         try:
-            yield self._backend
+            yield self.backend
         except _OUTAGES as error:
             with self._lock:
                 if self.outage is None:
@@ -68,13 +72,17 @@ class Breaker:
             raise
 
     def close(self) -> None:
-        self._closed.set()
-        self._backend.close()
+        self._closed.put(None)
+        self.backend.close()
 
     def _watch(self, keys: Sequence[bytes]) -> None:
-        while not self._closed.wait(self._pause):
+        while True:
+            with suppress(Empty):
+                self._closed.put(self._closed.get(timeout=self._pause))
+                return
             try:
-                self._backend.has(keys)
+                self.backend.has(keys)
+                self.on_recovery(self.backend)
             except Exception:  # whatever it is, the backend is not back
                 continue
             with self._lock:

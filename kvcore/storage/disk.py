@@ -19,6 +19,7 @@ import kvcore
 from kvcore.storage import keys, record, recovery
 from kvcore.storage.codecs import Codec
 from kvcore.storage.device import Device
+from kvcore.storage.drops import Drop, Owner, Stored
 from kvcore.storage.folder import Folder
 from kvcore.storage.identity import describe
 from kvcore.storage.layout import BlockShape
@@ -65,11 +66,22 @@ class DiskTier(TierSpec, _Path):
         return DiskStore(self, device.shape, codecs, groups)
 
 
+@dataclass(slots=True, eq=False)
+class _File(Stored):
+    name: str
+    serial: int
+
+    @classmethod
+    def of(cls, owner: Owner, header: Header) -> _File:
+        return cls(owner, header.key, header.parent, header.depth, header.name, header.serial)
+
+
 class DiskStore(Store):
     """Each of the manager's slots has at most one file, and each file at most one slot.
 
     A file's name has a serial number and is never used again. So the erasing of one copy of a
-    block cannot touch another, and a file that was cut short is known by its length.
+    block cannot touch another, and a file that was cut short is known by its length. The numbers
+    count on from the time at which the folder was opened, so they also say how old the KV can be.
 
     Only a full group has a record for every block of a prefix. The first one leads: its records
     make the tree at a restart, and the other groups' are attached to them by key.
@@ -104,7 +116,8 @@ class DiskStore(Store):
             spec.name, size, codecs=self._costs, spill=spec.spill, persistent=True
         )
         self._folder = Folder(spec.path, identity)
-        self._files: dict[int, str] = {}  # by the slot's offset
+        self.identity = spec.identity
+        self._files: dict[int, _File] = {}  # by the slot's offset
         self._serials = itertools.count()
 
     def read(self, offsets: NDArray[np.int64], rows: NDArray[np.uint8]) -> Iterator[int]:
@@ -112,7 +125,7 @@ class DiskStore(Store):
             # The manager gives up the blocks of a failed read, so a passing fault is waited out.
             for pause in (*_READ_PAUSES, None):
                 try:
-                    self._get(self._files[offset], row)
+                    self._get(self._files[offset].name, row)
                     break
                 except OSError as error:
                     if pause is None or isinstance(error, (*_DAMAGE, IsADirectoryError)):
@@ -124,7 +137,7 @@ class DiskStore(Store):
         tokens, marks, split = transfer.tokens, transfer.marks, transfer.start * self._block_size
         key = self._chains.end(self._root, tokens[:split], marks)
         blocks = keys.split_tokens(tokens[split:], self._block_size)
-        offsets = transfer.target_offsets.tolist()
+        offsets, owner = transfer.target_offsets.tolist(), Owner.of(marks)
         for depth, block, offset, row in zip(
             itertools.count(transfer.start), blocks, offsets, rows
         ):
@@ -143,7 +156,8 @@ class DiskStore(Store):
                 payload_checksum=zlib.crc32(row.data),
                 group=transfer.group,
             )
-            self._put(offset, header, row)
+            if not self._put(transfer, offset, owner, header, row):
+                return
             yield 1
 
     def erase(self, transfer: kvcore.Transfer) -> None:
@@ -156,6 +170,22 @@ class DiskStore(Store):
         if errors:
             raise errors[0]
 
+    def forget(self, drop: Drop) -> None:
+        """The slots stay the manager's until it has them erased."""
+        try:
+            for file in (covered := self._covered(drop)):
+                self._folder.delete(file.name)
+            if covered:
+                self._folder.sync()
+        except OSError as error:
+            raise kvcore.StateError(
+                f"cannot delete the dropped blocks in {self._folder.path} ({error.strerror}), so a "
+                "restart would find them; remove the cause and repeat the call"
+            ) from error
+
+    def has_older(self, drop: Drop) -> bool:
+        return any(file.serial <= drop.time for file in self._covered(drop))
+
     def restore(self, manager: kvcore.BlockManager) -> Counter[str]:
         return self._adopt(manager, _survey(self._folder))
 
@@ -167,7 +197,7 @@ class DiskStore(Store):
                 f"the identity has {len(identity)} characters, more than the tier {spec.name} has "
                 "set room aside for; give a digest of it"
             )
-        if identity == self._spec.identity:
+        if identity == self.identity:
             return Counter()
         for offset in list(self._files):
             self._vacate(offset)
@@ -177,12 +207,17 @@ class DiskStore(Store):
         except BaseException:
             folder.close()
             raise
-        self._folder.close()
-        self._spec, self._folder, self._root = spec, folder, spec._hash(description)
+        old, root = self._folder, spec._hash(description)
+        self.identity, self._folder, self._root = identity, folder, root
+        old.close()
         return self._adopt(manager, records)
 
     def close(self) -> None:
         self._folder.close()
+
+    def _covered(self, drop: Drop) -> list[_File]:
+        files = self._files.copy().values()
+        return drop.covered(files, drop.keys(self._spec._hash, self._root, self._block_size))
 
     def _get(self, name: str, row: NDArray[np.uint8]) -> None:
         with self._folder.open(name) as file:
@@ -190,7 +225,15 @@ class DiskStore(Store):
             record.read_payload(file, header, row.data)
             _touch(file.fileno())
 
-    def _put(self, offset: int, header: Header, payload: NDArray[np.uint8]) -> None:
+    def _put(
+        self,
+        transfer: kvcore.Transfer,
+        offset: int,
+        owner: Owner,
+        header: Header,
+        payload: NDArray[np.uint8],
+    ) -> bool:
+        """Returns False if a drop has covered the block."""
         packed = header.pack()
         self._vacate(offset)
         if not self._overflow.take(header.name, self._excess(header)):
@@ -199,9 +242,12 @@ class DiskStore(Store):
                 f"bytes, and the disk's {self._overflow.size} for those over {_MARK_ROOM} do not "
                 "suffice; make the tier larger, or for long names pass their digests instead"
             )
-        self._files[offset] = header.name
+        self._files[offset] = _File.of(owner, header)
         try:
             with self._folder.create(header.name) as file:
+                if not transfer.current:  # only now, so that a later drop finds the file
+                    self._vacate(offset)
+                    return False
                 file.write(packed)
                 file.write(payload.data)
                 file.flush()
@@ -209,13 +255,15 @@ class DiskStore(Store):
         except BaseException:
             self._vacate(offset)
             raise
+        return True
 
     def _vacate(self, offset: int) -> None:
         # If the file cannot be deleted it stays on record, and its slot takes no second one.
-        if (name := self._files.get(offset)) is not None:
-            self._folder.delete(name)
-            self._files.pop(offset, None)  # two erases of one slot may run at once
-            self._overflow.give_back(name)
+        if (file := self._files.get(offset)) is not None:
+            self._folder.delete(file.name)
+            if self._files.get(offset) is file:  # two erases of one slot may run at once
+                self._files.pop(offset, None)
+            self._overflow.give_back(file.name)
 
     def _excess(self, header: Header) -> int:
         """The bytes that a record takes beyond its slot."""
@@ -227,7 +275,8 @@ class DiskStore(Store):
         self, manager: kvcore.BlockManager, records: Mapping[str, recovery.Found | None]
     ) -> Counter[str]:
         found = [each for each in records.values() if each is not None]
-        self._serials = itertools.count(max((f.header.serial for f in found), default=-1) + 1)
+        first = max([time.time_ns(), *(each.header.serial + 1 for each in found)])
+        self._serials = itertools.count(first)
         whole = [f for f in found if self._has_its_sizes(f.header)]
         by_group = [[f for f in whole if f.header.group == g] for g in range(len(self._groups))]
         linked = recovery.link(by_group.pop(self._leader), self._spec._hash, self._root)
@@ -250,7 +299,7 @@ class DiskStore(Store):
         for branch, headers in reversed(placed):
             if headers:
                 self._tell(manager, branch, headers[-1].depth + 1, headers[-1])
-        for name in set(records).difference(self._files.values()):
+        for name in set(records).difference(file.name for file in self._files.values()):
             self._folder.delete(name)
         causes = {
             "damaged": len(records) - len(whole),
@@ -275,6 +324,7 @@ class DiskStore(Store):
         headers = list(
             itertools.takewhile(lambda h: self._overflow.take(h.name, self._excess(h)), headers)
         )
+        owner = Owner.of(branch.prefix(1)[1])
         for alike in record.stretches(headers):
             blocks, offsets = self._tell(manager, branch, alike[0].depth, alike[-1])
             for header, block, offset in zip(alike, blocks, offsets.tolist(), strict=True):
@@ -282,7 +332,7 @@ class DiskStore(Store):
                     for refused in headers[header.depth - headers[0].depth :]:
                         self._overflow.give_back(refused.name)
                     return headers[: header.depth - headers[0].depth]
-                self._files[offset] = header.name
+                self._files[offset] = _File.of(owner, header)
         return headers
 
     def _tell(

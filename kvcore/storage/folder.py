@@ -56,20 +56,15 @@ class Folder:
         return open(name, "rb", opener=self._open)
 
     def create(self, name: str) -> BinaryIO:
-        self._check_process()
         return open(name, "xb", opener=self._open)
 
     def delete(self, name: str) -> None:
-        self._check_process()
         with suppress(FileNotFoundError, IsADirectoryError):
             os.unlink(name, dir_fd=self._descriptors[0])
 
-    def _check_process(self) -> None:
-        if os.getpid() != self._opener:
-            raise StateError(
-                f"the disk tier in {self.path} belongs to the process that this one was forked "
-                "from; open the Storage after the fork"
-            )
+    def sync(self) -> None:
+        """Makes the deletions so far outlast a loss of power."""
+        os.fsync(self._descriptors[0])
 
     def _open(self, name: str, flags: int) -> int:
         # Relative to the open folder, so that neither chdir nor a rename misdirects a write.

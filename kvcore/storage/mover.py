@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -17,16 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvcore
+from kvcore.forks import ProcessGuard
 from kvcore.storage.probe import Probe, Search, SearchQueue
 from kvcore.storage.route import DEVICE
-from kvcore.storage.shared import Found
+from kvcore.storage.shared_search import Found
 from kvcore.storage.storage import Storage
+from kvcore.workers import Task, Workers
 
 
 class Mover:
     """Moves the bytes of `manager`, which must have been made with `storage.tiers`.
 
-    Call it from one thread, the engine's: only there does it touch the manager.
+    Call it from one thread, the engine's: only there does it change the manager. That thread takes
+    no lock, and takes a transfer off a list only after it has dealt with it, in a way that can be
+    repeated. So after an exception at any point, the next call goes on from there.
 
     Attributes:
         failures: Transfers that failed, wholly or in part.
@@ -39,23 +41,24 @@ class Mover:
         if not isinstance(threads, int) or threads < 1:
             raise kvcore.ArgumentError(f"threads is {threads!r} but must be an integer from 1 up")
         storage.attach(manager)
-        self.storage, self.manager, self._threads = storage, manager, threads
+        self.storage, self.manager, self._workers = storage, manager, Workers(threads)
         self.failures = self.failed_probes = 0
         self.shares = bool(storage.shared)
         self.last_error: BaseException | None = None
-        self._lanes: dict[tuple[str, ...], ThreadPoolExecutor] = {}
-        self._closed, self._process = False, os.getpid()
+        self._closed, self._process = False, ProcessGuard("Mover")
         self._persistent = {tier.name for tier in manager.tiers if tier.persistent}
         self._named_at = manager.stats().resets
         self._searches: set[Search] = set()  # until the engine's thread has seen them end
         self._queues = {name: SearchQueue() for name in storage.shared}
-        self._changed = threading.Condition()  # guards the next two
-        self._running: set[object] = set()
+        self._counting = threading.Lock()  # the workers', for `failed_probes`
+        self._unsent: deque[kvcore.Transfer] = deque()
+        self._running: dict[kvcore.Transfer, Task] = {}
         self._ended: deque[tuple[kvcore.Transfer, int, BaseException | None]] = deque()
 
     def advance(self) -> None:
         """Finishes the transfers that have ended and starts new ones. It waits only for those
         that must end before the next forward pass."""
+        self._check_open()
         self._finish_ended()
         self._start_new()
         while self.manager.blocking:
@@ -68,20 +71,24 @@ class Mover:
     def wait(self) -> bool:
         """Waits until one more transfer or probe has ended. Returns False if none is in flight."""
         self._start_new()
-        with self._changed:
-            while not self._ended and all(search.is_pending() for search in self._searches):
-                if not self._running and not self._searches:
-                    return False
-                deadline = min((search.deadline for search in self._searches), default=None)
-                self._changed.wait(None if deadline is None else deadline - time.monotonic())
+        while not self._ended and all(search.is_pending() for search in self._searches):
+            if not self._running and not self._searches:
+                return False
+            deadline = min((search.deadline for search in self._searches), default=None)
+            self._workers.sleep(None if deadline is None else deadline - time.monotonic())
         self._finish_ended()
         self._start_new()
         return True
 
     def drain(self) -> None:
-        """Waits until no transfer is left."""
-        while self.wait():
-            pass
+        """Waits until no transfer is left, and tries again to tell a shared tier of the drops that
+        it has missed."""
+        self._wait_for_all()
+        for store in self.storage.shared.values():
+            try:
+                store.flush()
+            except OSError as error:
+                self.failures, self.last_error = self.failures + 1, error
 
     def probe(
         self, tokens: Sequence[int] | NDArray[np.int32] | kvcore.Segment, **scope: Any
@@ -97,8 +104,8 @@ class Mover:
                 searches.append(search)
                 self._searches.add(search)
                 self._queues[name].put(search)
-                self._submit((name, "probe"), partial(self._search, name))
-        return Probe(self.manager, searches)
+                self._workers.submit(f"{name}-probe", Task(partial(self._search, name)))
+        return Probe(self.storage, self.manager, searches)
 
     def publish(self, seq: kvcore.Sequence, release: bool = False) -> None:
         """Starts to write a sequence's committed whole blocks to the shared tiers. With `release`
@@ -118,7 +125,7 @@ class Mover:
 
     def save(self) -> None:
         """Writes what is cached to the disk tiers; the hottest, if not all of it fits."""
-        self.drain()
+        self._wait_for_all()
         above = [DEVICE]
         for tier in self.manager.tiers:
             if tier.name in self.storage.shared:
@@ -128,36 +135,31 @@ class Mover:
                 # One by one and the hottest last, so that if room runs out it takes that of colder.
                 for handle in reversed(self._hottest(above, room)):
                     self.manager.demote([handle], tier.name)
-                    self.drain()
+                    self._wait_for_all()
             above.append(tier.name)
 
-    def set_identity(self, identity: str) -> None:
-        """Names the weights that are in use since `manager.reset()`. Until then, nothing is
-        written to the persistent tiers, whose identity may be that of the old ones."""
+    def set_identity(self, identity: str | Mapping[str, str]) -> None:
+        """Names the weights that are in use since `manager.reset()`, for all persistent tiers or
+        for each by its name. Until then nothing is written to those tiers, whose identity may be
+        that of the old weights."""
         if not self._was_reset():
             raise kvcore.StateError(
                 "what is cached may be of the old weights; call manager.reset() before set_identity"
             )
-        self.drain()
+        self._wait_for_all()
         self.storage.set_identity(identity, self.manager)
         self._named_at = self.manager.stats().resets
 
     def close(self, save: bool = True) -> None:
         """Saves, ends the threads and closes the storage. A second call does nothing."""
-        if self._closed:
-            return
-        if os.getpid() != self._process:  # a forked child has neither the threads nor the lock
-            self._closed = True
-            self.storage.close()
-            return
         try:
-            self.drain()
-            if save:
-                self.save()
+            if not self._closed and not self._process.forked:  # a child has none of the threads
+                self.drain()
+                if save:
+                    self.save()
         finally:
             self._closed = True
-            for lane in self._lanes.values():
-                lane.shutdown(cancel_futures=True)
+            self._workers.stop()
             self.storage.close()
 
     def __enter__(self) -> Mover:
@@ -168,6 +170,10 @@ class Mover:
 
     def _was_reset(self) -> bool:
         return self.manager.stats().resets != self._named_at
+
+    def _wait_for_all(self) -> None:
+        while self.wait():
+            pass
 
     def _hottest(self, tiers: list[str], room: int) -> list[int]:
         """The most recently used runs of these tiers, until they have `room` units or more."""
@@ -187,6 +193,7 @@ class Mover:
         return list(chosen)
 
     def _check_open(self) -> None:
+        self._process.check()
         if self._closed:
             raise kvcore.StateError("the mover is closed; make a new Storage and a new manager")
 
@@ -197,19 +204,25 @@ class Mover:
                 f"the manager has grown to {blocks} blocks but the KV has "
                 f"{self.storage.device.num_blocks}; give Storage the KV at its largest size"
             )
-        for transfer in self.manager.transfers():
-            if transfer.target in self._persistent and self._was_reset():
+        self._unsent.extend(self.manager.transfers())
+        self._send()
+
+    def _send(self) -> None:
+        while self._unsent:
+            transfer = self._unsent[0]
+            if transfer in self._running:  # an exception has cut its start short
+                self._start(transfer)
+            elif transfer.target in self._persistent and self._was_reset():
                 refusal = kvcore.StateError(
                     f"the tier {transfer.target} takes nothing after manager.reset(), as its "
                     "identity may name the old weights; call mover.set_identity(NAME)"
                 )
-                with self._changed:
-                    self._ended.append((transfer, 0, refusal))
+                self._ended.append((transfer, 0, refusal))
             elif self._is_declined(transfer):
-                with self._changed:
-                    self._ended.append((transfer, 0, None))
+                self._ended.append((transfer, 0, None))
             else:
                 self._start(transfer)
+            self._unsent.popleft()
 
     def _is_declined(self, transfer: kvcore.Transfer) -> bool:
         """Of the transfers whose source has been given away, no step is to wait for one to a shared
@@ -224,25 +237,9 @@ class Mover:
         """Transfers queue only behind their like, so none waits for a slower tier than its own,
         no load for a write, and none that a step needs for one in the background."""
         urgency = "urgent" if transfer.urgent else "background"
-        lane = (transfer.source, transfer.target or "erase", urgency)
-        order = self.storage.device.after_engine()
-        with self._changed:
-            self._running.add(ticket := object())
-        self._submit(lane, partial(self._run, ticket, transfer, order))
-
-    def _submit(self, lane: tuple[str, ...], work: Callable[[], None]) -> None:
-        taken = threading.Lock()
-
-        def once() -> None:
-            if taken.acquire(blocking=False):  # a lane may have queued what it then refused
-                work()
-
-        if lane not in self._lanes:
-            self._lanes[lane] = ThreadPoolExecutor(self._threads, "-".join(("kvcore", *lane)))
-        try:
-            self._lanes[lane].submit(once)
-        except RuntimeError:  # the interpreter is exiting, or can start no more threads
-            once()
+        work = Task(partial(self._run, transfer, self.storage.device.after_engine()))
+        lane = f"{transfer.source}-{transfer.target or 'erase'}-{urgency}"
+        self._workers.submit(lane, self._running.setdefault(transfer, work))
 
     def _search(self, tier: str) -> None:
         """It runs once for each search, and finds none if an earlier run has taken several."""
@@ -258,16 +255,13 @@ class Mover:
             self._end_searches(batch, failure)
 
     def _end_searches(self, searches: list[Search], failure: BaseException | None) -> None:
-        with self._changed:
-            if failure is not None:
+        if failure is not None:
+            with self._counting:
                 self.failed_probes, self.last_error = self.failed_probes + len(searches), failure
-            for search in searches:
-                search.ended = True
-            self._changed.notify()
+        for search in searches:
+            search.ended = True
 
-    def _run(
-        self, ticket: object, transfer: kvcore.Transfer, order: AbstractContextManager[object]
-    ) -> None:
+    def _run(self, transfer: kvcore.Transfer, order: AbstractContextManager[object]) -> None:
         arrived, failure = 0, None
         try:
             with order:
@@ -275,16 +269,21 @@ class Mover:
                     arrived += more
         except BaseException as error:  # a codec may raise anything, and must not hang the engine
             failure = error
-        with self._changed:
-            self._running.discard(ticket)
-            self._ended.append((transfer, arrived, failure))
-            self._changed.notify()
+        self._ended.append((transfer, arrived, failure))
 
     def _finish_ended(self) -> None:
+        self._send()  # or a transfer that is finished here could be started again
         if self._searches:
             self._searches = {search for search in self._searches if search.is_pending()}
         while self._ended:
-            transfer, arrived, failure = self._ended.popleft()
-            if failure is not None:
-                self.failures, self.last_error = self.failures + 1, failure
-            transfer.finish(arrived)
+            transfer, arrived, failure = self._ended[0]
+            with suppress(kvcore.HandleError):  # it was finished just before an exception
+                # A drop deletes records, also those that are being read.
+                is_failure = failure is not None and transfer.current
+                transfer.finish(arrived)
+                if is_failure:
+                    self.failures, self.last_error = self.failures + 1, failure
+            self._running.pop(transfer, None)
+            self._ended.popleft()
+        if self.shares:
+            self.storage.repeat_drops(self.manager)

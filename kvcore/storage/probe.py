@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import kvcore
-from kvcore.storage.shared import Found, SharedStore
+from kvcore.storage.shared import SharedStore
+from kvcore.storage.shared_search import Found
+from kvcore.storage.storage import Storage
 
 _BATCH_NAMES = 1024  # what Valkey is sent in one round trip
 
@@ -68,8 +70,10 @@ class SearchQueue:
 class Probe:
     """Made by `Mover.probe`. It holds no block, so one that is not needed can be dropped."""
 
-    def __init__(self, manager: kvcore.BlockManager, searches: list[Search]) -> None:
-        self._manager, self._searches = manager, searches
+    def __init__(
+        self, storage: Storage, manager: kvcore.BlockManager, searches: list[Search]
+    ) -> None:
+        self._storage, self._manager, self._searches = storage, manager, searches
         self._resets = manager.stats().resets
 
     @property
@@ -85,8 +89,9 @@ class Probe:
 
     def apply(self) -> None:
         """Tells the manager the answers so far. Call it just before `lookup` or `load`, since the
-        manager may forget them again."""
+        manager may forget them again. It also repeats the drops that other engines have made."""
+        ended = [search for search in self._searches if search.ended]
+        self._storage.repeat_drops(self._manager)
         if self._manager.stats().resets == self._resets:  # or they are of the old weights
-            for search in self._searches:
-                if search.ended:
-                    search.store.reveal(search.found, self._manager)
+            for search in ended:
+                search.store.reveal(search.found, self._manager)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import itertools
 import math
 import time
-import zlib
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -18,13 +18,21 @@ from numpy.typing import NDArray
 
 import kvcore
 from kvcore.storage import keys
-from kvcore.storage.backend import Backend, Breaker, Buffer
+from kvcore.storage.backend import Backend, Breaker
 from kvcore.storage.codecs import Codec
 from kvcore.storage.device import Device
-from kvcore.storage.identity import describe
+from kvcore.storage.drops import Drop, Owner
 from kvcore.storage.layout import BlockShape
-from kvcore.storage.record import FIDELITIES, Header, RecordError, stretches
+from kvcore.storage.marker import RESET, Marker, generations
+from kvcore.storage.markers import Markers
+from kvcore.storage.outbox import Letter, Outbox
+from kvcore.storage.record import Header, RecordError, stretches
+from kvcore.storage.shared_drops import SharedDrops
+from kvcore.storage.shared_records import Form, SharedRecords, form_of, pack, unpack
+from kvcore.storage.shared_search import Found, Question
+from kvcore.storage.shared_view import Slot, View
 from kvcore.storage.tier import Store, TierSpec
+from kvcore.workers import Workers
 
 _VIEW_BLOCKS = 2**16
 _BATCH_BYTES = 4 * 2**20
@@ -58,6 +66,10 @@ class SharedTier(TierSpec):
     def connect(self) -> Backend:
         """A new client, which the tier will close."""
 
+    def _address(self) -> str:
+        """Tells its store from others that this user may have, in the next process too."""
+        return f"{type(self).__qualname__} {self.name}"
+
     def open(
         self, device: Device, codecs: Sequence[Codec], groups: Sequence[kvcore.Group]
     ) -> SharedStore:
@@ -81,25 +93,14 @@ class SharedTier(TierSpec):
                 )
 
 
-@dataclass(slots=True)
-class Found:
-    """What a backend has of one prompt."""
-
-    tokens: NDArray[np.int32]
-    marks: Mapping[int, bytes]
-    records: list[list[Header]] = field(default_factory=list)
-    """For each group, the best record of each block that has one."""
-    blocks: int = 0
-    """The leading blocks that every full group has."""
-    outdates: bool = False
-    """Does it contradict the view?"""
-
-
 class SharedStore(Store):
     """The manager's slots are only a view: the records that this engine has written or found.
     Nothing is deleted when it forgets one, and a record in view may have gone.
 
-    A slot remembers the header that its record must have. Nothing read is parsed, only compared.
+    A slot remembers the header that its record must have. No record is parsed, only compared.
+
+    Attributes:
+        may_have: Could this engine have KV from before that drop, which another engine has made?
     """
 
     def __init__(
@@ -112,17 +113,13 @@ class SharedStore(Store):
         self.spec, self._shape, self._groups = spec, shape, groups
         self._payloads = {codec.name: codec.nbytes(shape) for codec in codecs}
         self._name_weights(spec.identity)
-        self._chains = keys.Chains(keys.sha256, shape.block_size)
-        # From the best to the worst. An engine without a lossy codec looks for no lossy KV.
-        lossy = [(name, "quantized") for name in self._payloads if name != "none"]
-        self._forms = [("none", fidelity) for fidelity in FIDELITIES[: 3 if lossy else 1]] + lossy
         size = spec.size(self._payloads, groups)
         self.tier = kvcore.Tier(
             spec.name, size, codecs=self._payloads, spill=spec.spill, persistent=True
         )
-        self._slots: dict[int, Header] = {}  # by offset; an entry lasts until its slot is reused
-        self._in_view: set[bytes] = set()  # their names, since the view was last cleared
-        self.answered = -math.inf  # when a search last got its answer
+        self.may_have: Callable[[Drop], bool] = lambda _: True
+        self._view, self._worker = View(), Workers(1)
+        self.answered = -math.inf  # when a search last got an answer
         self._breaker = Breaker(spec.connect(), spec.retry)
         try:
             with self._breaker.reach([b"kvcore:"]) as backend:
@@ -139,58 +136,38 @@ class SharedStore(Store):
         return self._breaker.outage
 
     def count_names(self, found: Found) -> int:
-        """How many names a search for it asks about."""
-        return len(found.tokens) // self._shape.block_size * len(self._groups) * len(self._forms)
+        """How many names a search for it asks about in one call, at most."""
+        blocks = len(found.tokens) // self._shape.block_size
+        names = blocks + 1 if any(group.kind == "full" for group in self._groups) else 2 * blocks
+        return names * sum(map(len, self._records.forms)) + len(Owner.of(found.marks).scopes())
 
     def search(self, prompts: Sequence[Found]) -> None:
-        """Asks the backend about them in one call. If that raises, each has found nothing."""
-        questions = []
-        for found in prompts:
-            blocks = list(self._blocks(found.tokens, found.marks, 0))
-            wanted = [(g, block) for g in range(len(self._groups)) for block in blocks]
-            names = [self._name(block.key, g, *form) for g, block in wanted for form in self._forms]
-            # Before asking, or a write that lands meanwhile would look like a record that was lost.
-            expected = [name in self._in_view for name in names]
-            found.outdates = any(expected)
-            questions.append((found, wanted, names, expected))
-        # Each once, where it is first: a pool takes later names for older, and evicts them sooner.
-        asked = list(dict.fromkeys(name for _, _, names, _ in questions for name in names))
-        with self._breaker.reach(asked) as backend:
-            answers = dict(zip(asked, backend.has(asked), strict=True))
+        """Asks the backend about them together. If that raises, each has found nothing."""
+        drops = self.drops
+        questions = [Question(found, self._records, self._groups, self._view) for found in prompts]
+        wanted = [drops.names(found.marks) for found in prompts]
+        names = list(dict.fromkeys(itertools.chain(*wanted)))
+        with self._breaker.reach(names) as backend:
+            markers = drops.markers.read(backend, names)
         self.answered = time.monotonic()
-        for found, wanted, names, expected in questions:
-            self._conclude(found, wanted, expected, [answers[name] for name in names])
-
-    def _conclude(
-        self,
-        found: Found,
-        wanted: list[tuple[int, Header]],
-        expected: list[bool],
-        present: list[bool],
-    ) -> None:
-        size, forms = self._shape.block_size, self._forms
-        outdates = any(known and not there for known, there in zip(expected, present, strict=True))
-        records: list[list[Header]] = [[] for _ in self._groups]
-        for first, (group, block) in zip(itertools.count(0, len(forms)), wanted):
-            if True in (there := present[first : first + len(forms)]):
-                best = there.index(True)
-                # The manager would keep the worse copy that it knows.
-                outdates |= not expected[first + best] and any(expected[first : first + len(forms)])
-                records[group].append(self._in_form(block, group, *forms[best]))
-        reach = len(found.tokens) // size
-        for kind, headers in zip(self._groups, records, strict=True):
-            if kind.kind == "full":
-                reach = min(reach, sum(h.depth == depth for depth, h in enumerate(headers)))
-        found.records = [[h for h in headers if h.depth < reach] for headers in records]
-        found.blocks, found.outdates = reach if any(records) else 0, outdates
+        for found, question, own in zip(prompts, questions, wanted, strict=True):
+            found.markers = {name: markers[name] for name in own}
+            drops.hear(found.tokens, found.marks, question.chain, found.markers, self.may_have)
+        answers = self._ask(names, (question.first_names() for question in questions))
+        answers |= self._ask(names, (question.second_names(answers) for question in questions))
+        for question in questions:
+            question.conclude(answers)
 
     def reveal(self, found: Found, manager: kvcore.BlockManager) -> None:
         """Brings what a search has found into the manager's view."""
         if found.outdates:
             # Or what the backend has lost would never be written again. Probes refill the view.
             manager.clear(self.tier.name)
-            self._in_view.clear()
+            self._view.clear()
             found.outdates = False
+        if any(itertools.starmap(self.drops.markers.lacking, found.markers.items())):
+            found.records, found.blocks = [], 0  # a drop has overtaken the search
+        owner = Owner.of(found.marks)
         for alike in itertools.chain.from_iterable(map(stretches, found.records)):
             first, end = alike[0], alike[-1].depth + 1
             blocks, offsets = manager.restore(
@@ -205,23 +182,30 @@ class SharedStore(Store):
             )
             for header, block, offset in zip(alike, blocks.tolist(), offsets.tolist(), strict=True):
                 if block >= 0:
-                    self._note(offset, header)
+                    self._view.put(offset, _slot(owner, header, found.markers))
+                elif slot := self._view.find(header.key, form_of(header)):
+                    slot.header, slot.markers = header, found.markers
 
     def read(self, offsets: NDArray[np.int64], rows: NDArray[np.uint8]) -> Iterator[int]:
-        headers = [self._slots[offset] for offset in offsets.tolist()]
-        names = [self._name_of(header) for header in headers]
+        # Copies, since `reveal` may renew a slot meanwhile.
+        slots = [replace(self._view[offset]) for offset in offsets.tolist()]
+        names = [self._records.name_of(slot.header) for slot in slots]
+        first, markers = list(slots[0].markers), dict[bytes, Marker]()
         whole, wrong = 0, []
 
         def take(index: int, value: memoryview | None) -> None:
             nonlocal whole
-            if value is not None and not _unpack(value, headers[index], rows[index]):
-                wrong.append(names[index])
-            elif value is not None and index == whole:
-                whole += 1
+            if index < len(first):
+                markers[first[index]] = Marker.unpack(bytes(value or b""))
+            elif value is not None and slots[index := index - len(first)].is_valid(markers):
+                if not unpack(value, slots[index].header, rows[index]):
+                    wrong.append(names[index])
+                elif index == whole:
+                    whole += 1
 
         try:
             with self._breaker.reach(names) as backend:
-                backend.read(names, take)
+                backend.read(first + names, take)
                 if wrong:  # nobody writes a record whose name is taken
                     backend.delete(wrong)
         except OSError:
@@ -233,90 +217,134 @@ class SharedStore(Store):
             raise RecordError(f"the record {names[whole].decode()} of {self.tier.name} {fault}")
 
     def write(self, transfer: kvcore.Transfer, rows: Iterable[NDArray[np.uint8]]) -> Iterator[int]:
-        form = (transfer.group, transfer.target_codec, transfer.fidelity)
-        blocks = self._blocks(transfer.tokens, transfer.marks, transfer.start)
-        headers = [self._in_form(block, *form) for block in blocks]
-        names, offsets = list(map(self._name_of, headers)), transfer.target_offsets.tolist()
-        with self._breaker.reach(names) as backend:
-            present = backend.has(names)
-        stride, source = math.ceil(_BATCH_BYTES / headers[0].payload_size), iter(rows)
-        for start in range(0, len(names), stride):
-            batch = range(start, min(start + stride, len(names)))
-            if not all(present[start:]):
-                items = [
-                    (names[i], _pack(headers[i], row))
-                    for i, row in zip(batch, source, strict=False)
-                    if not present[i]
-                ]
-                with self._breaker.reach(names) as backend:
-                    backend.write(items, self.spec.ttl)
+        tokens, marks, start = transfer.tokens, transfer.marks, transfer.start
+        with self._breaker.reach(wanted := self.drops.names(marks)) as backend:
+            markers = self.drops.markers.read(backend, wanted, create=True)
+        blocks = self._records.blocks(tokens, marks, start)
+        has_cuts = bool(markers[wanted[-1]].cuts)
+        chain = self._records.chain(tokens, marks) if has_cuts else [block.key for block in blocks]
+        # In this order: a drop that comes after both checks changes the generation.
+        if self.drops.hear(tokens, marks, chain, markers, self.may_have) or not transfer.current:
+            return
+        form = Form(transfer.group, transfer.target_codec, transfer.fidelity)
+        valid = generations(list(markers.values()), chain)[-len(blocks) :]
+        headers = [self._records.header(b, form, v[0]) for b, v in zip(blocks, valid, strict=True)]
+        offsets, owner = transfer.target_offsets.tolist(), Owner.of(marks)
+        for batch in self._send(headers, iter(rows), wanted):
             for i in batch:
-                self._note(offsets[i], headers[i])
+                self._view.put(offsets[i], _slot(owner, headers[i], markers))
             yield len(batch)
 
     def erase(self, transfer: kvcore.Transfer) -> None:
         """Other engines may want the records, and `reveal` may have reused the slots."""
 
+    def forget(self, drop: Drop) -> None:
+        letter = self.drops.letter(drop)
+        if not drop.is_reset:
+            self.drops.markers.note(*letter)
+        if not drop.repeated:  # or else a store that lacks it gets it when that marker is next read
+            self._aside(partial(self._announce, drop, letter))
+
+    def flush(self) -> None:
+        """Delivers the drops that wait, or raises. It tries the backend even in an outage."""
+        if self.drops.markers.outbox.letters:
+            self._aside(partial(self.drops.markers.deliver, self._breaker.backend))
+
     def restore(self, manager: kvcore.BlockManager) -> Counter[str]:
+        self._breaker.on_recovery = self.drops.markers.deliver
+        if self.outage is None:
+            with suppress(OSError):
+                self.flush()
         return Counter()
 
     def set_identity(self, identity: str, manager: kvcore.BlockManager) -> Counter[str]:
-        self._name_weights(identity)
-        self._in_view.clear()
-        return Counter()
+        self._view.clear()
+        if identity == self.identity:
+            self.drops.markers.end_reset()
+        else:
+            self._aside(partial(self._rename, identity))
+        return self.restore(manager)
 
     def close(self) -> None:
+        self._worker.stop()
         self._breaker.close()
 
+    def _aside(self, work: Callable[[], None]) -> None:
+        """The engine's thread may be interrupted, so it takes no lock and uses no connection."""
+        self._worker.call(f"{self.tier.name}-drops", work)
+
+    def _announce(self, drop: Drop, letter: Letter) -> None:
+        markers = self.drops.markers
+        markers.outbox.letters.append(letter)
+        try:
+            with suppress(OSError), self._breaker.reach([letter[0]]) as backend:
+                markers.deliver(backend)
+                if names := self._first_generation(drop):
+                    backend.delete(names)
+        finally:
+            if letter in markers.outbox.letters:
+                markers.outbox.keep(letter)
+
+    def _rename(self, identity: str) -> None:
+        """The reset was for a change of weights, so the old name's records are still right."""
+        old = self.drops
+        self._name_weights(identity)
+        for letter in list(old.markers.outbox.letters):
+            if letter[1].last == RESET:
+                old.markers.outbox.remove(letter)
+        self.drops.markers.outbox.letters += old.markers.outbox.letters
+        with suppress(OSError), self._breaker.reach(names := old.names({})) as backend:
+            old.markers.undo_reset(backend, names[0])
+
     def _name_weights(self, identity: str) -> None:
-        def digest(payloads: Mapping[str, int]) -> bytes:
-            text = describe(identity, self.spec.shard, self._shape, payloads, self._groups)
-            return keys.sha256(text)
+        spec, shape = self.spec, self._shape
+        records = SharedRecords(
+            identity, spec.shard, shape, self._payloads, self._groups, spec._hash
+        )
+        markers = Markers(Outbox(f"{spec._address()} {records.root.hex()}"), spec.ttl)
+        drops = SharedDrops(markers, records.root, shape.block_size)
+        self.identity, self._records, self.drops = identity, records, drops
 
-        # Exact KV is the same for all, and lossy KV is shared only among equal sets of codecs.
-        self._root = digest({"none": self._payloads["none"]})
-        self._lossy = digest(self._payloads)
+    def _ask(self, markers: list[bytes], names: Iterable[list[bytes]]) -> dict[bytes, bool]:
+        # Each once, where it is first: a pool takes later names for older, and evicts them sooner.
+        if not (asked := list(dict.fromkeys(itertools.chain(*names)))):
+            return {}
+        asked = markers + asked  # so that they outlast the records that depend on them
+        with self._breaker.reach(asked) as backend:
+            answers = dict(zip(asked, backend.has(asked), strict=True))
+        self.answered = time.monotonic()
+        return answers
 
-    def _blocks(
-        self, tokens: NDArray[np.int32], marks: Mapping[int, bytes], start: int
-    ) -> Iterator[Header]:
-        """The headers of the whole blocks from `start` on, but for their form and checksum."""
-        size = self._shape.block_size
-        key = self._chains.end(self._root, tokens[: start * size], marks)
-        for depth, block in enumerate(keys.split_tokens(tokens[start * size :], size), start):
-            mark = marks.get(depth, b"")
-            parent, key = key, keys.block_key(keys.sha256, key, mark, block)
-            yield Header(key, parent, 0, depth, mark, block, "none", "exact", 0, 0)
+    def _send(
+        self, headers: list[Header], rows: Iterator[NDArray[np.uint8]], markers: list[bytes]
+    ) -> Iterator[range]:
+        """Writes the records that the backend lacks. Yields each batch once it is there."""
+        names = list(map(self._records.name_of, headers))
+        with self._breaker.reach(names) as backend:
+            present = backend.has(names)
+        stride = math.ceil(_BATCH_BYTES / headers[0].payload_size)
+        for start in range(0, len(names), stride):
+            batch = range(start, min(start + stride, len(names)))
+            if not all(present[start:]):
+                items = [
+                    (names[i], pack(headers[i], row))
+                    for i, row in zip(batch, rows, strict=False)
+                    if not present[i]
+                ]
+                with self._breaker.reach(names) as backend:
+                    backend.write(items, self.spec.ttl)
+                    backend.has(markers)  # or they would be evicted before these records
+            yield batch
 
-    def _in_form(self, block: Header, group: int, codec: str, fidelity: str) -> Header:
-        size = self._payloads[codec] * self._groups[group].size
-        where = (block.key, block.parent, 0, block.depth, block.mark, block.tokens)
-        return Header(*where, codec, fidelity, size, 0, group)
-
-    def _name(self, key: bytes, group: int, codec: str, fidelity: str) -> bytes:
-        form = bytes([group, FIDELITIES.index(fidelity)])
-        if fidelity != "exact":
-            form += self._lossy + codec.encode()
-        return b"kvcore:" + base64.urlsafe_b64encode(self.spec._hash(key + form)).rstrip(b"=")
-
-    def _name_of(self, header: Header) -> bytes:
-        return self._name(header.key, header.group, header.codec, header.fidelity)
-
-    def _note(self, offset: int, header: Header) -> None:
-        if (earlier := self._slots.get(offset)) is not None:
-            self._in_view.discard(self._name_of(earlier))
-        self._slots[offset] = header
-        self._in_view.add(self._name_of(header))
-
-
-def _pack(header: Header, row: NDArray[np.uint8]) -> tuple[Buffer, Buffer]:
-    return replace(header, payload_checksum=zlib.crc32(row.data)).pack(), row.data
+    def _first_generation(self, drop: Drop) -> list[bytes]:
+        """The names in generation 0 of what the drop is known to cover. Those records would be
+        valid again if the store lost the marker."""
+        if drop.is_reset:
+            return []
+        gone = drop.keys(keys.sha256, self._records.root, self._shape.block_size)
+        old = drop.covered((slot for slot in self._view if not slot.header.serial), gone)
+        return self._records.first_names([*gone, *(slot.key for slot in old)])
 
 
-def _unpack(value: memoryview, header: Header, row: NDArray[np.uint8]) -> bool:
-    """Fills `row`, and says whether `value` is that block's record. It checks the copy, which no
-    other process can change."""
-    if (split := len(value) - len(row)) <= 0:
-        return False
-    row[:] = np.frombuffer(value, np.uint8, offset=split)
-    return value[:split] == _pack(header, row)[0]
+def _slot(owner: Owner, header: Header, markers: Mapping[bytes, Marker]) -> Slot:
+    return Slot(owner, header.key, header.parent, header.depth, header, markers)

@@ -253,21 +253,35 @@ class _Table:
         return [page for home in homes for page in home[self.tags[home] == piece.tag].tolist()]
 
     def _claim(self, piece: _Piece, locks: Locks, now: int, own: list[int]) -> int:
-        for page in self._victims(piece, now):
-            if page not in own and locks.take(page, exclusive=True):
-                return page
-        raise OSError(errno.EBUSY, "every page of the pool that could take the value is in use")
+        """Locks a page. Another writer may have filled the chosen one just before, so the choice is
+        checked under the lock, and made anew if it no longer holds."""
+        while True:
+            for page, serial in self._victims(piece, now):
+                if page not in own and locks.take(page, exclusive=True):
+                    if self.tags[page] == 0 or self._serials[page] == serial:
+                        return page
+                    locks.give_back(page)
+                    break
+            else:
+                raise OSError(
+                    errno.EBUSY, "every page of the pool that could take the value is in use"
+                )
 
-    def _victims(self, piece: _Piece, now: int) -> Iterator[int]:
-        """Free pages, those of the emptier bucket first, and then the least recently used."""
+    def _victims(self, piece: _Piece, now: int) -> Iterator[tuple[int, int | None]]:
+        """Free pages, those of the emptier bucket first, and then the least recently used. Each
+        comes with the serial of the value that may be evicted from it."""
         homes = self._homes(piece)
-        free = [home[(self.tags[home] == 0) | (self.expires[home] <= now)] for home in homes]
-        for pages in sorted(free, key=len, reverse=True):
-            yield from pages.tolist()
         pages = np.concatenate(homes)
+        # First, and only of whole pages: a value that is written from here on is not among them.
+        serials, tags = self._serials[pages], self.tags[pages]
+        evictable = dict(zip(pages[tags != 0].tolist(), serials[tags != 0].tolist(), strict=True))
+        free = [home[(self.tags[home] == 0) | (self.expires[home] <= now)] for home in homes]
+        for choice in sorted(free, key=len, reverse=True):
+            yield from ((page, evictable.get(page)) for page in choice.tolist())
         used = self.used[pages]
         used[used > now + 60 * 10**9] = 0  # damaged, or the clock was set back
-        yield from pages[np.argsort(used, kind="stable")].tolist()
+        for page in pages[np.argsort(used, kind="stable")].tolist():
+            yield page, evictable.get(page)
 
 
 def _aligned(size: int) -> int:

@@ -95,6 +95,9 @@ class Locks:
             return False
         return True
 
+    def give_back(self, number: int) -> None:
+        self._set(fcntl.F_UNLCK, number, 1)
+
     def drop(self) -> None:
         self._set(fcntl.F_UNLCK, 0, 0)
 

@@ -12,7 +12,7 @@ from kvcore.storage.device import Device
 from kvcore.storage.record import header_size
 from kvcore.storage.shared import SharedStore, SharedTier
 from kvcore.storage.shm import SharedMemory, segment_bytes
-from kvcore.storage.shm_segment import HEADER_BYTES
+from kvcore.storage.shm_segment import HEADER_BYTES, pool_path
 
 _MARK_BYTES = 128  # a record with a longer scope takes another page
 
@@ -31,6 +31,9 @@ class SharedMemoryTier(SharedTier):
 
     def connect(self) -> SharedMemory:
         return SharedMemory(self.pool, self.nbytes, self._page_bytes, mode=self.mode)
+
+    def _address(self) -> str:
+        return os.path.abspath(pool_path(self.pool))
 
     def open(
         self, device: Device, codecs: Sequence[Codec], groups: Sequence[kvcore.Group]

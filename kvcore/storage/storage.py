@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import kvcore
+from kvcore.forks import ProcessGuard
 from kvcore.storage.codecs import CODECS, get_codec
 from kvcore.storage.device import Device, HostDevice
+from kvcore.storage.drop_relay import DropRelay
 from kvcore.storage.layout import Pool, is_tensor
 from kvcore.storage.route import DEVICE, Route
 from kvcore.storage.shared import SharedStore
@@ -35,7 +37,8 @@ class Storage:
         self.device = _device(kv)
         self._open: dict[str, Arena | Store] = {}
         self._codecs = {"none": get_codec("none")}
-        self._taken = False
+        self._taken, self._process = False, ProcessGuard("Storage")
+        self._relay = DropRelay([])
         self.discarded: Counter[str] = Counter()
         try:
             for spec, codecs in zip(tiers, held_codecs(tiers), strict=True):
@@ -49,6 +52,8 @@ class Storage:
 
     def attach(self, manager: kvcore.BlockManager) -> None:
         """Binds it to its manager, which learns what the persistent tiers hold."""
+        if self._stores():  # memory alone is as good in a forked child
+            self._process.check()
         if self._taken:
             raise kvcore.StateError("this Storage is closed or has a Mover; make a new Storage")
         if list(manager.tiers) != self.tiers:
@@ -67,14 +72,32 @@ class Storage:
         try:
             for store in self._stores():
                 self.discarded += store.restore(manager)
+            if stores := self._stores():
+                self._relay = DropRelay(stores)
+                manager.on_drop(self._relay.listener())
         except BaseException:
             self.close()
             raise
 
-    def set_identity(self, identity: str, manager: kvcore.BlockManager) -> None:
+    @property
+    def identities(self) -> dict[str, str]:
+        """The present identity of each persistent tier, by its name."""
+        return {store.tier.name: store.identity for store in self._stores()}
+
+    def set_identity(self, identity: str | Mapping[str, str], manager: kvcore.BlockManager) -> None:
         """The storage's part of `Mover.set_identity`."""
+        if isinstance(identity, Mapping) and identity.keys() != self.identities.keys():
+            raise kvcore.ArgumentError(
+                f"there are identities for {list(identity)} but the persistent tiers are "
+                f"{list(self.identities)}"
+            )
         for store in self._stores():
-            self.discarded += store.set_identity(identity, manager)
+            own = identity[store.tier.name] if isinstance(identity, Mapping) else identity
+            self.discarded += store.set_identity(own, manager)
+
+    def repeat_drops(self, manager: kvcore.BlockManager) -> None:
+        """Drops from this engine what the shared tiers have said that other engines dropped."""
+        self._relay.repeat(manager)
 
     def route(self, transfer: kvcore.Transfer) -> Route:
         size = self.groups[transfer.group].size
@@ -82,7 +105,7 @@ class Storage:
 
     def close(self) -> None:
         """Lets go of the tiers' memory and locks. If it has a mover, close that instead."""
-        self._taken = True
+        self._taken = self._relay.closed = True
         for store in self._stores():
             store.close()
         self._open = {}

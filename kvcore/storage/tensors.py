@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,9 @@ class TensorPool:
         self._worker = threading.local()
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._cuda).numpy()
+        # Pinning needs a context on the thread's current device, which is GPU 0 unless it is set.
+        with torch.cuda.device(self._place) if self._cuda else nullcontext():
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._cuda).numpy()
 
     def after_engine(self) -> AbstractContextManager[object]:
         if not self._cuda:
@@ -125,6 +127,7 @@ class TensorPool:
     @contextmanager
     def _on_own_stream(self, engine_done: Any) -> Iterator[None]:
         if not hasattr(self._worker, "stream"):
+            torch.cuda.set_device(self._place)  # a new thread starts on GPU 0
             self._worker.stream = torch.cuda.Stream(self._place)  # type: ignore[no-untyped-call]
         with torch.inference_mode(), torch.cuda.stream(self._worker.stream):
             self._worker.stream.wait_event(engine_done)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import kvcore
 from kvcore.storage.codecs import Codec, CodecLike, get_codec
 from kvcore.storage.device import Device
+from kvcore.storage.drops import Drop
 
 PLAIN = (kvcore.Group(),)
 """The groups of a model with only full attention."""
@@ -36,6 +37,7 @@ class Store(ABC):
     """
 
     tier: kvcore.Tier
+    identity: str
 
     @abstractmethod
     def read(self, offsets: NDArray[np.int64], rows: NDArray[np.uint8]) -> Iterator[int]: ...
@@ -47,6 +49,15 @@ class Store(ABC):
 
     @abstractmethod
     def erase(self, transfer: kvcore.Transfer) -> None: ...
+
+    @abstractmethod
+    def forget(self, drop: Drop) -> None:
+        """When it returns, a restart finds nothing that the drop covers. A write whose transfer is
+        no longer `current` must not bring that back."""
+
+    def has_older(self, drop: Drop) -> bool:
+        """Has an earlier process left KV here, from before that drop, which it covers?"""
+        return False
 
     @abstractmethod
     def restore(self, manager: kvcore.BlockManager) -> Counter[str]:

@@ -25,3 +25,7 @@ class ValkeyTier(SharedTier, _Url):
         from kvcore.storage.valkey_backend import ValkeyBackend
 
         return ValkeyBackend(endpoint, self.timeout)
+
+    def _address(self) -> str:
+        endpoint = parse_url(self.url)
+        return f"{endpoint.address} {endpoint.options['db']}"

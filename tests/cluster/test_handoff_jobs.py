@@ -37,3 +37,13 @@ def test_a_queued_job_imports_nothing_that_either_side_has_dropped(dropper, scop
         manager.drop(**scope) if scope else manager.reset()
     assert decode.run(job).hit_tokens == decode.handoffs.imported_tokens == (0 if dropper else 12)
     assert not store.values and decode.manager.available == prefill.manager.available == 8
+
+
+def test_a_hand_off_counts_as_one_request_on_each_side():
+    store, job = Store(), Job(PROMPT, 2)
+    prefill, decode = Side(store), Side(store)
+    decode.handoffs.expect(job, prefill.handoffs.send(prefill.run(Job(PROMPT, 1))))
+    decode.run(job)
+    for side, hit in ((prefill, 0), (decode, 12)):
+        stats = side.manager.stats()
+        assert (stats.admitted, stats.prompt_tokens, stats.hit_tokens) == (1, 14, hit)

@@ -111,13 +111,11 @@ class Driver(Picker):
             self.real[seq].truncate(length)
             seq.reserved = 0
             self.model.roll_back(seq, length - 1)
-            seq.tokens = seq.tokens[:length]
+            seq.tokens, seq.reached = seq.tokens[:length], min(seq.reached, length - 1)
             seq.media = [m for m in seq.media if m[0] < length]
             if any(m[1] > length for m in seq.media):
-                seq.limit, seq.max_hit = (
-                    min(seq.limit, length // self.size),
-                    min(seq.max_hit, length),
-                )
+                seq.limit = min(seq.limit, length // self.size)
+                seq.hit_limit = min(seq.hit_limit, length)
 
     def release(self):
         for seq in self.some_of(self.model.seqs, 1):
@@ -371,7 +369,7 @@ class Driver(Picker):
 
     def verify_tables(self, current):
         rows, size = current.rows, self.size
-        dense = current.step.tables(pad_block=-7)
+        dense = current.step.tables(pad_block=-7, patch=True)
         slots = [(row, i) for row in rows for i in range(row.start, row.end)]
         width = max((len(row.table) for row in rows), default=0)
         assert dense.block_table.tolist() == [(row.table + [-7] * width)[:width] for row in rows]
@@ -394,7 +392,9 @@ class Driver(Picker):
         paged = current.step.tables(form="flashinfer")
         assert paged.indices.tolist() == [block for row in rows for block in row.table]
         assert np.diff(paged.indptr).tolist() == [len(row.table) for row in rows]
-        assert paged.last_page_len.tolist() == [(row.end - 1) % size + 1 for row in rows]
+        assert paged.last_page_len.tolist() == [
+            row.end and (row.end - 1) % size + 1 for row in rows
+        ]
 
 
 ACTIONS = {

@@ -19,6 +19,8 @@ class Seq:
     computed: int = 0
     reserved: int = 0
     rows: list = field(default_factory=list)
+    reached: int = 0  # the most of its present tokens that it has had
+    hit_limit: float = float("inf")
 
     @property
     def valid_rows(self):
@@ -69,6 +71,8 @@ class Model:
     def settle(self):
         """A published block with no holder is cached, unless it is stale or has a twin."""
         self.clock += 1
+        for seq in self.seqs:
+            seq.reached = max(seq.reached, seq.computed)
         held = self.held()
         for block in sorted(self.published, key=lambda b: b not in self.cached):
             if block in held:
@@ -85,7 +89,8 @@ class Model:
     def path(self, seq):
         """For each block that would hit, the blocks that have its KV."""
         path = []
-        for end in range(self.size, min(len(seq.tokens) - 1, seq.max_hit) + 1, self.size):
+        most = min(len(seq.tokens) - 1, seq.hit_limit, max(seq.max_hit, seq.reached))
+        for end in range(self.size, most + 1, self.size):
             kv = seq.kv(end, era=self.era)
             if not (blocks := [b for b, other in self.published.items() if other == kv]):
                 break

@@ -4,6 +4,7 @@ import pytest
 from byte_engine import Engine, ids
 
 import kvcore
+from kvcore.engine import InstantMover
 
 
 def test_a_repeated_prompt_decodes_in_three_blocks():
@@ -195,6 +196,27 @@ def test_max_hit_caps_admit_and_resume():
     engine.serve(ids(13))
     seq = engine.admit(ids(13), max_hit=7)
     assert (seq.computed, engine.manager.resume(seq)) == (4, 0)
+
+
+def test_max_hit_does_not_keep_a_victim_from_its_own_kv():
+    manager = kvcore.BlockManager(16, 4, tiers=[kvcore.Tier("host", 64)])
+    step, mover, seq = manager.step(), InstantMover(manager), manager.admit(ids(50), max_hit=0)
+    step.add(seq, 50)
+    step.commit([7])
+    manager.reclaim(16, [seq])
+    mover.advance()
+    assert (seq.computed, manager.load(seq)) == (0, 0)
+    mover.advance()
+    assert seq.computed >= 48
+
+
+def test_a_prune_that_keeps_everything_ends_the_reservation():
+    engine = Engine(8)
+    seq = engine.running(ids(8))
+    assert engine.manager.reserve(seq, 24) == 0 and engine.manager.available == 2
+    engine.manager.prune(seq, range(seq.computed))
+    assert engine.manager.available == 6
+    engine.manager.check()
 
 
 def test_the_null_block_is_never_handed_out():

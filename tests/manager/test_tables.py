@@ -1,5 +1,6 @@
 import gc
 import pickle
+import random
 from dataclasses import asdict
 
 import numpy as np
@@ -70,13 +71,13 @@ def test_the_callers_buffers_are_filled_and_padded(step, dtype, stride):
     }
 
 
-def test_padded_flashinfer_rows_are_empty_and_never_have_a_last_page_of_0(step):
+def test_padded_flashinfer_rows_are_empty_and_have_a_last_page_of_0(step):
     out = {name: np.full(6, 99, np.int32) for name in ("indptr", "indices", "last_page_len")}
     step.tables(out, form="flashinfer")
     assert [buffer.tolist() for buffer in out.values()] == [
         [0, 1, 3, 5, 5, 5],
         [2, 0, 3, 0, 1, 0],
-        [3, 3, 1, 4, 4, 4],
+        [3, 3, 1, 0, 0, 0],
     ]
 
 
@@ -121,9 +122,41 @@ def test_slots_beyond_int32_are_exact_or_refused():
         step.tables({"slot_mapping": np.zeros(4096, np.int32)})
 
 
-def test_the_steps_own_block_table_cannot_be_edited(step):
+def test_a_patched_block_table_cannot_be_edited(step):
     with pytest.raises(ValueError, match="read-only"):
-        step.tables().block_table[0, 0] = 5
+        step.tables(patch=True).block_table[0, 0] = 5
+
+
+def test_a_row_without_a_page_has_a_last_page_of_0():
+    manager = kvcore.BlockManager(8, 4)
+    step, seqs = manager.step(), [manager.admit([i] * 5) for i in range(2)]
+    step.add(seqs, 5)
+    step.commit([1, 1])
+    step.add(seqs, 1)
+    manager.release(seqs[0])
+    tables = step.tables(form="flashinfer")
+    assert (tables.indptr.tolist(), tables.last_page_len.tolist()) == ([0, 0, 2], [0, 2])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_way_to_get_a_block_table_gives_the_right_one_whatever_came_before(seed):
+    """Two steps take turns, and share the caller's buffers."""
+    rng, manager = random.Random(seed), kvcore.BlockManager(400, 2)
+    steps, seqs = [manager.step(), manager.step()], [manager.admit([i] * 3) for i in range(6)]
+    buffers = [np.full((6, 60), 77, dtype) for dtype in (np.int32, np.int64)]
+    for _ in range(100):
+        step, rows = rng.choice(steps), seqs if rng.random() < 0.7 else rng.sample(seqs, 3)
+        step.add(rows, [seq.pending for seq in rows])
+        out, patch = rng.choice([None, *buffers, buffers[0][:, :58]]), rng.random() < 0.7
+        table = step.tables(None if out is None else {"block_table": out}, patch=patch).block_table
+        right = np.zeros(table.shape, int)
+        for row, seq in zip(right, rows, strict=False):
+            row[: len(seq.block_table)] = seq.block_table
+        assert (table == right).all()
+        if not patch:
+            assert out is not None or table.flags.c_contiguous
+            table *= 2
+        step.commit([1] * len(rows))
 
 
 def test_tables_outlive_their_step_and_manager():

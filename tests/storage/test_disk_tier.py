@@ -295,9 +295,10 @@ rig.serve(ids(21))
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_neither_keeps_nor_lifts_the_lock_and_writes_nothing(tmp_path):
     def save_and_close():
-        rig.mover.save()
+        for call in (rig.mover.save, rig.mover.advance, rig.manager.reset):
+            with pytest.raises(kvcore.StateError, match="after a fork"):
+                call()
         rig.mover.close()
-        assert "open the Storage after the fork" in str(rig.mover.last_error)
 
     fork = multiprocessing.get_context("fork")
     with Rig(disk(tmp_path)) as rig:

@@ -1,6 +1,7 @@
 """Real bytes through every kind of tier, for every layout."""
 
 import random
+from unittest.mock import MagicMock, call
 
 import numpy as np
 import pytest
@@ -86,6 +87,17 @@ def test_a_gather_waits_for_the_engines_stream_and_lands_in_pinned_memory():
     with order:
         device.gather(np.array([3], np.int32), CODECS["none"], data, np.array([0]), None)
     assert torch.from_numpy(data).is_pinned() and (data.view(np.float32) == 1).all()
+
+
+def test_a_worker_sets_its_device_before_any_other_cuda_call(monkeypatch):
+    """On a stand-in for CUDA. Any earlier call would make a context on GPU 0."""
+    device = TensorPool(torch.zeros(2, 2, 8, 4, 2, 32))
+    device._cuda, device._place = True, torch.device("cuda:3")
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    order = device.after_engine()
+    cuda.reset_mock()
+    with order:
+        assert cuda.mock_calls[0] == call.set_device(device._place)
 
 
 @pytest.mark.parametrize("make", [np.zeros, lambda size: torch.zeros(size, dtype=torch.bfloat16)])

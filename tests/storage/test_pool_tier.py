@@ -12,6 +12,7 @@ import kvcore
 from kvcore.storage import SharedMemory, SharedMemoryTier, remove_shared_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool needs Linux")
+MARKER = 1  # the page that says which records are valid
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def path(tmp_path):
 
 
 def tier(path, **options):
-    return [SharedMemoryTier(path, **{"identity": "model", "blocks": 12, "timeout": 60, **options})]
+    return [SharedMemoryTier(path, **{"identity": "model", "blocks": 13, "timeout": 60, **options})]
 
 
 def serve(path, tokens, **options):
@@ -30,12 +31,12 @@ def serve(path, tokens, **options):
 
 def test_engines_hit_each_others_prefixes_and_keep_one_copy(path):
     with Rig(tier(path)) as a, Rig(tier(path, blocks=None)) as b, SharedMemory(path) as pool:
-        assert pool.pages == 12
+        assert pool.pages == 13
         assert a.serve(ids(13)) == 0
         a.mover.drain()
         assert b.serve(ids(21)) == 12
         b.mover.drain()
-        assert a.serve(ids(21)) == 20 and pool.used_pages() == 5
+        assert a.serve(ids(21)) == 20 and pool.used_pages() == 5 + MARKER
         assert b.serve(ids(21), salt="another tenant") == 0
 
 
@@ -46,9 +47,9 @@ def test_the_pool_evicts_the_prefix_that_nobody_has_used(path):
 
 def test_other_weights_miss_and_another_size_is_refused(path):
     serve(path, ids(13))
-    assert serve(path, ids(13), identity="other") == serve(path, ids(13), shard=1) == 0
+    assert serve(path, ids(5), identity="other") == serve(path, ids(5), shard=1) == 0
     with pytest.raises(kvcore.StateError, match="the same size"):
-        serve(path, ids(13), blocks=13)
+        serve(path, ids(13), blocks=14)
     with Rig(tier(path, blocks=None), block_size=8) as larger:  # its records span pages
         assert larger.serve(ids(9)) == 0
         larger.empty_device()
@@ -74,13 +75,13 @@ def test_a_flipped_bit_anywhere_is_a_miss_at_worst(path):
     draws, hits = random.Random(0), set()
     for _ in range(30):
         remove_shared_memory(path)
-        serve(path, ids(13), blocks=3)
+        serve(path, ids(13), blocks=4)
         data = bytearray(path.read_bytes())
-        data[draws.randrange(64, draws.choice([64 + 3 * 128, len(data)]))] ^= 1 << draws.randrange(
+        data[draws.randrange(64, draws.choice([64 + 4 * 128, len(data)]))] ^= 1 << draws.randrange(
             8
         )
         path.write_bytes(data)
-        hits.add(serve(path, ids(13), blocks=3))  # which checks every number of its hit
+        hits.add(serve(path, ids(13), blocks=4))  # which checks every number of its hit
     assert {0, 4, 8} <= hits
 
 
@@ -100,7 +101,7 @@ def test_an_engine_killed_while_it_loads_or_writes_costs_only_hits(path):
         hits.add(serve(path, ids(25)))
         assert serve(path, ids(25)) == 24
         with SharedMemory(path) as pool:
-            assert pool.used_pages() == 6
+            assert pool.used_pages() == 6 + MARKER
             keys = [b"%d" % number for number in range(pool.pages)]
             pool.write([(key, [key]) for key in keys])
             assert all(pool.has(keys))

@@ -279,7 +279,7 @@ def test_probes_outwait_their_timeout_while_the_tier_answers_others(backend, mon
         with hanging(backend, "has") as entered:
             probes = [engine.mover.probe(PROMPT) for _ in range(5)]
             assert entered.wait(PATIENCE)
-            backend.before = lambda call: now.__setitem__(0, now[0] + 40)
+            backend.before = lambda call: now.__setitem__(0, now[0] + 40 * (call == "has"))
         engine.mover.drain()
     assert [probe.tokens for probe in probes] == [{"store": 20}] * 5
 
@@ -358,7 +358,7 @@ def test_bad_options_are_refused(backend, options):
         rig(backend, **options)
 
 
-@pytest.mark.parametrize(("names", "most_calls"), [(1024, 4), (20, 12)])
+@pytest.mark.parametrize(("names", "most_calls"), [(1024, 4), (28, 12)])
 def test_queued_probes_share_calls_and_get_their_own_answers(
     backend, monkeypatch, names, most_calls
 ):

@@ -11,6 +11,7 @@ import kvcore
 from kvcore.storage import ValkeyTier
 
 PASSWORD = "s3cret/@ #?%"
+RECORDS = "kvcore:?[^:]*"
 RECORD = 4096  # and its header
 
 
@@ -59,8 +60,8 @@ def refusal(url):
 def test_engines_share_a_prefix_and_each_block_is_written_once(valkey_server):
     write(valkey_server.url, ids(13))
     assert hit(valkey_server.url.replace("valkey", "redis"), ids(22)) == 12
-    assert valkey_server.call("DBSIZE") == 5
-    assert b"cmdstat_set:calls=5," in valkey_server.call("INFO", "commandstats")
+    assert valkey_server.call("DBSIZE") == 6  # with the marker
+    assert b"cmdstat_set:calls=6," in valkey_server.call("INFO", "commandstats")
 
 
 def test_databases_are_apart(valkey_server):
@@ -76,9 +77,10 @@ def test_a_prompt_may_be_longer_than_a_pipeline(valkey_server, monkeypatch):
     assert hit(valkey_server.url, ids(61)) == 60
 
 
-def test_a_key_of_another_type_is_a_miss_and_is_replaced(valkey_server):
+@pytest.mark.parametrize("pattern", [RECORDS, "kvcore:m:*"])
+def test_a_key_of_another_type_is_a_miss_and_is_replaced(valkey_server, pattern):
     write(valkey_server.url, ids(5))
-    key = valkey_server.call("RANDOMKEY")
+    [key] = valkey_server.call("KEYS", pattern)
     valkey_server.call("DEL", key)
     valkey_server.call("RPUSH", key, "item")
     assert [hit(valkey_server.url, ids(5)) for _ in range(2)] == [0, 4]
@@ -95,7 +97,8 @@ def test_connect_checks_the_timeout(valkey_server, timeout):
 def test_records_expire(valkey_server):
     with rig(valkey_server.url, ttl=3600) as writer:
         writer.serve(ids(5))
-    assert 3000 < valkey_server.call("TTL", valkey_server.call("RANDOMKEY")) <= 3600
+    assert 3000 < valkey_server.call("TTL", *valkey_server.call("KEYS", RECORDS)) <= 3600
+    assert all(valkey_server.call("TTL", key) > 0 for key in valkey_server.call("KEYS", "*"))
 
 
 def test_a_full_server_is_still_read(valkey_server):

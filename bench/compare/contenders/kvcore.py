@@ -85,7 +85,7 @@ class Batch(_Manager):
         step = self.step
         if step.add(self.live, 1):
             raise RuntimeError("kvcore found no room for a decode step")
-        tables = step.tables()
+        tables = step.tables(patch=True)
         # Fetched as an attention kernel would, so that no lazily made table escapes the clock.
         _ = tables.block_table, tables.slot_mapping, tables.seq_lens
         step.commit(tokens)

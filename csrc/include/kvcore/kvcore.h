@@ -376,8 +376,8 @@ typedef struct kvcore_buffer {
 // Make the `copies`, then the `moves`, then the forward pass.
 //
 // Every entry of every buffer is written. Beyond the step's own entries, padding describes rows
-// with no tokens: offsets repeat the last one; lengths, positions and samples are 0; last_page_len
-// is the block size; copies and moves are -1; and the rest take the values below.
+// with no tokens: offsets repeat the last one; lengths, positions, samples and last_page_len
+// are 0; copies and moves are -1; and the rest take the values below.
 //
 // A window's row lists its sinks' blocks and then its window's, and seq_lens counts only their
 // slots. A recurrent row lists the state that it starts from, if any, and slot_mapping has the
@@ -398,7 +398,7 @@ typedef struct kvcore_tables {
   kvcore_buffer block_table;    // [rows, width]; the dense form
   kvcore_buffer indptr;         // [rows + 1]; the FlashInfer form, with the next two
   kvcore_buffer indices;        // [blocks]
-  kvcore_buffer last_page_len;  // [rows]; 1 to block_size
+  kvcore_buffer last_page_len;  // [rows]; 1 to block_size, or 0 for a row with no block
   uint32_t group;
   // Nonzero promises that nothing else has written to the memory of `block_table` since this step
   // last filled it under the same number and layout. Only the entries that differ are then written.

@@ -53,14 +53,19 @@ struct ManagerOptions {
   // Seconds; by default a steady clock. It is read, outside the lock, by every call from the first
   // duration or time to live on.
   std::function<double()> clock;
+  // Called outside the lock before drop() or reset() returns, so that a persistent tier can forget
+  // the same. It gets what was dropped, which is empty for a reset, and how many blocks of its head
+  // have stayed. What it throws passes on.
+  std::function<void(const Prefix&, std::uint32_t)> on_drop;
 };
 
 struct AdmitOptions {
   Scope scope;
   std::optional<Segment> segment;     // the tokens are a document, and not a prompt
-  std::uint32_t max_hit = kMaxCount;  // in tokens
+  std::uint32_t max_hit = kMaxCount;  // tokens; it can still get back what it has computed
   bool store = true;                  // may its blocks, and its forks', enter the index?
   bool exact = false;                 // hit nothing that a lossy codec has touched
+  bool counted = true;                // is it a request, for the totals?
   std::uint32_t home = kAny;          // the domain that it takes blocks and replicas from first
   std::optional<Retention> retention;
   std::string kind;  // its class, for policies; names beyond the first kMaxKinds count as none
@@ -144,7 +149,7 @@ struct Stats {
   // Totals since construction.
   std::uint64_t admitted = 0;
   std::uint64_t prompt_tokens = 0;
-  std::uint64_t hit_tokens = 0;
+  std::uint64_t hit_tokens = 0;  // that admitted sequences had at their first rows, or have so far
   std::uint64_t resumed_tokens = 0;
   std::uint64_t evicted_blocks = 0;
   std::uint64_t trimmed_blocks = 0;  // made available, or spared, by trimming victims
@@ -152,6 +157,13 @@ struct Stats {
   std::uint64_t copied_blocks = 0;
   std::uint64_t resets = 0;
   std::uint64_t event_overflows = 0;
+};
+
+// The counters of one moment.
+struct AllStats {
+  Stats whole;
+  std::vector<TierStats> tiers;  // the device first
+  std::vector<GroupStats> groups;
 };
 
 class BlockManager {
@@ -274,6 +286,10 @@ class BlockManager {
   // Its first `arrived` blocks are in place. After a failed read the rest leave their tier.
   void finish(TransferId transfer, std::uint32_t arrived = kAny);
 
+  // False once a drop or a reset has covered its blocks, which a persistent tier must then not
+  // keep.
+  [[nodiscard]] bool is_current(TransferId transfer);
+
   // Blocking transfers that have not ended. No forward pass may begin until there are none.
   // write_tables() throws if one was never asked for; commit() and abort() cancel it.
   [[nodiscard]] std::uint32_t blocking();
@@ -330,6 +346,8 @@ class BlockManager {
   // All that begins with the whole blocks of `tokens`, or what is left of them. A head stays if
   // other cached prompts go on from it, others hold it, or it has a higher priority.
   std::uint64_t drop(Tokens tokens, const AdmitOptions& options = {});
+  // Either of those, encoded. Without tokens, the mark of block 0 has the salt and the adapter.
+  std::uint64_t drop(const Prefix& dropped);
 
   [[nodiscard]] std::vector<std::string> kinds();  // by RunInfo::kind; the first is ""
 
@@ -355,6 +373,7 @@ class BlockManager {
   [[nodiscard]] Stats stats();
   [[nodiscard]] std::vector<TierStats> tier_stats();  // the device first
   [[nodiscard]] std::vector<GroupStats> group_stats();
+  [[nodiscard]] AllStats all_stats();
   [[nodiscard]] const ManagerOptions& options() const noexcept;  // as they were given
 
   // A full audit. Throws ErrorKind::kInvariant on the first fault.
@@ -364,7 +383,7 @@ class BlockManager {
   struct State;
   class Locked;
   template <class Demand>
-  void consult(Demand demand);
+  void consult(Demand demand, std::uint32_t tier = kDevice);
   std::unique_ptr<State> state_;
 };
 

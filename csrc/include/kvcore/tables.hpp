@@ -28,7 +28,7 @@ enum class Field : std::uint8_t {
   kBlockTable,     // [rows, width]; the dense form
   kIndptr,         // [rows + 1]; the FlashInfer form, with the next two
   kIndices,        // [blocks]
-  kLastPageLen,    // [rows]; 1 to block_size
+  kLastPageLen,    // [rows]; 1 to block_size, or 0 for a row with no block
 };
 inline constexpr std::size_t kFieldCount = 12;
 inline constexpr std::array<const char*, kFieldCount> kFieldNames = {
@@ -103,8 +103,8 @@ struct TableBuffer {
 };
 
 // Every entry of every buffer is written. Beyond the step's own entries, padding describes rows
-// with no tokens: offsets repeat the last one, lengths, positions and samples are 0, last_page_len
-// is block_size, copies and moves are -1, and the rest take the values below.
+// with no tokens: offsets repeat the last one, lengths, positions, samples and last_page_len
+// are 0, copies and moves are -1, and the rest take the values below.
 struct TableBuffers {
   std::array<TableBuffer, kFieldCount> fields;
   View view;

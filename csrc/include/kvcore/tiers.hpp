@@ -124,7 +124,8 @@ struct TierStats {
   std::uint64_t written_blocks = 0;
   std::uint64_t read_blocks = 0;
   std::uint64_t evicted_blocks = 0;
-  std::uint64_t failed_blocks = 0;  // of transfers to it from above, or from it upwards
+  std::uint64_t failed_blocks = 0;     // of transfers to it from above, or from it upwards
+  std::uint64_t first_hit_tokens = 0;  // its share of Stats::hit_tokens
 };
 
 }  // namespace kvcore

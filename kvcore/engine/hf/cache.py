@@ -10,6 +10,10 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 import kvcore
+from kvcore.engine.adapters import adapter_obstacle
+from kvcore.engine.fingerprint import Fingerprint
+from kvcore.engine.hf.hooks import HookWatch
+from kvcore.engine.hf.models import placement
 from kvcore.engine.hf.pool import Label, PrefixPool
 
 # Any other argument of the forward pass may change the KV, or ask for the outputs of every token.
@@ -47,22 +51,50 @@ class PrefixCache(DynamicCache):
     ) -> Iterator[None]:
         """Lets forward passes with this cache skip what `pool` has. Saves to it unless they raise.
 
+        If the model has changed since `pool` last served it, the pool is emptied first.
         A run of `pad_token` at the end of a row, as follows a finished answer, is not saved.
         """
         if self.get_seq_length():
             raise kvcore.StateError("this cache has been used; make a PrefixCache for each call")
+        if reason := adapter_obstacle(model):
+            self.bypass = f"the model's KV cannot be reused: {reason}"
+        seen, watch = Fingerprint.of(model), HookWatch()
+        state = hash((seen.declared, seen.other))
+        epoch = pool.serve_model((seen.weights, placement(model)), state, adapter)
+        skipped: list[tuple[int, int, dict[str, Any]]] = []  # what the present pass started from
 
-        # A pass in another thread that meets the hook as it is removed calls it without `kwargs`.
-        def hook(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+        # A pass in another thread that meets a hook as it is removed calls it without `kwargs`.
+        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
             if kwargs is None or not any(value is self for value in kwargs.values()):
                 return None
             self.bypass = self.bypass or self._note(args, kwargs)
-            return None if self.bypass else (args, self._skip_hits(kwargs, pool, salt, adapter))
+            if self.bypass:
+                return None
+            start, hits = self.get_seq_length(), self.hit_tokens
+            with pool.unchanged_since(epoch) as is_same:
+                rest = self._skip_hits(kwargs, pool if is_same else None, salt, adapter)
+            skipped[:] = [(start, hits, kwargs)] * (self.hit_tokens > hits)
+            return args, rest
 
-        with model.register_forward_pre_hook(hook, with_kwargs=True):
+        def after(_: Any, args: Any, kwargs: Any, output: Any = None) -> Any:
+            if not watch.changed or output is None or not any(v is self for v in kwargs.values()):
+                return None
+            self.bypass = self.bypass or "a hook changes the model's activations"
+            if not skipped:
+                return None
+            start, self.hit_tokens, whole = skipped.pop()  # the hit was computed without that hook
+            self.crop(start - self.get_seq_length())
+            return model.forward(**whole)
+
+        with (
+            watch.around(model),
+            model.register_forward_pre_hook(before, with_kwargs=True),
+            model.register_forward_hook(after, with_kwargs=True, prepend=True),
+        ):
             yield
-        if not self.bypass:
-            self._save(pool, salt, adapter, pad_token)
+        with pool.unchanged_since(epoch) as is_same:
+            if is_same and not self.bypass:
+                self._save(pool, salt, adapter, pad_token)
 
     def _note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Notes the inputs of a forward pass, or returns why they do not identify its KV."""
@@ -107,12 +139,12 @@ class PrefixCache(DynamicCache):
         return [(pad, row[pad:]) for pad, row in pairs]
 
     def _skip_hits(
-        self, kwargs: dict[str, Any], pool: PrefixPool, salt: Label, adapter: Label
+        self, kwargs: dict[str, Any], pool: PrefixPool | None, salt: Label, adapter: Label
     ) -> dict[str, Any]:
         """Loads the leading columns that every row hits, and returns the inputs without them."""
         start, (rows, width) = self.get_seq_length(), kwargs["input_ids"].shape
         limit = start + width - kwargs["logits_to_keep"]
-        end = self._load(start, limit, pool, salt, adapter) if limit > start else start
+        end = self._load(start, limit, pool, salt, adapter) if pool and limit > start else start
         self.computed_tokens += rows * (start + width - end)
         return kwargs | {
             name: kwargs[name][:, end - start :]

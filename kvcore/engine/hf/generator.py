@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import threading
 from collections import Counter
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ from transformers import PreTrainedModel
 
 import kvcore
 from kvcore.engine.hf.cache import PrefixCache
-from kvcore.engine.hf.models import cache_argument, check_model, weights_version
+from kvcore.engine.hf.models import cache_argument, check_model
 from kvcore.engine.hf.pool import Label, PrefixPool
 
 _log = logging.getLogger(__name__)
@@ -35,15 +34,15 @@ class Counts:
 class CachedGenerator:
     """Keeps up to `num_blocks * block_size` tokens of a model's KV between calls of `generate`.
 
-    Raises for a model whose KV can never be reused. Thread-safe.
+    Each call reads the model once, and starts afresh if it has changed. Raises for a model whose
+    KV can never be reused. Thread-safe.
     """
 
     def __init__(self, model: PreTrainedModel, num_blocks: int = 512, block_size: int = 16) -> None:
         check_model(model)
         self.model, self.counts = model, Counts()
         self._pool = PrefixPool(num_blocks, block_size)
-        self._weights: Hashable = None
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     @property
     def manager(self) -> kvcore.BlockManager:
@@ -71,7 +70,7 @@ class CachedGenerator:
             self._count(reason)
             return output
 
-        cache, pool, pad_token = PrefixCache(), self._current_pool(), _pad_token(settings)
+        cache, pool, pad_token = PrefixCache(), self._pool, _pad_token(settings)
         kwargs.pop("past_key_values", None)
         kwargs[cache_argument(model)] = cache
         with cache.reusing(model, pool, salt=salt, adapter=adapter, pad_token=pad_token):
@@ -80,17 +79,10 @@ class CachedGenerator:
         return output
 
     def reset(self) -> None:
-        """Forgets all KV and frees its memory, as new weights require."""
+        """Forgets all KV and frees its memory."""
         with self._lock:
             # Calls under way save their KV to the old pool, which no later call reads.
             self._pool = PrefixPool(self.manager.num_blocks, self.manager.block_size)
-
-    def _current_pool(self) -> PrefixPool:
-        with self._lock:
-            if (weights := weights_version(self.model)) != self._weights:
-                self._weights = weights
-                self.reset()
-            return self._pool
 
     def _settings(self, generation_config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The options of a call, with the precedence that `generate` gives them."""

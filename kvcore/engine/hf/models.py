@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -35,15 +34,12 @@ def cache_argument(model: PreTrainedModel) -> str:
     return next((name for name in ("cache", "past_key_values") if name in parameters), "")
 
 
-def weights_version(model: PreTrainedModel) -> Hashable:
-    """Changes when weights are loaded, trained, cast or moved, and when autocast is switched."""
+def placement(model: PreTrainedModel) -> Hashable:
+    """What decides the devices and the dtype of the KV, apart from the weights' own dtype."""
     device = model.device.type
     autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    return (
-        torch.get_autocast_dtype(device) if autocast else None,
-        *((t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors),
-    )
+    devices = [weight.device for weight in model.parameters()]
+    return torch.get_autocast_dtype(device) if autocast else None, *devices
 
 
 def _obstacle(model: Any) -> str | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import torch
@@ -25,7 +26,30 @@ class PrefixPool:
         # `[heads, slots, head_dim]` each. They take after the first KV that is written, because
         # shapes (MLA), dtypes (autocast) and devices (a device map) differ from one to the next.
         self._tensors: list[torch.Tensor] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._weights: Hashable = None
+        self._states: dict[Label, Hashable] = {}  # by `adapter`
+        self._epoch = 0
+
+    def serve_model(self, weights: Hashable, state: Hashable, adapter: Label) -> int:
+        """Forgets all KV if the model's `weights` have changed, or its other `state` has since the
+        last call with this `adapter`. Returns a number for `unchanged_since`."""
+        with self._lock:
+            if self._states and (weights, state) != (
+                self._weights,
+                self._states.get(adapter, state),
+            ):
+                self._epoch += 1
+                self.manager.reset()
+                self._tensors, self._states = [], {}
+            self._weights, self._states[adapter] = weights, state
+            return self._epoch
+
+    @contextmanager
+    def unchanged_since(self, epoch: int) -> Iterator[bool]:
+        """Says whether it is still for the same model, and keeps it so meanwhile."""
+        with self._lock:
+            yield epoch == self._epoch
 
     def read(
         self, tokens: Sequence[int], *, salt: Label = None, adapter: Label = None

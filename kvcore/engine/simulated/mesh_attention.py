@@ -41,9 +41,9 @@ class MeshAttention:
 
     def loads(self, step: kvcore.Step) -> list[int]:
         """The slots that the step's rows of one token attend to, in each cube of a group."""
-        decodes = np.diff(step.tables().query_start_loc) == 1
+        decodes = np.diff(step.tables(patch=True).query_start_loc) == 1
         cubes = range(self.stripes.positions)
-        return [int(step.tables(domain=cube).seq_lens[decodes].sum()) for cube in cubes]
+        return [int(step.tables(domain=cube, patch=True).seq_lens[decodes].sum()) for cube in cubes]
 
     def layer(self, rows: int, loads: Sequence[float]) -> LayerTime:
         """Every cube has an equal slice of the projections, and all wait for the fullest."""

@@ -67,7 +67,7 @@ class MeshRoofline(Roofline):
                 "**roofline.manager_options(blocks, block_size)"
             )
         loads = self._cubes.loads(batch.step)
-        return self._charge(batch.step.tables(), loads, usage)
+        return self._charge(batch.step.tables(patch=True), loads, usage)
 
     def _charge(self, tables: Tables, loads: Sequence[float], usage: Usage) -> float:
         model, device = self.model, self._cubes.device

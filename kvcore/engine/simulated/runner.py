@@ -35,7 +35,7 @@ class SimulatedRunner:
         if self.manager is not None and isinstance(self.roofline, StackRoofline | MeshRoofline):
             self.clock.now += self.roofline.batch_seconds(batch, self.manager, self.usage)
         else:
-            self.clock.now += self.roofline.step_seconds(batch.step.tables())
+            self.clock.now += self.roofline.step_seconds(batch.step.tables(patch=True))
         answers = self.answers
         return [
             [next(answers[job])] if samples else []

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 import kvcore
+from kvcore.engine.fingerprint import Fingerprint
 from kvcore.engine.job import Batch, Job
 from kvcore.engine.scheduler import Scheduler
 from kvcore.engine.torch.beams import BeamSearch
 from kvcore.engine.torch.jobs import make_job
+from kvcore.engine.torch.model_watch import ModelWatch
 from kvcore.engine.torch.request import Composition, Decoding, Request
 from kvcore.engine.torch.runner import Runner
 from kvcore.engine.torch.sampling import Sampling
 from kvcore.engine.torch.worker import WorkerRunner
+from kvcore.forks import ProcessGuard
 from kvcore.policy import Eviction
 from kvcore.storage import Mover, Storage, TierSpec
+from kvcore.workers import Task, Workers
 
 _GREEDY = Decoding()
 
@@ -34,6 +38,9 @@ class Engine:
     `buffers` is the `out` of `Step.tables`, or a list with one for each layer group. `tiers` are
     those of `Storage`, the fastest first. `eviction` and `events` are the manager's, and the other
     options are those of `Scheduler`. With tiers, call `close` or use a `with` block.
+
+    `generate`, `run` and `step` each begin by reading the model once. If it has changed, the cache
+    is reset, the tiers get new identities, and the requests under way compute their KV again.
     """
 
     def __init__(
@@ -63,6 +70,10 @@ class Engine:
             eviction=eviction,
             events=events,
         )
+        self._watch = ModelWatch(runner) if isinstance(runner, Runner) else None
+        self._served: tuple[Fingerprint, int] | None = None  # the model, and the resets so far
+        if self._watch is not None:
+            self._served, tiers = (self._watch.look(), 0), self._watch.rename_tiers(tiers)
         self.mover: Mover | None = None
         with ExitStack() as on_failure:
             if not tiers:
@@ -87,8 +98,10 @@ class Engine:
                 **options,
             )
             on_failure.pop_all()
-        self._closed = False
-        self._thread = ThreadPoolExecutor(1, "kvcore-forward") if overlap else None
+        self._closed, self._process = False, ProcessGuard("Engine")
+        self._thread = Workers(1) if overlap else None
+        self._forward: Task | None = None  # the last pass that was given to that thread
+        self._stepping = False  # stays set if an exception interrupts the clean-up after another
         self._requests: dict[int, Request] = {}  # by the number that their jobs share
 
     def generate(
@@ -99,16 +112,16 @@ class Engine:
         try:
             for prompt in prompts:
                 requests.append(self.submit(prompt, decoding))
+            self.run()
         except BaseException:
             for request in requests:
                 self.cancel(request)
             raise
-        while self.step():
-            pass
         return requests
 
     def submit(self, prompt: ArrayLike | Composition, decoding: Decoding = _GREEDY) -> Request:
         """Queues a prompt. Raises if it could outgrow the model's positions or the pool."""
+        self._recover()
         if self._closed:
             raise kvcore.StateError("the engine is closed; make a new Engine")
         if decoding.context is not None:
@@ -124,40 +137,47 @@ class Engine:
                 )
         job = make_job(self.runner.spec, prompt, decoding, getattr(self.runner, "extractor", None))
         job.stop = self.runner.end_tokens if decoding.stop is None else frozenset(decoding.stop)
-        self.scheduler.submit(job)
         kind = BeamSearch if decoding.beams > 1 else Sampling
-        self._requests[job.number] = request = kind(self.scheduler, job, decoding)
+        try:
+            self.scheduler.submit(job)
+            self._requests[job.number] = request = kind(self.scheduler, job, decoding)
+        except BaseException:
+            self.scheduler.finish(job)
+            raise
         return request
 
     def cancel(self, request: Request) -> None:
         """Ends a request, which is then done and has no answers."""
+        self._recover()
+        self._stepping = True
         for job in request.jobs:
             self.scheduler.finish(job)
             self._requests.pop(job.number, None)
+        self._stepping = False
+
+    def run(self, until: Request | None = None) -> None:
+        """Runs steps until that request is done, or else all are. If it raises, all are
+        cancelled."""
+        is_first = True
+        while not (until and until.done) and self._step(look=is_first):
+            is_first = False
 
     def step(self) -> bool:
         """Runs one step, or returns False if there is none. If it raises, all are cancelled."""
-        if self._closed:
-            return False
-        try:
-            # With overlap, the last step has already planned this one.
-            if not self.scheduler.open and self.scheduler.plan() is None:
-                return False
-            batch = self.scheduler.open[0]
-            self._commit(batch, self._run(batch))
-        except BaseException:
-            self._cancel_all()
-            raise
-        return True
+        return self._step(look=True)
 
     def close(self, save: bool = True) -> None:
         """Cancels what is not done, and writes the cache to the disk tier if `save` is true."""
-        self._closed = True
-        if self._thread is not None:
-            self._thread.shutdown()
-        self._cancel_all()
-        if self.mover is not None:
-            self.mover.close(save)
+        self._closed, is_clean = True, False
+        try:
+            if not self._process.forked:
+                self._cancel_all()
+            is_clean = True
+        finally:
+            if self._thread is not None:
+                self._thread.stop()
+            if self.mover is not None:
+                self.mover.close(save and is_clean)
 
     def __enter__(self) -> Engine:
         return self
@@ -165,16 +185,69 @@ class Engine:
     def __exit__(self, kind: object, *exception: object) -> None:
         self.close(save=kind is None)
 
+    def _step(self, look: bool) -> bool:
+        self._recover()
+        if self._closed or not (self.scheduler or self.scheduler.open):
+            return False
+        self._stepping = True
+        try:
+            if look:
+                self._follow_model()
+            # With overlap, the last step has already planned this one.
+            if has_work := bool(self.scheduler.open or self.scheduler.plan()):
+                batch = self.scheduler.open[0]
+                self._commit(batch, self._run(batch))
+        except BaseException:
+            self._cancel_all()
+            raise
+        self._stepping = False
+        return has_work
+
+    def _follow_model(self) -> None:
+        """It can be repeated after an exception, since `_served` changes last."""
+        if self._watch is None or self._served is None:
+            return
+        model, resets = self._served
+        now = self._watch.look()
+        if now != model:
+            # A second reset would cost the records of an identity that the user has just given.
+            if self.manager.stats().resets == resets:
+                self.manager.reset()
+            self.scheduler.recompute()
+        self._rename(self._watch)
+        self._served = now, self.manager.stats().resets
+
+    def _rename(self, watch: ModelWatch) -> None:
+        if self.mover is not None:
+            old = self.mover.storage.identities
+            if (new := {tier: watch.rename(name) for tier, name in old.items()}) != old:
+                self.manager.reset()
+                self.mover.set_identity(new)
+
+    def _recover(self) -> None:
+        self._process.check()
+        if self._stepping:
+            self._cancel_all()
+
     def _cancel_all(self) -> None:
-        self.scheduler.abort()
-        for request in list(self._requests.values()):
-            self.cancel(request)
+        self._stepping = True
+        if self._thread is not None and self._forward is not None:
+            self._thread.finish("forward", self._forward)  # it may still write to its blocks
+            self._forward = None
+        self.scheduler.clear()
+        for request in self._requests.values():
+            request.answers, request.scores = [], []
+        self._requests.clear()
+        self._stepping = False
 
     def _run(self, batch: Batch) -> dict[Job, Tensor]:
         """Returns the logits of the jobs that sample."""
         # Read only now: in a batch that was planned ahead, the last commit has filled in the
         # tokens. A job that ended there leaves a voided row, which runs to no effect.
-        tables = [batch.step.tables(out, group=g) for g, out in enumerate(self._buffers)]
+        tables = [
+            batch.step.tables(out, group=g, patch=out is None)
+            for g, out in enumerate(self._buffers)
+        ]
         ends = np.asarray(tables[0].query_start_loc)[1:].tolist()
         wanted: dict[Job, range] = {}
         for job, samples, end in zip(batch.jobs, batch.samples, ends, strict=False):
@@ -190,10 +263,13 @@ class Engine:
         elif self._thread is None:
             logits = self.runner.forward(tables, slots)
         else:
-            # One thread runs the passes in order, so even an abandoned one ends before the next.
-            forward = self._thread.submit(self.runner.forward, tables, slots)
+            self._forward = forward = Task(_on_this_stream(self.runner, tables, slots))
+            self._thread.submit("forward", forward)
             self.scheduler.plan()
-            logits = forward.result()
+            self._thread.finish("forward", forward)
+            logits, self._forward = forward.result, None
+            if forward.error is not None:
+                raise forward.error
         rows = logits.split_with_sizes([len(row) for row in wanted.values()])
         return dict(zip(wanted, rows, strict=True))
 
@@ -209,3 +285,18 @@ class Engine:
             self._requests[number].settle()
             if self._requests[number].done:
                 del self._requests[number]
+
+
+def _on_this_stream(runner: Runner | WorkerRunner, *arguments: Any) -> Callable[[], Tensor]:
+    """A forward pass for another thread. The mover's copies and the sampling are ordered by the
+    caller's CUDA stream, and a new thread would use the default stream of GPU 0."""
+    if isinstance(runner, WorkerRunner) or not runner.pool.is_cuda:
+        return partial(runner.forward, *arguments)
+    stream = torch.cuda.current_stream(runner.pool.device)
+
+    def forward() -> Tensor:
+        torch.cuda.set_device(stream.device)
+        with torch.cuda.stream(stream):
+            return runner.forward(*arguments)
+
+    return forward

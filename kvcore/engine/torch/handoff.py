@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ from kvcore.cluster.handoff_messages import HandoffError, Offer
 from kvcore.cluster.handoff_relay import Relay
 from kvcore.engine.handoffs import Handoffs, check_plain
 from kvcore.engine.torch.engine import Engine
+from kvcore.engine.torch.model_watch import ModelWatch
 from kvcore.engine.torch.request import Composition, Decoding, Request
 from kvcore.engine.torch.runner import Runner
 from kvcore.storage.backend import Backend
@@ -47,7 +49,9 @@ class HandoffEngine(Engine):
         super().__init__(runner, **options)
         try:
             relay = Relay(backend, runner.pool)
-            self.handoffs = Handoffs(self.scheduler, relay, identity, lease=lease, clock=clock)
+            self._new_handoffs = partial(Handoffs, self.scheduler, relay, lease=lease, clock=clock)
+            self.handoffs = self._new_handoffs(identity)
+            self._follow_model()
         except BaseException:
             super().close(save=False)
             raise
@@ -61,9 +65,11 @@ class HandoffEngine(Engine):
             for prompt in prompts:
                 requests.append(self.submit(prompt, _PREFILL))
                 check_plain(requests[-1].jobs[0])
+            is_first = True
             while len(offers) < len(requests):
-                if not self.step():
+                if not self._step(look=is_first):
                     raise kvcore.StateError("the pool has no room; release what else holds blocks")
+                is_first = False
                 for request in requests:
                     if request.done and request not in offers:
                         offers[request] = self.handoffs.send(request.jobs[0])
@@ -83,6 +89,9 @@ class HandoffEngine(Engine):
         """Queues a prompt or an offer. What does not arrive of an offer is computed here."""
         if not isinstance(prompt, Offer):
             return super().submit(prompt, decoding)
+        if prompt.identity != self.handoffs.importer.identity:
+            self._recover()
+            self._follow_model()  # it may be that of new weights, which this engine has too
         self.handoffs.check(prompt)
         if (prompt.salt, prompt.adapter) != (None, None):
             raise HandoffError("this engine has no salts or adapters, but the offer has one")
@@ -99,3 +108,10 @@ class HandoffEngine(Engine):
             super().close(save)
         finally:
             self.handoffs.relay.close()
+
+    def _rename(self, watch: ModelWatch) -> None:
+        super()._rename(watch)
+        old = self.handoffs
+        if (identity := watch.rename(old.importer.identity)) != old.importer.identity:
+            self.handoffs = self._new_handoffs(identity)
+            self.handoffs.imported_tokens = old.imported_tokens

@@ -131,3 +131,13 @@ def test_the_engine_goes_on_after_a_failed_pass(overlap, monkeypatch):
         engine.step()
     assert (lost.done, lost.answers, engine.manager.available) == (True, [], 8)
     assert engine.generate([PROMPT], decoding)[0].answers == plain(MODEL, PROMPT, 4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_overlapped_pass_runs_on_the_callers_stream():
+    runner, streams = poisoned(tiny().cuda(), 8, 4), []
+    forward = runner.forward
+    runner.forward = lambda *given: streams.append(torch.cuda.current_stream()) or forward(*given)
+    with torch.cuda.stream(own := torch.cuda.Stream()), Engine(runner, overlap=True) as engine:
+        engine.generate([[1, 2, 3]], Decoding(max_tokens=2))
+    assert set(streams) == {own}

@@ -42,12 +42,12 @@ def test_b_reuses_what_process_a_computed_and_survives_kills_in_mid_transfer(
             try:
                 assert [json.loads(a.stdout.readline())["output_tokens"]] == expected
                 assert relay.stalled.wait(PATIENCE)
-                for nodes, count in [
+                for nodes, count in [  # and the marker
                     ([valkey_server], blocks),
                     (valkey_cluster, blocks),
                     ([third], 2),
                 ]:
-                    eventually(lambda n=nodes, c=count: sum(x.call("DBSIZE") for x in n) == c)
+                    eventually(lambda n=nodes, c=count: sum(x.call("DBSIZE") for x in n) == c + 1)
                 assert a.poll() is None
             finally:
                 a.kill()

@@ -1,0 +1,85 @@
+"""What a `drop` or a `reset` has covered, for the tiers that outlast the manager."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcore.storage import keys
+
+_FIELD_HEAD = 6  # the kind, the label's type and its length
+
+
+class Owner(NamedTuple):
+    """The salt's and the adapter's fields of a prompt's first mark, each empty if it has none."""
+
+    salt: bytes = b""
+    adapter: bytes = b""
+
+    @classmethod
+    def of(cls, marks: Mapping[int, bytes]) -> Owner:
+        rest, fields = marks.get(0, b""), []
+        for kind in (b"s", b"a"):
+            end = (_FIELD_HEAD + int.from_bytes(rest[2:_FIELD_HEAD], "little")) * (rest[:1] == kind)
+            fields.append(rest[:end])
+            rest = rest[end:]
+        return cls(*fields)
+
+    def scopes(self) -> list[Owner]:
+        """Those whose drop covers this owner's KV. The first is that of a reset."""
+        return list(dict.fromkeys([Owner(), Owner(self.salt), Owner(b"", self.adapter), self]))
+
+
+@dataclass(slots=True, eq=False)
+class Stored:
+    """What a tier remembers of a record, to tell whether a drop covers it."""
+
+    owner: Owner
+    key: bytes
+    parent: bytes
+    depth: int
+
+
+_Stored = TypeVar("_Stored", bound=Stored)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Drop:
+    """The first three fields are the arguments of a `BlockManager.on_drop` listener."""
+
+    tokens: NDArray[np.int32]
+    marks: dict[int, bytes]
+    start: int
+    time: int
+    """In nanoseconds since the epoch."""
+    repeated: bool = False
+    """Did another engine make it?"""
+
+    @property
+    def is_reset(self) -> bool:
+        return not len(self.tokens) and not self.marks
+
+    def keys(self, hash_of: keys.Hash, root: bytes, block_size: int) -> list[bytes]:
+        """Those of its tokens' blocks that have gone."""
+        blocks = keys.split_tokens(self.tokens, block_size)
+        return keys.chain(hash_of, root, blocks, self.marks)[self.start + 1 :]
+
+    def covered(self, records: Iterable[_Stored], gone: Iterable[bytes]) -> list[_Stored]:
+        """The records that it covers, given its `keys`."""
+        scope, gone = Owner.of(self.marks), set(gone)
+        if not gone:
+            return [
+                each
+                for each in records
+                if scope.salt in (b"", each.owner.salt)
+                and scope.adapter in (b"", each.owner.adapter)
+            ]
+        own = sorted((each for each in records if each.owner == scope), key=lambda r: r.depth)
+        for each in own:
+            if each.parent in gone:
+                gone.add(each.key)
+        return [each for each in own if each.key in gone]

@@ -1,0 +1,76 @@
+"""After an exception at any line, a mover goes on with right bytes, and `close` returns."""
+
+import itertools
+import threading
+
+import pytest
+from dict_tier import DictBackend, DictTier
+from interrupts import at_each_line
+from kv_rig import Rig, ids
+
+from kvcore.storage import DiskTier, MemoryTier
+
+FILES = ["storage", "workers.py"]
+PROMPTS = [ids(13, 100 * i) for i in (0, 1, 2, 0, 1)]
+
+
+@pytest.fixture
+def new_tiers(tmp_path):
+    numbers = itertools.count()
+    return lambda: [
+        MemoryTier(blocks=3),
+        DiskTier(tmp_path / str(next(numbers)), identity="model", blocks=16),
+        DictTier(backend=DictBackend(), timeout=0.25),
+    ]
+
+
+def threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("kvcore-")}
+
+
+def test_an_exception_at_each_line_of_the_mover(new_tiers):
+    def trial(hazard):
+        rig = Rig(tiers := new_tiers(), blocks=4)
+        with hazard:
+            for prompt in PROMPTS:
+                rig.serve(prompt)
+        hits = [rig.serve(prompt) for prompt in PROMPTS]  # which checks every number of its hit
+        rig.mover.close()
+        rig.manager.check()
+        with Rig(tiers, blocks=4) as later:
+            hits += [later.serve(prompt) for prompt in PROMPTS[:3]]
+        return sum(hits) >= 36
+
+    results = at_each_line(FILES, trial)
+    assert results.keys() == {True} and results[True] > 300
+
+
+def test_an_exception_at_each_line_of_close(new_tiers):
+    def trial(hazard):
+        before, rig = threads(), Rig(tiers := new_tiers(), blocks=4)
+        for prompt in PROMPTS[:3]:
+            rig.serve(prompt)
+        with hazard:
+            rig.mover.close()
+        rig.mover.close()
+        for thread in threads() - before:
+            thread.join()
+        with Rig(tiers, blocks=4) as later:  # so the disk's lock is free too
+            return sum(later.serve(prompt) for prompt in PROMPTS[:3]) > 0
+
+    assert at_each_line(FILES, trial, visits=[0])[True] > 100
+
+
+def test_an_interrupted_drop_sticks_when_it_is_repeated(new_tiers):
+    def trial(hazard):
+        with Rig(tiers := new_tiers(), blocks=4) as rig:
+            rig.serve(PROMPTS[0], adapter="sql")
+            rig.mover.save()
+            with hazard:
+                rig.manager.drop(adapter="sql")
+            rig.manager.drop(adapter="sql")
+        with Rig(tiers, blocks=4) as later:
+            return later.serve(PROMPTS[0], adapter="sql")
+
+    results = at_each_line(FILES, trial, visits=[0])
+    assert results.keys() == {0} and results[0] > 50
