@@ -98,7 +98,7 @@ class Workers:
         """Waits for the tasks that have started, and drops the others."""
         for lane in self._lanes.values():
             with suppress(Empty):
-                while True:
+                while not lane.queue.empty():
                     lane.queue.get_nowait()
         _stop(self._lanes, self._process)
         self._running.detach()

@@ -59,12 +59,12 @@ def test_stats_are_of_one_moment():
 
 
 class Newest(Eviction):
-    """Evicts the most recently used, which no built-in order does."""
+    """Evicts the run that was made last, which no built-in order does."""
 
     batch = 0
 
     def score(self, runs):
-        return runs.age
+        return -runs.id.astype(float)
 
 
 @pytest.mark.parametrize("call", ["demote", "promote", "prefetch", "restore"])
@@ -76,7 +76,7 @@ def test_every_call_that_evicts_consults_the_policy(call):
 
     def cache(prompt, tier):
         if tier == "host":
-            manager.restore("host", prompt[:4], {})
+            manager.restore("host", prompt[:4], {}, 0)
         else:
             step.add(seq := manager.admit(prompt[:4]), 4)
             step.commit()
@@ -86,7 +86,7 @@ def test_every_call_that_evicts_consults_the_policy(call):
     cache(old, full)
     cache(new, full)
     if call == "restore":
-        manager.restore("host", third[:4], {}, evict=True)
+        manager.restore("host", third[:4], {}, 0, evict=True)
     elif call == "demote":
         cache(third, "device")
         manager.demote(manager.runs("device").handle, "host")

@@ -38,7 +38,7 @@ def test_each_domain_reads_back_its_own_tokens(heads, positions, piece, steps, g
                 wanted = tokens[np.arange(len(tokens)) // piece % positions == domain % positions]
                 listed = ragged.indices[ragged.indptr[row] : ragged.indptr[row + 1]]
                 assert listed.tolist() == tables.block_table[row, : len(listed)].tolist()
-                length = (len(listed) - 1) * piece + ragged.last_page_len[row]
+                length = max(len(listed) - 1, 0) * piece + ragged.last_page_len[row]
                 assert length == tables.seq_lens[row]
                 assert slots.reshape(-1, piece)[listed].ravel()[:length].tolist() == wanted.tolist()
             lengths.append(tables.seq_lens.copy())

@@ -130,12 +130,9 @@ def test_a_patched_block_table_cannot_be_edited(step):
 def test_a_row_without_a_page_has_a_last_page_of_0():
     manager = kvcore.BlockManager(8, 4)
     step, seqs = manager.step(), [manager.admit([i] * 5) for i in range(2)]
-    step.add(seqs, 5)
-    step.commit([1, 1])
-    step.add(seqs, 1)
-    manager.release(seqs[0])
+    step.add(seqs, [0, 5])
     tables = step.tables(form="flashinfer")
-    assert (tables.indptr.tolist(), tables.last_page_len.tolist()) == ([0, 0, 2], [0, 2])
+    assert (tables.indptr.tolist(), tables.last_page_len.tolist()) == ([0, 0, 2], [0, 1])
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -102,6 +102,7 @@ class Engine:
         self._thread = Workers(1) if overlap else None
         self._forward: Task | None = None  # the last pass that was given to that thread
         self._stepping = False  # stays set if an exception interrupts the clean-up after another
+        self._has_looked = False  # for the next step alone
         self._requests: dict[int, Request] = {}  # by the number that their jobs share
 
     def generate(
@@ -158,13 +159,29 @@ class Engine:
     def run(self, until: Request | None = None) -> None:
         """Runs steps until that request is done, or else all are. If it raises, all are
         cancelled."""
-        is_first = True
-        while not (until and until.done) and self._step(look=is_first):
-            is_first = False
+        steps = self._steps()
+        while not (until and until.done) and next(steps, False):
+            pass
 
     def step(self) -> bool:
         """Runs one step, or returns False if there is none. If it raises, all are cancelled."""
-        return self._step(look=True)
+        look, self._has_looked = not self._has_looked, False
+        self._recover()
+        if self._closed or not (self.scheduler or self.scheduler.open):
+            return False
+        self._stepping = True
+        try:
+            if look:
+                self._follow_model()
+            # With overlap, the last step has already planned this one.
+            if has_work := bool(self.scheduler.open or self.scheduler.plan()):
+                batch = self.scheduler.open[0]
+                self._commit(batch, self._run(batch))
+        except BaseException:
+            self._cancel_all()
+            raise
+        self._stepping = False
+        return has_work
 
     def close(self, save: bool = True) -> None:
         """Cancels what is not done, and writes the cache to the disk tier if `save` is true."""
@@ -185,23 +202,14 @@ class Engine:
     def __exit__(self, kind: object, *exception: object) -> None:
         self.close(save=kind is None)
 
-    def _step(self, look: bool) -> bool:
-        self._recover()
-        if self._closed or not (self.scheduler or self.scheduler.open):
-            return False
-        self._stepping = True
+    def _steps(self) -> Iterator[bool]:
+        """Yields after each step. Only the first reads the model."""
         try:
-            if look:
-                self._follow_model()
-            # With overlap, the last step has already planned this one.
-            if has_work := bool(self.scheduler.open or self.scheduler.plan()):
-                batch = self.scheduler.open[0]
-                self._commit(batch, self._run(batch))
-        except BaseException:
-            self._cancel_all()
-            raise
-        self._stepping = False
-        return has_work
+            while self.step():
+                yield True
+                self._has_looked = True
+        finally:
+            self._has_looked = False
 
     def _follow_model(self) -> None:
         """It can be repeated after an exception, since `_served` changes last."""

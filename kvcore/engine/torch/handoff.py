@@ -65,11 +65,10 @@ class HandoffEngine(Engine):
             for prompt in prompts:
                 requests.append(self.submit(prompt, _PREFILL))
                 check_plain(requests[-1].jobs[0])
-            is_first = True
+            steps = self._steps()
             while len(offers) < len(requests):
-                if not self._step(look=is_first):
+                if not next(steps, False):
                     raise kvcore.StateError("the pool has no room; release what else holds blocks")
-                is_first = False
                 for request in requests:
                     if request.done and request not in offers:
                         offers[request] = self.handoffs.send(request.jobs[0])

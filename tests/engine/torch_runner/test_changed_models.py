@@ -16,6 +16,7 @@ from kvcore.engine.torch.handoff import HandoffEngine
 from kvcore.storage import DiskTier, MemoryTier
 
 P, Q = [1, 2, 3] * 7, [4, 5, 6] * 7
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:`past_key_values`")
 DECODING = Decoding(max_tokens=8)
 
 
@@ -228,7 +229,9 @@ def test_offers_have_the_identity_of_the_present_weights():
     [new] = a.prefill([Q])
     assert (old.identity, new.identity) == (name, model_identity(model))
     [request] = b.decode([new], DECODING)
-    assert request.answers == plain(model, Q, 8) and request.hit_tokens == 20
+    assert request.answers == plain(model, Q, 8)
+    [request] = b.decode(a.prefill([P]), DECODING)
+    assert request.answers == plain(model, P, 8) and request.hit_tokens == 20
 
 
 @pytest.mark.parametrize("seed", range(20))
