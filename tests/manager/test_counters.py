@@ -64,7 +64,7 @@ class Newest(Eviction):
     batch = 0
 
     def score(self, runs):
-        return -runs.id.astype(float)
+        return -runs.handle.astype(float)
 
 
 @pytest.mark.parametrize("call", ["demote", "promote", "prefetch", "restore"])
