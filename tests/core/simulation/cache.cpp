@@ -173,7 +173,11 @@ void Engine::follow_events() {
   ask("events", [&] { events = manager().events(); });
   const bool has_overflowed = !events.empty() && events[0].kind == CacheEvent::Kind::kOverflow;
   if (has_overflowed || random_.one_in(50)) ask("snapshot", [&] { events = manager().snapshot(); });
-  for (const CacheEvent& event : events) world_.mirror.follow(event);
+  for (const CacheEvent& event : events) {
+    world_.mirror.follow(event);
+    record(event.kind, event.tier, event.parent, event.start);
+    record_each(event.hashes);
+  }
   counts.event_overflow += has_overflowed;
   counts.events += events.size();
   if (world_.is_shared || recent_.empty()) return;

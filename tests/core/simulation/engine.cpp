@@ -133,6 +133,11 @@ bool Engine::attempt(const char* name, Refusals allowed, void* body,
     ++*fault;
     expect(!compares || observe() == before, "a call that failed has changed something");
   }
+  if (world_.is_recorded) {
+    const Stats stats = manager().stats();
+    record(fault == nullptr, observe(), stats.hit_tokens, stats.resumed_tokens, stats.runs,
+           stats.trimmed_tokens, stats.stranded, stats.max_length);
+  }
   follow_others(fault == nullptr);
   return fault == nullptr;
 }

@@ -53,6 +53,9 @@ class Engine {
   // Once every engine has ended.
   void verify_nothing_leaks();
 
+  // Of every call's outcome, and all tables, transfers and events so far, if the world is recorded.
+  [[nodiscard]] std::uint64_t digest() const { return digest_; }
+
   Counts counts;
 
  private:
@@ -207,6 +210,14 @@ class Engine {
   void compact();
   void follow_events();
 
+  template <class... Numbers>
+  void record(Numbers... numbers) {
+    ((digest_ = mix(digest_, static_cast<std::uint64_t>(numbers))), ...);
+  }
+  void record_each(const auto& numbers) {
+    for (const auto number : numbers) record(number);
+  }
+
   BlockManager& manager() { return *world_.manager; }
   std::uint32_t longest() const { return std::min(max_length_, world_.longest); }
 
@@ -220,6 +231,7 @@ class Engine {
   const bool traces_;
   Random random_;
   std::uint32_t max_length_;
+  std::uint64_t digest_ = 0;
   bool was_refused_ = false;  // the last call, and not for want of memory
   std::vector<std::unique_ptr<Sequence>> seqs_;
   std::vector<Step> open_;  // oldest first

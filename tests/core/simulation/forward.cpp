@@ -32,6 +32,8 @@ void Engine::fetch(Step& step, View view, Tables& tables) {
                       .row_stride = static_cast<std::ptrdiff_t>(4 * stride)};
   }
   ask("write_tables", [&] { manager().write_tables(step.id, buffers); });
+  for (const Field field : {Field::kSlotMapping, Field::kCopies, Field::kMoves, Field::kBlockTable})
+    if (world_.is_recorded) record_each(tables[field]);
   for (std::size_t row = 0; has_both_forms && row < shape.rows; ++row) {
     const std::uint32_t first = at(tables, Field::kIndptr, row);
     const std::uint32_t count = at(tables, Field::kIndptr, row + 1) - first;

@@ -2,6 +2,7 @@
 // allocations. It runs episodes, each with a manager of its own, from seed `--seed` upwards.
 #include <atomic>
 #include <charconv>
+#include <cinttypes>
 #include <cstdio>
 #include <string_view>
 #include <thread>
@@ -19,6 +20,8 @@ struct Arguments {
   std::uint64_t operations = 1'000'000;  // at least; an episode is never cut short
   std::uint64_t threads = 1;             // on one manager; several are not repeatable
   bool trace = false;                    // print every call, and audit after each action
+  bool record =
+      false;  // fail no allocation, and print a digest of each episode to compare builds by
 };
 
 bool parse(std::span<char*> words, Arguments& arguments) {
@@ -28,8 +31,8 @@ bool parse(std::span<char*> words, Arguments& arguments) {
                                   : name == "--operations" ? &arguments.operations
                                   : name == "--threads"    ? &arguments.threads
                                                            : nullptr;
-    if (name == "--trace") {
-      arguments.trace = true;
+    if (name == "--trace" || name == "--record") {
+      (name == "--trace" ? arguments.trace : arguments.record) = true;
       continue;
     }
     if (number == nullptr || ++word == words.end()) return false;
@@ -43,6 +46,8 @@ bool parse(std::span<char*> words, Arguments& arguments) {
 // Returns the allocations that other threads have made and not freed.
 std::int64_t run_episode(std::uint64_t seed, const Arguments& arguments, Counts& counts) {
   World world(seed, arguments.threads > 1);
+  world.is_recorded = arguments.record;
+  if (arguments.record) world.shortage_one_in = 0;
   const std::uint32_t operations = world.random.one_of({200U, 1000U, 1000U, 4000U});
   std::vector<std::unique_ptr<Engine>> engines;
   while (engines.size() < arguments.threads)
@@ -63,6 +68,7 @@ std::int64_t run_episode(std::uint64_t seed, const Arguments& arguments, Counts&
   engines[0]->run(operations);
   for (std::thread& thread : threads) thread.join();
   engines[0]->verify_nothing_leaks();
+  if (arguments.record) std::printf("%" PRIu64 " %016" PRIx64 "\n", seed, engines[0]->digest());
   for (const auto& engine : engines) counts += engine->counts;
   return elsewhere;
 }
@@ -74,10 +80,12 @@ int main(int count, char** words) {
   using namespace simulation;
   Arguments arguments;
   if (!parse({words + 1, words + count}, arguments)) {
-    std::fprintf(stderr, "usage: %s [--seed N] [--operations N] [--threads 1..64] [--trace]\n",
+    std::fprintf(stderr,
+                 "usage: %s [--seed N] [--operations N] [--threads 1..64] [--trace] [--record]\n",
                  words[0]);
     return 2;
   }
+  if (arguments.record) std::puts("seed digest");  // first, since it allocates
   Counts counts;
   std::uint64_t seed = arguments.seed;
   for (; counts.operations < arguments.operations; ++seed) {
@@ -92,7 +100,7 @@ int main(int count, char** words) {
   }
   const bool is_complete = counts.print(arguments.threads > 1);
   std::printf("%-24s %12s\n", "episodes", std::to_string(seed - arguments.seed).c_str());
-  if (is_complete || arguments.operations < kEnoughForEveryCase) return 0;
+  if (is_complete || arguments.record || arguments.operations < kEnoughForEveryCase) return 0;
   std::fputs("FAILED: a hard case never came up\n", stderr);
   return 1;
 }

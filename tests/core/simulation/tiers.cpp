@@ -116,6 +116,12 @@ void Engine::hand_out() {
     is_complete = counts.did_without_memory == degraded;
   }
   counts.operations += !ready.empty();
+  for (const Transfer& each : ready) {
+    record(each.kind, each.blocking, each.urgent, each.fidelity, each.group, each.filled,
+           each.start, each.source.tier, each.target.tier, each.target.codec);
+    record_each(each.source.blocks);
+    record_each(each.target.blocks);
+  }
   for (Transfer& transfer : ready) start(std::move(transfer));
 }
 
