@@ -27,6 +27,11 @@ class Task:
         self.result: Any = None
         self.error: BaseException | None = None
         self.done = False
+        self._ended: SimpleQueue[None] = SimpleQueue()
+
+    def wait(self) -> None:
+        if not self.done:
+            self._ended.get()
 
     def run(self) -> None:
         try:
@@ -38,6 +43,7 @@ class Task:
         except BaseException as error:  # a user's code may raise anything
             self.error = error
         self.done = True
+        self._ended.put(None)
 
 
 class _Lane:
@@ -85,8 +91,8 @@ class Workers:
         """Returns when the task is done, whether or not it has been submitted."""
         if not task.done:
             self.submit(lane, task)
-        while not task.done:
-            self.sleep()
+        task.wait()
+        self.sleep(0)
 
     def call(self, lane: str, work: Callable[[], object]) -> None:
         """Runs `work` where Ctrl-C cannot cut it short, waits for it, and raises what it raises."""

@@ -173,9 +173,6 @@ void Core::reset() noexcept {
 
 std::uint64_t Core::drop_scope(std::string_view scope) {
   const Owner wanted = owner_of(scope);
-  if (wanted.salt.empty() && wanted.adapter.empty()) {
-    fail(ErrorKind::kArgument, "name a prefix, a salt or an adapter to drop; reset() drops all");
-  }
   const auto matches = [&](std::string_view mark) {
     const Owner owner = owner_of(mark);
     return (wanted.salt.empty() || owner.salt == wanted.salt) &&

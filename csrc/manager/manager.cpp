@@ -385,9 +385,10 @@ bool BlockManager::unpin(PinId pin) { return Locked(*this)->unpin(pin); }
 
 std::uint64_t BlockManager::drop(const Label& salt, const Label& adapter) {
   const Marks marks({.salt = salt, .adapter = adapter}, 0, 1);
-  Prefix dropped;
-  if (!marks.at(0).empty()) dropped.marks.push_back({0, std::string(marks.at(0))});
-  return drop(dropped);
+  if (marks.at(0).empty()) {
+    fail(ErrorKind::kArgument, "name a prefix, a salt or an adapter to drop; reset() drops all");
+  }
+  return drop(Prefix{.marks = {{0, std::string(marks.at(0))}}});
 }
 
 std::uint64_t BlockManager::drop(Tokens tokens, const AdmitOptions& options) {

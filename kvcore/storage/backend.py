@@ -28,7 +28,7 @@ class Backend(Protocol):
     def write(
         self, items: Iterable[tuple[bytes, Sequence[Buffer]]], ttl: float | None = None
     ) -> None:
-        """A value is its parts joined, and is visible whole or not at all."""
+        """A value is its parts joined. It is visible whole or not at all, in place of any other."""
 
     def delete(self, keys: Sequence[bytes]) -> None: ...
 

@@ -56,7 +56,7 @@ class DropRelay:
         self._process.check()
         heard = self._repeating.pop(threading.get_ident(), None)
         if heard is not None and heard.marks == marks and np.array_equal(heard.tokens, tokens):
-            drop = Drop(tokens, marks, start, heard.time, repeated=True)
+            drop = heard
         else:
             drop = Drop(tokens, marks, start, time.time_ns())
         with ExitStack() as calls:  # each is told, whichever raises

@@ -61,7 +61,8 @@ class Drop:
 
     @property
     def is_reset(self) -> bool:
-        return not len(self.tokens) and not self.marks
+        """A reset that another engine has made is only a drop of everything."""
+        return not len(self.tokens) and not self.marks and not self.repeated
 
     def keys(self, hash_of: keys.Hash, root: bytes, block_size: int) -> list[bytes]:
         """Those of its tokens' blocks that have gone."""

@@ -22,10 +22,8 @@ from kvcore.storage.drops import Owner
 
 KEY_BYTES = 16
 SCOPE = bytes(KEY_BYTES)
-"""In place of an entry's keys, where a drop covers the marker's whole scope."""
-RESET = b"\xff" * KEY_BYTES
-"""The same for a reset, which other engines do not repeat, and so no marker lists."""
-ENTRY = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}sQ")
+"""In place of an entry's key, where a drop covers the marker's whole scope."""
+ENTRY = struct.Struct(f"<{KEY_BYTES}sQ")
 
 _MAGIC = b"kvcmark1"
 _HEAD = struct.Struct("<8s8sQ")
@@ -33,12 +31,10 @@ _MOST_ENTRIES = 512
 
 
 class Entry(NamedTuple):
-    """One drop. Keys are cut to `KEY_BYTES`."""
+    """One drop."""
 
-    last: bytes
-    """The key of the last block of its tokens."""
-    first: bytes
-    """The key of the first block that has gone."""
+    key: bytes
+    """The head of the key of the first block that has gone."""
     time: int
 
 
@@ -75,29 +71,26 @@ class Marker:
 
     @functools.cached_property
     def latest(self) -> dict[bytes, Entry]:
-        """The latest entry for each `last`."""
-        return {entry.last: entry for entry in sorted(self.entries, key=lambda each: each.time)}
+        """The latest entry for each key."""
+        return {entry.key: entry for entry in sorted(self.entries, key=lambda each: each.time)}
 
-    @functools.cached_property
-    def cuts(self) -> dict[bytes, int]:
-        """For each block at which a prefix was dropped, when that last happened."""
-        ordered = sorted(self.entries, key=lambda each: each.time)
-        return {entry.first: entry.time for entry in ordered if entry.first != SCOPE}
+    @property
+    def has_cuts(self) -> bool:
+        """Was a prefix dropped?"""
+        return len(self.latest) > (SCOPE in self.latest)
 
     def lacks(self, entry: Entry) -> bool:
-        listed = self.latest.get(entry.last)
+        listed = self.latest.get(entry.key)
         return entry.time > max(self.renewed, listed.time if listed else 0)
 
     def after(self, entry: Entry) -> Marker:
-        if entry.last == RESET:
-            return Marker(renewed=entry.time, entries=self.entries)
-        if entry.last == SCOPE:
+        if entry.key == SCOPE:
             later = [each for each in self.entries if each.time > entry.time]
             return Marker(renewed=entry.time, entries=(entry, *later))
         if len(self.entries) < _MOST_ENTRIES:
             return replace(self if self.nonce else Marker(), entries=(*self.entries, entry))
         # A new nonce covers them all. The newer half stays, for engines that have yet to see it.
-        entries = sorted((*self.entries, entry), key=lambda each: (each.last == SCOPE, each.time))
+        entries = sorted((*self.entries, entry), key=lambda each: (each.key == SCOPE, each.time))
         half = len(entries) // 2
         return Marker(renewed=max(self.renewed, entries[half].time), entries=tuple(entries[half:]))
 
@@ -113,11 +106,11 @@ def generations(markers: Sequence[Marker], keys: Sequence[bytes]) -> list[tuple[
     """
     seed = b"".join(marker.nonce for marker in markers)
     has_all, is_first = all(m.nonce for m in markers), not any(m.renewed for m in markers)
-    cuts, valid = markers[-1].cuts, []
+    cuts, valid = markers[-1].latest, []
     current = (_number(seed),) * has_all + (0,) * is_first
     for key in keys:
-        if cuts and (time := cuts.get(key[:KEY_BYTES])):
-            seed += key + time.to_bytes(8, "little")
+        if cuts and (cut := cuts.get(key[:KEY_BYTES])):
+            seed += key + cut.time.to_bytes(8, "little")
             current = (_number(seed),) * has_all
         valid.append(current)
     return valid

@@ -2,52 +2,64 @@
 
 from __future__ import annotations
 
+import errno
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from kvcore.storage.backend import Backend
-from kvcore.storage.marker import MISSING, RESET, Entry, Marker
+from kvcore.storage.marker import MISSING, Entry, Marker
 from kvcore.storage.outbox import Outbox
 
 _LIFETIMES = 64  # of a record, for which a marker lasts
+RACE_SECONDS = 0.25
 
 
 class Markers:
-    """Any thread may call it. A backend has no transactions, so one engine may overwrite another's
-    change, or the marker may be lost. Each engine therefore remembers the drops that it has made or
-    repeated, and adds them again to a marker that it finds without them.
+    """Any thread may call it. Each engine remembers the drops that it has made or repeated, and
+    adds them again to a marker that it finds without them.
+
+    A backend has no transactions, so one engine may overwrite another's change. One that takes
+    longer than `RACE_SECONDS` from its read to its write renews the nonce, which covers whatever it
+    has overwritten. So a change that is still there that long after it was written is safe.
     """
 
     def __init__(self, outbox: Outbox, ttl: float | None) -> None:
         self.outbox, self._ttl = outbox, ttl and ttl * _LIFETIMES
         self._lock = threading.Lock()  # around every change of a marker
-        self._known: dict[bytes, dict[bytes, Entry]] = {}  # by the marker's name, and by `last`
-        self._reset: tuple[bytes, Marker, bytes] | None = None  # name, marker before, nonce after
+        self._known: dict[bytes, dict[bytes, Entry]] = {}  # by the marker's name, and by `key`
+        self._unconfirmed: dict[bytes, float] = {}  # when a drop was written to each
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.outbox.letters and not self._unconfirmed
 
     def read(
-        self, backend: Backend, names: Iterable[bytes], *, create: bool = False
+        self, backend: Backend, names: Iterable[bytes], create: Sequence[bytes] = ()
     ) -> dict[bytes, Marker]:
+        """Those in `create` are made if they are missing."""
         self.deliver(backend)
         found = _fetch(backend, list(names))
         for name, marker in found.items():
-            if (create and not marker.nonce) or self.lacking(name, marker):
+            if (name in create and not marker.nonce) or self.lacking(name, marker):
                 with self._lock:
-                    found[name] = self._mend(backend, name)
+                    found[name] = self._change(backend, name, lambda marker: marker)
         return found
 
     def lacking(self, name: bytes, marker: Marker) -> list[Entry]:
-        """The drops that this engine knows and that marker does not."""
-        return [entry for entry in list(self._known.get(name, {}).values()) if marker.lacks(entry)]
+        """The drops that this engine knows and that marker does not, the oldest first."""
+        known = self._known.get(name, {}).copy().values()
+        return sorted(filter(marker.lacks, known), key=lambda entry: entry.time)
 
     def knows(self, name: bytes, entry: Entry) -> bool:
-        known = self._known.get(name, {}).get(entry.last)
+        known = self._known.get(name, {}).get(entry.key)
         return known is not None and known.time >= entry.time
 
     def note(self, name: bytes, entry: Entry) -> None:
         """This engine has nothing left that the drop covers."""
         if not self.knows(name, entry):
-            self._known.setdefault(name, {})[entry.last] = entry
+            self._known.setdefault(name, {})[entry.key] = entry
 
     def deliver(self, backend: Backend) -> None:
         """Empties the outbox, or raises."""
@@ -55,59 +67,65 @@ class Markers:
             return
         with self._lock:
             for letter in list(self.outbox.letters):
-                name, entry = letter
-                before = _fetch(backend, [name])[name]
-                # Another engine's clock may be ahead.
-                latest = max([before.renewed, *(each.time for each in before.entries)])
-                entry = entry._replace(time=max(entry.time, latest + 1))
-                after = before.after(entry)
-                if entry.last == RESET:
-                    self._reset = name, self._before_reset(name, before) or before, after.nonce
-                else:
-                    self.note(name, entry)
-                try:
-                    self._write(backend, name, after)
-                except (ConnectionError, TimeoutError):
-                    raise
-                except OSError:  # a store that is full can still delete
-                    backend.delete([name])
+                self._deliver(backend, *letter)
                 self.outbox.remove(letter)
 
-    def undo_reset(self, backend: Backend, name: bytes) -> None:
-        """Gives the records from before this engine's reset back to the engines that still have
-        those weights, unless another has renewed the marker since."""
-        with self._lock:
-            marker = _fetch(backend, [name])[name]
-            if (before := self._before_reset(name, marker)) is not None:
-                nonce = before.nonce or marker.nonce
-                self._write(backend, name, replace(marker, nonce=nonce, renewed=before.renewed))
+    def settle(self, backend: Backend) -> None:
+        """Delivers the drops, and returns when no other engine can overwrite them unnoticed."""
+        self.deliver(backend)
+        while written := self._unconfirmed.copy():
+            time.sleep(max(0, max(written.values()) + RACE_SECONDS - time.monotonic()))
+            self.read(backend, written)
+            with self._lock:
+                self._unconfirmed = dict(self._unconfirmed.items() - written.items())
 
-    def end_reset(self) -> None:
-        """The last reset can no longer be undone."""
-        self._reset = None
+    def _deliver(self, backend: Backend, name: bytes, entry: Entry) -> None:
+        def add(marker: Marker) -> Marker:
+            # Another engine's clock may be ahead.
+            latest = max([marker.renewed, *(each.time for each in marker.entries)])
+            self.note(name, newest := entry._replace(time=max(entry.time, latest + 1)))
+            return marker.after(newest)
 
-    def _before_reset(self, name: bytes, marker: Marker) -> Marker | None:
-        if self._reset is None or (self._reset[0], self._reset[2]) != (name, marker.nonce):
-            return None
-        return self._reset[1]
+        try:
+            self._change(backend, name, add)
+        except (ConnectionError, TimeoutError):
+            raise
+        except OSError:  # a store that is full can still delete
+            backend.delete([name])
+            if _fetch(backend, [name])[name].nonce:
+                raise
 
-    def _mend(self, backend: Backend, name: bytes) -> Marker:
-        marker = found = _fetch(backend, [name])[name]
-        for entry in sorted(self.lacking(name, marker), key=lambda each: each.time):
+    def _change(self, backend: Backend, name: bytes, change: Callable[[Marker], Marker]) -> Marker:
+        """Also adds what the marker lacks. Returns the one that the store then has."""
+        start = time.monotonic()
+        found = _fetch(backend, [name])[name]
+        marker = change(found)
+        for entry in self.lacking(name, marker):
             marker = marker.after(entry)
         if marker is found and marker.nonce:
             return marker
-        self._write(backend, name, marker := marker if marker.nonce else Marker())
+        stayed = self._write(backend, name, marker := marker if marker.nonce else Marker(), found)
+        if marker.nonce == found.nonce and time.monotonic() - start > RACE_SECONDS:
+            marker = replace(marker, nonce=Marker().nonce, renewed=marker.renewed + 1)
+            stayed = self._write(backend, name, marker, stayed)
+        if marker.entries:
+            self._unconfirmed[name] = time.monotonic()
+        known = self._known.get(name, {})
+        for key, entry in known.copy().items():
+            if entry.time < marker.renewed and key not in marker.latest:
+                known.pop(key, None)
         # If another engine has made it at the same time, both should go on with the one that stays.
-        stayed = _fetch(backend, [name])[name]
         return stayed if stayed.nonce and not self.lacking(name, stayed) else marker
 
-    def _write(self, backend: Backend, name: bytes, marker: Marker) -> None:
-        backend.write([(name, [marker.pack()])], self._ttl)
-        known = self._known.get(name, {})
-        for last, entry in list(known.items()):
-            if entry.time < marker.renewed and last not in marker.latest:
-                known.pop(last, None)
+    def _write(self, backend: Backend, name: bytes, marker: Marker, old: Marker) -> Marker:
+        """Returns what it reads back. A backend may decline to replace a value."""
+        for is_last_try in (False, True):
+            backend.write([(name, [marker.pack()])], self._ttl)
+            if (stayed := _fetch(backend, [name])[name]) != old or not old.nonce:
+                return stayed
+            if not is_last_try:
+                backend.delete([name])
+        raise OSError(errno.EROFS, "the backend neither replaces nor deletes a value")
 
 
 def _fetch(backend: Backend, names: Sequence[bytes]) -> dict[bytes, Marker]:

@@ -81,8 +81,7 @@ class Mover:
         return True
 
     def drain(self) -> None:
-        """Waits until no transfer is left, and tries again to tell a shared tier of the drops that
-        it has missed."""
+        """Waits until no transfer is left, and the shared tiers have every drop for good."""
         self._wait_for_all()
         for store in self.storage.shared.values():
             try:

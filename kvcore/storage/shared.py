@@ -23,7 +23,7 @@ from kvcore.storage.codecs import Codec
 from kvcore.storage.device import Device
 from kvcore.storage.drops import Drop, Owner
 from kvcore.storage.layout import BlockShape
-from kvcore.storage.marker import RESET, Marker, generations
+from kvcore.storage.marker import Marker, generations
 from kvcore.storage.markers import Markers
 from kvcore.storage.outbox import Letter, Outbox
 from kvcore.storage.record import Header, RecordError, stretches
@@ -37,6 +37,7 @@ from kvcore.workers import Workers
 _VIEW_BLOCKS = 2**16
 _BATCH_BYTES = 4 * 2**20
 _LONGEST_SECONDS = 10**9
+_MOST_IDENTITIES = 16  # that a drop reaches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +113,8 @@ class SharedStore(Store):
     ) -> None:
         self.spec, self._shape, self._groups = spec, shape, groups
         self._payloads = {codec.name: codec.nbytes(shape) for codec in codecs}
+        self._identities: dict[str, SharedDrops] = {}  # the latest that it has used, in order
+        self._resets: list[Letter] = []  # kept, and not yet to be delivered
         self._name_weights(spec.identity)
         size = spec.size(self._payloads, groups)
         self.tier = kvcore.Tier(
@@ -145,13 +148,12 @@ class SharedStore(Store):
         """Asks the backend about them together. If that raises, each has found nothing."""
         drops = self.drops
         questions = [Question(found, self._records, self._groups, self._view) for found in prompts]
-        wanted = [drops.names(found.marks) for found in prompts]
-        names = list(dict.fromkeys(itertools.chain(*wanted)))
+        names = list(dict.fromkeys(name for found in prompts for name in drops.names(found.marks)))
         with self._breaker.reach(names) as backend:
-            markers = drops.markers.read(backend, names)
+            markers = drops.read(backend, [found.marks for found in prompts], self._has_records)
         self.answered = time.monotonic()
-        for found, question, own in zip(prompts, questions, wanted, strict=True):
-            found.markers = {name: markers[name] for name in own}
+        for found, question, own in zip(prompts, questions, markers, strict=True):
+            found.markers = own
             drops.hear(found.tokens, found.marks, question.chain, found.markers, self.may_have)
         answers = self._ask(names, (question.first_names() for question in questions))
         answers |= self._ask(names, (question.second_names(answers) for question in questions))
@@ -219,9 +221,9 @@ class SharedStore(Store):
     def write(self, transfer: kvcore.Transfer, rows: Iterable[NDArray[np.uint8]]) -> Iterator[int]:
         tokens, marks, start = transfer.tokens, transfer.marks, transfer.start
         with self._breaker.reach(wanted := self.drops.names(marks)) as backend:
-            markers = self.drops.markers.read(backend, wanted, create=True)
+            [markers] = self.drops.read(backend, [marks], self._has_records, create=True)
         blocks = self._records.blocks(tokens, marks, start)
-        has_cuts = bool(markers[wanted[-1]].cuts)
+        has_cuts = markers[wanted[-1]].has_cuts
         chain = self._records.chain(tokens, marks) if has_cuts else [block.key for block in blocks]
         # In this order: a drop that comes after both checks changes the generation.
         if self.drops.hear(tokens, marks, chain, markers, self.may_have) or not transfer.current:
@@ -239,30 +241,37 @@ class SharedStore(Store):
         """Other engines may want the records, and `reveal` may have reused the slots."""
 
     def forget(self, drop: Drop) -> None:
-        letter = self.drops.letter(drop)
-        if not drop.is_reset:
-            self.drops.markers.note(*letter)
+        if drop.is_reset:
+            self._aside(partial(self._keep_reset, self.drops.letters(drop)[0]))
+            return
+        self.drops.markers.note(*self.drops.letters(drop)[0])
         if not drop.repeated:  # or else a store that lacks it gets it when that marker is next read
-            self._aside(partial(self._announce, drop, letter))
+            self._aside(partial(self._announce, drop))
 
     def flush(self) -> None:
-        """Delivers the drops that wait, or raises. It tries the backend even in an outage."""
-        if self.drops.markers.outbox.letters:
-            self._aside(partial(self.drops.markers.deliver, self._breaker.backend))
+        """Makes the drops and resets so far hold for all engines, or raises. It tries the backend
+        even in an outage."""
+        self._release_resets()
+        for drops in self._identities.values():
+            if not drops.markers.is_settled:
+                self._aside(partial(drops.markers.settle, self._breaker.backend))
 
     def restore(self, manager: kvcore.BlockManager) -> Counter[str]:
         self._breaker.on_recovery = self.drops.markers.deliver
-        if self.outage is None:
+        if self.outage is None and self.drops.markers.outbox.letters:
             with suppress(OSError):
-                self.flush()
+                self._aside(partial(self.drops.markers.deliver, self._breaker.backend))
         return Counter()
 
     def set_identity(self, identity: str, manager: kvcore.BlockManager) -> Counter[str]:
         self._view.clear()
         if identity == self.identity:
-            self.drops.markers.end_reset()
-        else:
-            self._aside(partial(self._rename, identity))
+            self._release_resets()
+        else:  # the reset was for other weights, so the old name's records are still right
+            outbox = self.drops.markers.outbox
+            self._name_weights(identity)
+            while self._resets:
+                outbox.remove(self._resets.pop())
         return self.restore(manager)
 
     def close(self) -> None:
@@ -273,36 +282,53 @@ class SharedStore(Store):
         """The engine's thread may be interrupted, so it takes no lock and uses no connection."""
         self._worker.call(f"{self.tier.name}-drops", work)
 
-    def _announce(self, drop: Drop, letter: Letter) -> None:
-        markers = self.drops.markers
-        markers.outbox.letters.append(letter)
+    def _announce(self, drop: Drop) -> None:
+        """Under its former identities too, to which the engine may return."""
+        sent = [(each.markers, each.letters(drop)) for each in self._identities.values()]
+        for markers, letters in sent:
+            markers.outbox.letters += letters
         try:
-            with suppress(OSError), self._breaker.reach([letter[0]]) as backend:
-                markers.deliver(backend)
+            with suppress(OSError), self._breaker.reach(self.drops.names(drop.marks)) as backend:
+                for markers, _ in reversed(sent):
+                    markers.deliver(backend)
                 if names := self._first_generation(drop):
                     backend.delete(names)
         finally:
-            if letter in markers.outbox.letters:
-                markers.outbox.keep(letter)
+            for markers, letters in sent:
+                for letter in set(letters).intersection(markers.outbox.letters):
+                    markers.outbox.keep(letter)
 
-    def _rename(self, identity: str) -> None:
-        """The reset was for a change of weights, so the old name's records are still right."""
-        old = self.drops
-        self._name_weights(identity)
-        for letter in list(old.markers.outbox.letters):
-            if letter[1].last == RESET:
-                old.markers.outbox.remove(letter)
-        self.drops.markers.outbox.letters += old.markers.outbox.letters
-        with suppress(OSError), self._breaker.reach(names := old.names({})) as backend:
-            old.markers.undo_reset(backend, names[0])
+    def _keep_reset(self, letter: Letter) -> None:
+        """A reset is not delivered at once. If a new identity follows, the other engines go on."""
+        self._resets.append(letter)
+        try:
+            self.drops.markers.outbox.keep(letter)
+        except kvcore.StateError as unkept:
+            self._release_resets()
+            try:
+                self.drops.markers.deliver(self._breaker.backend)
+            except OSError:
+                raise unkept from None
+
+    def _release_resets(self) -> None:
+        while self._resets:
+            self.drops.markers.outbox.letters.append(self._resets[-1])
+            self._resets.pop()
+
+    def _has_records(self, backend: Backend) -> bool:
+        """False if the store has lost the last few in view, as one does that restarts empty."""
+        names = [self._records.name_of(slot.header) for slot in list(self._view)[-16:]]
+        return any(backend.has(names))
 
     def _name_weights(self, identity: str) -> None:
         spec, shape = self.spec, self._shape
         records = SharedRecords(
             identity, spec.shard, shape, self._payloads, self._groups, spec._hash
         )
-        markers = Markers(Outbox(f"{spec._address()} {records.root.hex()}"), spec.ttl)
-        drops = SharedDrops(markers, records.root, shape.block_size)
+        if (drops := self._identities.pop(identity, None)) is None:
+            markers = Markers(Outbox(f"{spec._address()} {records.root.hex()}"), spec.ttl)
+            drops = SharedDrops(markers, records.root, shape.block_size)
+        self._identities = dict([*self._identities.items(), (identity, drops)][-_MOST_IDENTITIES:])
         self.identity, self._records, self.drops = identity, records, drops
 
     def _ask(self, markers: list[bytes], names: Iterable[list[bytes]]) -> dict[bytes, bool]:
@@ -339,8 +365,6 @@ class SharedStore(Store):
     def _first_generation(self, drop: Drop) -> list[bytes]:
         """The names in generation 0 of what the drop is known to cover. Those records would be
         valid again if the store lost the marker."""
-        if drop.is_reset:
-            return []
         gone = drop.keys(keys.sha256, self._records.root, self._shape.block_size)
         old = drop.covered((slot for slot in self._view if not slot.header.serial), gone)
         return self._records.first_names([*gone, *(slot.key for slot in old)])

@@ -2,38 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvcore.storage import keys
+from kvcore.storage.backend import Backend
 from kvcore.storage.drops import Drop, Owner
-from kvcore.storage.marker import KEY_BYTES, RESET, SCOPE, Entry, Marker
-from kvcore.storage.markers import Markers
+from kvcore.storage.marker import KEY_BYTES, SCOPE, Entry, Marker
+from kvcore.storage.markers import RACE_SECONDS, Markers
 from kvcore.storage.outbox import Letter
+
+_MOST_SEEN = 2**16
+
+
+class _Seen(NamedTuple):
+    nonce: bytes
+    renewed: int
+    any_drop: bytes
+    """The nonce that the marker of any drop had then."""
+    contested: float
+    """Until when an engine that has made the same marker at the same time may replace it."""
+
+    def is_lost(self, marker: Marker, now: float) -> bool:
+        """Has it gone, or been replaced by one that does not follow from it?"""
+        is_other = marker.nonce != self.nonce and marker.renewed <= self.renewed
+        return is_other and not (marker.nonce and now < self.contested)
 
 
 class SharedDrops:
     """It turns this engine's drops into markers' entries, and other engines' entries into drops.
 
-    An entry has only hashes. So the drop of a prefix is recognised when a prompt that begins with
-    that prefix is probed for or written.
+    An entry has only a hash, so the drop of a prefix is recognised when a prompt that passes
+    through its first block is probed for or written.
+
+    A marker that the store has lost may have had a drop that this engine has not heard of. Every
+    drop also renews one marker for the whole identity. If that has changed too, or the identity's
+    own marker is lost while its records are not, the engine drops the scope to be safe.
     """
 
     def __init__(self, markers: Markers, root: bytes, block_size: int) -> None:
         self.markers, self._root, self._block_size = markers, root, block_size
+        self._any_drop = Marker.name(root, Owner(b"*"))
         self._unrepeated: dict[Letter, Drop] = {}
+        self._seen: dict[bytes, _Seen] = {}  # by name, the least recently seen first
 
     def names(self, marks: Mapping[int, bytes]) -> list[bytes]:
         """Those of a prompt's markers."""
         return [Marker.name(self._root, scope) for scope in Owner.of(marks).scopes()]
 
-    def letter(self, drop: Drop) -> Letter:
-        last = first = RESET if drop.is_reset else SCOPE
-        if gone := drop.keys(keys.sha256, self._root, self._block_size):
-            last, first = gone[-1][:KEY_BYTES], gone[0][:KEY_BYTES]
-        return self.names(drop.marks)[-1], Entry(last, first, drop.time)
+    def letters(self, drop: Drop) -> list[Letter]:
+        """The drop's own, and the one for the marker of any drop."""
+        gone = drop.keys(keys.sha256, self._root, self._block_size)
+        entry = Entry(gone[0][:KEY_BYTES] if gone else SCOPE, drop.time)
+        return [(self.names(drop.marks)[-1], entry), (self._any_drop, Entry(SCOPE, drop.time))]
+
+    def read(
+        self,
+        backend: Backend,
+        prompts: Sequence[Mapping[int, bytes]],
+        has_records: Callable[[Backend], bool],
+        *,
+        create: bool = False,
+    ) -> list[dict[bytes, Marker]]:
+        """The markers of each of the prompts with these marks, by name."""
+        owners = dict.fromkeys(scope for marks in prompts for scope in Owner.of(marks).scopes())
+        scopes = {Marker.name(self._root, scope): scope for scope in owners}
+        before = {name: self._seen.get(name) for name in scopes}
+        found = self.markers.read(backend, [*scopes, self._any_drop], [*scopes] * create)
+        any_drop, now = found[self._any_drop].nonce, time.monotonic()
+        for name, scope in scopes.items():
+            seen, marker = before[name], found[name]
+            if (
+                seen is not None
+                and seen.is_lost(marker, now)
+                and (any_drop != seen.any_drop or (scope == Owner() and has_records(backend)))
+            ):
+                drop = _of_scope(scope, time.time_ns())
+                self._unrepeated[name, Entry(SCOPE, drop.time)] = drop
+            self._seen.pop(name, None)
+            if marker.nonce:
+                contested = now + RACE_SECONDS * create
+                if seen is not None and seen.nonce == marker.nonce:
+                    contested = seen.contested
+                self._seen[name] = _Seen(marker.nonce, marker.renewed, any_drop, contested)
+        if len(self._seen) > _MOST_SEEN:
+            self._seen = dict(list(self._seen.copy().items())[_MOST_SEEN // 2 :])
+        return [{name: found[name] for name in self.names(marks)} for marks in prompts]
 
     def hear(
         self,
@@ -44,25 +102,24 @@ class SharedDrops:
         may_have: Callable[[Drop], bool],
     ) -> bool:
         """Notes the drops of other engines that cover a prompt, whose blocks have the keys in
-        `chain`. Returns whether this engine has yet to repeat any."""
+        `chain`. Returns whether this engine has yet to repeat any under these markers."""
         heard: dict[Letter, Drop] = {}
         for scope, (name, marker) in zip(Owner.of(marks).scopes(), markers.items(), strict=True):
             if entry := marker.latest.get(SCOPE):
-                heard[name, entry] = Drop(tokens[:0], {0: b"".join(scope)}, 0, entry.time, True)
-        for end, key in enumerate(chain if marker.cuts else (), 1):
+                heard[name, entry] = _of_scope(scope, entry.time)
+        for end, key in enumerate(chain if marker.has_cuts else (), 1):
             if entry := marker.latest.get(key[:KEY_BYTES]):
                 own = {depth: mark for depth, mark in marks.items() if depth < end}
                 prefix = tokens[: end * self._block_size]
-                heard[name, entry] = Drop(prefix, own, end - 1, entry.time, True)
-        is_behind = False
+                heard[name, entry] = Drop(prefix, own, end - 1, entry.time, repeated=True)
         for letter, drop in heard.items():
             if self.markers.knows(*letter):
                 continue
             if may_have(drop):
-                self._unrepeated[letter], is_behind = drop, True
+                self._unrepeated[letter] = drop
             else:
                 self.markers.note(*letter)
-        return is_behind
+        return any(name in markers for name, _ in self._unrepeated.copy())
 
     def repeat(self, apply: Callable[[Drop], None]) -> None:
         """Calls `apply` for each drop that it has heard of, on the engine's thread."""
@@ -71,3 +128,8 @@ class SharedDrops:
                 apply(drop)
                 self.markers.note(*letter)
             del self._unrepeated[letter]
+
+
+def _of_scope(scope: Owner, when: int) -> Drop:
+    marks = {0: b"".join(scope)} if any(scope) else {}
+    return Drop(np.empty(0, np.int32), marks, 0, when, repeated=True)

@@ -24,7 +24,7 @@ class Slot(Stored):
             now = markers[name]
             if now.renewed != then.renewed or (self.header.serial and now.nonce != then.nonce):
                 return False
-        return now.cuts == then.cuts
+        return now.entries == then.entries
 
 
 class View:

@@ -8,7 +8,9 @@ import random
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 from dict_tier import DictBackend, DictTier
@@ -31,6 +33,12 @@ DROPS = {
     "prompt": {"tokens": PROMPT, **SCOPE},
 }
 each_drop = pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
+
+
+@pytest.fixture(autouse=True)
+def _no_long_wait(monkeypatch):
+    """For a race that these tests, where they do not force it, cannot have."""
+    monkeypatch.setattr("kvcore.storage.markers.time", Mock(monotonic=lambda: 0.0))
 
 
 def make_tier(kind, request, tmp_path):
@@ -70,7 +78,8 @@ def refuse(call):
     raise ConnectionError("out of reach")
 
 
-def drop_and_die(tier, drop):
+def drop_and_die(tier, drop, environment):
+    os.environ.update(environment)
     rig = Rig([tier])
     rig.manager.reset() if drop is None else rig.manager.drop(**drop)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -81,7 +90,7 @@ def test_an_engine_that_is_killed_after_a_drop_does_not_find_it_again(lasting, d
     """The prefix is dropped by an engine that has never seen it, and whose mover never runs."""
     serve([lasting])
     serve([lasting], scope={"salt": "other"})
-    assert was_killed(start(drop_and_die, lasting, drop))
+    assert was_killed(start(drop_and_die, lasting, drop, dict(os.environ)))
     assert [serve([lasting], 1) for _ in range(2)] == [0, 20]
     assert serve([lasting], scope={"salt": "other"}) == (0 if drop is None else 20)
 
@@ -110,6 +119,106 @@ def test_an_engine_does_not_write_back_what_another_has_dropped(shared, drop):
         a.mover.drain()
         b.mover.publish(seq, release=True)
     assert serve([shared], 1) == 0
+
+
+def test_an_engine_drops_a_prefix_that_its_prompt_only_begins_with(shared):
+    with Rig([shared]) as a, Rig([shared]) as b:
+        for rig in (a, b):
+            rig.serve(PROMPT)
+            rig.mover.drain()
+        a.manager.drop(PROMPT)
+        a.weights = b.weights = 1
+        assert b.serve([*ids(12), *ids(9, 100)]) == 0
+        b.mover.drain()
+        assert a.serve(PROMPT) == 12
+
+
+@pytest.mark.parametrize("then", ["drain", "the same identity", "another identity"])
+def test_a_reset_reaches_other_engines_unless_a_new_identity_follows(shared, then):
+    with Rig([shared]) as a, Rig([shared]) as b:
+        b.serve(PROMPT)
+        b.mover.drain()
+        a.manager.reset()
+        assert b.serve(PROMPT) == 20
+        if then != "drain":
+            a.mover.set_identity("model" if then == "the same identity" else "new")
+        a.mover.drain()
+        b.weights = int(then != "another identity")
+        assert b.serve(PROMPT) == (0 if b.weights else 20)
+    assert serve([shared], b.weights, scope={}) == 20  # so it has gone on writing
+
+
+def test_a_drop_reaches_an_identity_that_the_engine_returns_to(shared):
+    with Rig([shared]) as rig:
+        rig.serve(PROMPT, **SCOPE)
+        rig.mover.drain()
+        for identity in ("other", "model"):
+            rig.manager.reset()
+            rig.mover.set_identity(identity)
+            if identity == "other":
+                rig.manager.drop(salt="acme")
+        assert rig.serve(PROMPT, **SCOPE) == 0
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_two_engines_that_drop_at_once_lose_neither_drop(backend, monkeypatch, is_slow):
+    """B reads the marker, A changes it, and B writes over that."""
+    tiers, other, now, write = [DictTier(backend=backend)], ids(21, 100), [0.0], backend.write
+    monkeypatch.setattr("kvcore.storage.markers.time", Mock(monotonic=lambda: now[0]))
+
+    def overtaken(*items):
+        backend.write = write
+        a.manager.drop(PROMPT)
+        if is_slow:
+            a.mover.close()
+            now[0] += 1
+        write(*items)
+
+    for prompt in (PROMPT, other):
+        serve(tiers, tokens=prompt, scope={})
+    with Rig(tiers) as a, Rig(tiers) as b:
+        backend.write = overtaken
+        b.manager.drop(other)
+    assert [serve(tiers, 1, prompt, {}) for prompt in (PROMPT, other)] == [0, 0]
+
+
+@each_drop
+@pytest.mark.parametrize("lost", ["all", "the scope's"])
+def test_an_engine_that_finds_a_marker_lost_drops_its_own_copies(backend, drop, lost):
+    with Rig(tiers := [DictTier(backend=backend)]) as b:
+        b.serve(PROMPT, **SCOPE)
+        b.mover.drain()
+        _, *scopes = backend.markers
+        with Rig(tiers) as a:
+            a.manager.drop(**drop)
+        for name in list(backend.markers) if lost == "all" else scopes:
+            del backend.markers[name]
+        b.weights = 1
+        assert [b.serve(PROMPT, **SCOPE) for _ in range(2)] == [0, 20]
+
+
+def test_without_any_drop_a_lost_marker_costs_no_copy_of_its_own(backend):
+    with Rig([DictTier(backend=backend)]) as rig:
+        rig.serve(PROMPT, **SCOPE)
+        rig.mover.drain()
+        for name in list(backend.markers)[1:]:
+            del backend.markers[name]
+        assert rig.serve(PROMPT, **SCOPE) == 20
+
+
+def test_a_backend_that_never_replaces_a_value_takes_drops(backend):
+    write, tiers = backend.write, [DictTier(backend=backend)]
+    backend.write = lambda items, ttl: write([i for i in items if not backend.has([i[0]])[0]])
+    serve(tiers)
+    with Rig(tiers) as rig:
+        rig.manager.drop(salt="acme")
+    assert [serve(tiers, 1) for _ in range(2)] == [0, 20]
+
+
+def test_threads_may_drop_at_once(backend):
+    with Rig([DictTier(backend=backend)]) as rig, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda salt: rig.manager.drop(salt=salt), range(200), timeout=PATIENCE))
+    assert len(backend.markers) == 201
 
 
 def test_a_later_engine_that_never_probes_still_publishes(shared):

@@ -61,7 +61,9 @@ def test_an_exception_at_each_line_of_close(new_tiers):
     assert at_each_line(FILES, trial, visits=[0])[True] > 100
 
 
-def test_an_interrupted_drop_sticks_when_it_is_repeated(new_tiers):
+def test_an_interrupted_drop_sticks_when_it_is_repeated(new_tiers, monkeypatch):
+    monkeypatch.setattr("kvcore.storage.markers.RACE_SECONDS", 0)
+
     def trial(hazard):
         with Rig(tiers := new_tiers(), blocks=4) as rig:
             rig.serve(PROMPTS[0], adapter="sql")

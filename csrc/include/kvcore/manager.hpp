@@ -346,7 +346,8 @@ class BlockManager {
   // All that begins with the whole blocks of `tokens`, or what is left of them. A head stays if
   // other cached prompts go on from it, others hold it, or it has a higher priority.
   std::uint64_t drop(Tokens tokens, const AdmitOptions& options = {});
-  // Either of those, encoded. Without tokens, the mark of block 0 has the salt and the adapter.
+  // Either of those, encoded. Without tokens, the mark of block 0 has the salt and the adapter;
+  // without that too, all is dropped.
   std::uint64_t drop(const Prefix& dropped);
 
   [[nodiscard]] std::vector<std::string> kinds();  // by RunInfo::kind; the first is ""

@@ -11,7 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcore.engine.fingerprint import Fingerprint, adapter_state, hook_names, plain_tensors
+from kvcore.engine.fingerprint import (
+    Fingerprint,
+    adapter_state,
+    departures,
+    hook_names,
+    plain_tensors,
+)
 
 _PART_BYTES = 64 * 2**20
 # They say where the model came from, so a copy of its folder would lose the cache.
@@ -20,14 +26,14 @@ _latest: dict[str, Fingerprint] = {}  # the last identity that was made, and wha
 
 
 def model_identity(model: Any) -> str:
-    """A digest of the config, of every weight as it is loaded, and of the state of any adapters,
-    for a persistent tier."""
+    """A digest of the config, of every weight as it is loaded, and of any adapters, hooks and
+    edited attributes, for a persistent tier."""
     global _latest
     config = {key: value for key, value in model.config.to_dict().items() if key not in _INCIDENTAL}
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         digests = dict(zip(tensors, threads.map(_digest, tensors.values()), strict=True))
-    additions = [*adapter_state(model), *hook_names(model)]
+    additions = [*adapter_state(model), *hook_names(model), *departures(model)]
     if model.config.model_type == "falcon_h1" and config["embedding_multiplier"] != 1:
         additions.append("scaled")  # kvcore 0.1.0 has stored wrong KV under the name without this
     text = json.dumps([config, digests, *additions], sort_keys=True, default=str)

@@ -70,6 +70,11 @@ void Engine::run(std::uint64_t operations) {
 
   while (counts.operations < operations) {
     (this->*random_.among(deck))();
+    if (world_.is_recorded) {
+      const Stats stats = manager().stats();
+      record(observe(), stats.hit_tokens, stats.resumed_tokens, stats.runs, stats.trimmed_tokens,
+             stats.stranded, stats.max_length);
+    }
     if (random_.one_in(24) || traces_) audit();
   }
   audit();
@@ -133,11 +138,7 @@ bool Engine::attempt(const char* name, Refusals allowed, void* body,
     ++*fault;
     expect(!compares || observe() == before, "a call that failed has changed something");
   }
-  if (world_.is_recorded) {
-    const Stats stats = manager().stats();
-    record(fault == nullptr, observe(), stats.hit_tokens, stats.resumed_tokens, stats.runs,
-           stats.trimmed_tokens, stats.stranded, stats.max_length);
-  }
+  record(fault == nullptr);
   follow_others(fault == nullptr);
   return fault == nullptr;
 }

@@ -7,9 +7,11 @@ import peft
 import pytest
 import torch
 from dict_tier import DictBackend, DictTier
-from watched_engine import plain, tiny
+from torch.nn.modules.module import register_module_forward_hook
+from transformers import AutoModelForCausalLM
+from watched_engine import GROUPED, plain, tiny
 
-from kvcore.engine.fingerprint import checksum
+from kvcore.engine.fingerprint import adapter_state, checksum, departures, hook_names
 from kvcore.engine.hf import CachedGenerator, PrefixCache, PrefixPool
 from kvcore.engine.torch import Decoding, Engine, ModelError, Runner, model_identity
 from kvcore.engine.torch.handoff import HandoffEngine
@@ -59,6 +61,7 @@ def steer_in_place(model):
 CHANGES = {
     "fused step": learn,
     "data": lambda m: m.model.embed_tokens.weight.data.neg_(),
+    "signs": lambda m: attention(m).q_proj.weight.data[:, 1::2].neg_(),
     "permutation": swap_columns,
     "new tensor": lambda m: setattr(
         attention(m).q_proj, "weight", torch.nn.Parameter(torch.ones(32, 16))
@@ -153,7 +156,7 @@ def test_an_engine_follows_and_writes_nothing_under_the_old_identity(change, nam
         assert [ask(engine, prompt) for prompt in (Q, P)] == [0, 20]
 
 
-@pytest.mark.parametrize("name", [name for name in CHANGES if name not in ("attribute", "module")])
+@pytest.mark.parametrize("name", CHANGES)
 def test_the_identity_is_the_same_for_an_equal_model_and_for_no_other(name):
     first, second = adapted(), adapted()
     before = model_identity(first)
@@ -210,6 +213,39 @@ def test_a_request_under_way_goes_on_from_new_kv(overlap, kind):
     engine.run()
     assert request.answers == [head + plain(model, P + head, 8 - len(head))[0]]
     assert ask(engine, P) == (20 if kind == "llama" else engine.manager.lookup(P).tokens)
+
+
+def test_a_hook_is_told_by_the_tensors_that_it_uses():
+    model, vector = tiny(), torch.zeros(16)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + vector)
+    engine, before = Engine(Runner(model, 8, 4)), model_identity(model)
+    assert [ask(engine, P) for _ in range(2)] == [0, 20]
+    vector += 3
+    assert ask(engine, P) == 0 and model_identity(model) != before
+
+
+def test_a_hook_on_all_modules_is_a_change():
+    cached = CachedGenerator(model := tiny(), block_size=4)
+    logits(cached.generate)
+    mlp = model.model.layers[0].mlp
+    with register_module_forward_hook(lambda m, _, output: output + 3 if m is mlp else None):
+        torch.testing.assert_close(logits(cached.generate), logits(model.generate))
+
+
+def test_saving_and_generating_change_nothing(tmp_path):
+    engine = Engine(Runner(model := tiny(), 8, 4))
+    ask(engine, P)
+    model.save_pretrained(tmp_path)
+    model.config.use_cache, model.config.pad_token_id = False, 0
+    assert ask(engine, P) == 20
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", *GROUPED])
+def test_a_model_as_it_is_loaded_has_the_identity_that_it_always_had(kind, tmp_path):
+    tiny(kind).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    logits(model.generate)
+    assert [*departures(model), *hook_names(model), *adapter_state(model)] == []
 
 
 def test_a_cast_is_refused():
