@@ -59,7 +59,12 @@ def noticing(model: Any, tokens: Tokens, repeats: int) -> dict[str, float]:
     """What the look for a changed model takes of a short call, in turns with that call."""
     engine, cached = Engine(Runner(model, 64, BLOCK_SIZE)), CachedGenerator(model)
     short = Decoding(max_tokens=SHORT_ANSWER, stop=())
-    options = {"min_new_tokens": SHORT_ANSWER, "max_new_tokens": SHORT_ANSWER, "pad_token_id": 0}
+    options: dict[str, Any] = {
+        "min_new_tokens": SHORT_ANSWER,
+        "max_new_tokens": SHORT_ANSWER,
+        "pad_token_id": 0,
+    }
+    options["attention_mask"] = torch.ones(1, SHORT_PROMPT, dtype=torch.long)
     calls: dict[str, Callable[[], object]] = {
         "look_ms": lambda: Fingerprint.of(model),
         "engine_ms": lambda: engine.generate([tokens(SHORT_PROMPT)], short),

@@ -169,6 +169,13 @@ class SharedStore(Store):
             found.outdates = False
         if any(itertools.starmap(self.drops.markers.lacking, found.markers.items())):
             found.records, found.blocks = [], 0  # a drop has overtaken the search
+        try:
+            self._give_slots(found, manager)
+        except BaseException:
+            manager.clear(self.tier.name)  # or a slot could stand for the record that it had before
+            raise
+
+    def _give_slots(self, found: Found, manager: kvcore.BlockManager) -> None:
         owner = Owner.of(found.marks)
         for alike in itertools.chain.from_iterable(map(stretches, found.records)):
             first, end = alike[0], alike[-1].depth + 1

@@ -76,3 +76,21 @@ def test_an_interrupted_drop_sticks_when_it_is_repeated(new_tiers, monkeypatch):
 
     results = at_each_line(FILES, trial, visits=[0])
     assert results.keys() == {0} and results[0] > 50
+
+
+def test_a_slot_whose_probe_was_cut_short_does_not_give_its_former_block():
+    tiers = [DictTier(backend=DictBackend(), blocks=3)]
+    for prompt in PROMPTS[:2]:
+        with Rig(tiers) as writer:
+            writer.serve(prompt)
+
+    def trial(hazard):
+        with Rig(tiers) as rig:
+            rig.serve(PROMPTS[0])
+            probe = rig.mover.probe(PROMPTS[1])
+            rig.mover.drain()
+            with hazard:
+                probe.apply()
+            return rig.serve(PROMPTS[1])  # which checks every number of its hit
+
+    assert at_each_line(FILES, trial)[12] > 50

@@ -122,6 +122,7 @@ class Engine:
 
     def submit(self, prompt: ArrayLike | Composition, decoding: Decoding = _GREEDY) -> Request:
         """Queues a prompt. Raises if it could outgrow the model's positions or the pool."""
+        self._has_looked = False
         self._recover()
         if self._closed:
             raise kvcore.StateError("the engine is closed; make a new Engine")

@@ -1,17 +1,21 @@
 """After an exception at any line, an engine gives right tokens, and `close` returns."""
 
+import itertools
 import os
 
 import pytest
+from dict_tier import DictBackend, DictTier
 from interrupts import at_each_line
 from watched_engine import plain, poisoned, tiny
 
 import kvcore
 from kvcore.engine.torch import Decoding, Engine
-from kvcore.storage import MemoryTier
+from kvcore.storage import DiskTier, MemoryTier
 
 PROMPTS = [[1, 2, 3] * 3, [4, 5] * 5]
+
 FILES = [f"engine/torch/{name}.py" for name in ("engine", "model_watch", "sampling", "beams")]
+RENAMING = ["storage/storage.py", "storage/drop_relay.py"]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +50,33 @@ def test_an_exception_at_each_line_of_the_engine(kind, blocks, overlap, decoding
 
     results = at_each_line(files, trial, visits=[0.5])
     assert results.keys() == {True} and results[True] > 100
+
+
+@pytest.mark.parametrize("changes_back", [False, True])
+def test_an_exception_at_each_line_of_following_a_change(changes_back, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcore.storage.markers.RACE_SECONDS", 0)
+    model, folders, right = tiny(), itertools.count(), {}
+    runner, weight = poisoned(model, 8, 4), model.model.embed_tokens.weight.data
+
+    def is_right(engine):
+        if (sign := bool(weight[0, 0] > 0)) not in right:
+            right[sign] = plain(model, PROMPTS[0], 3)
+        return engine.generate(PROMPTS[:1], Decoding(max_tokens=3))[0].answers == right[sign]
+
+    def trial(hazard):
+        disk = DiskTier(tmp_path / str(next(folders)), identity="model", blocks=16)
+        with Engine(runner, tiers=[disk, DictTier(backend=DictBackend())]) as engine:
+            results = [is_right(engine)]
+            weight.neg_()
+            with hazard:
+                engine.generate(PROMPTS[:1], Decoding(max_tokens=1))
+            for changes in (changes_back, True):
+                weight.mul_(-1 if changes else 1)
+                results.append(is_right(engine))
+        return all(results)
+
+    results = at_each_line([*FILES[:2], *RENAMING], trial, visits=[1])
+    assert results.keys() == {True} and len(set(map(str, right.values()))) == 2
 
 
 def test_an_exception_at_each_line_of_close():
