@@ -12,7 +12,9 @@ from kvcore.cli import main
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+STUDIES = sorted((ROOT / "bench").rglob("*.md"))
 MANUAL = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
 SHELL = "\n".join(re.findall(r"(?ms)^```(?:sh|console)\n(.*?^```)", MANUAL))
 # Not those that name a file, or that take many seconds.
@@ -55,7 +57,16 @@ def test_the_commands_print_what_is_shown():
         assert untimed(CliRunner().invoke(main, command).stdout) == untimed(shown), command
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """The anchors that GitHub gives the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", FENCED.sub("", page.read_text("utf-8")))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *STUDIES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_between_pages_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", SAMPLE.sub("", page.read_text("utf-8")))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    text = FENCED.sub("", page.read_text("utf-8"))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
