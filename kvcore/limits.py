@@ -16,9 +16,6 @@ MAX_REPLAY_BLOCKS = 2**28
 MAX_INDEX_IDS = 2**21
 """Of one prefix in a replay's index. So many fit a line, whatever their digits."""
 
-MAX_JSON_DEPTH = 64
-MAX_JSON_CONTAINERS = 2**16
-
 MAX_MESSAGE_BYTES = 2**25
 """A batch of events, an offer or a plan."""
 MAX_BATCH_EVENTS = 2**18

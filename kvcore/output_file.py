@@ -28,16 +28,17 @@ def writable(path: str | os.PathLike[str], what: str) -> Path:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], *, private: bool = False) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` only if all goes well.
 
-    A link is followed, and an old file's permissions stay.
+    A link is followed, and an old file's permissions stay. A `private` file replaces a link
+    instead, and only its owner can read it.
     """
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = Path(path if private else os.path.realpath(os.path.expanduser(path)))
     part = target.with_name(f".{secrets.token_hex(8)}.part")
-    part.touch()
+    part.touch(0o600 if private else 0o666)
     try:
-        mode = (target if target.exists() else part).stat().st_mode
+        mode = (target if target.exists() and not private else part).stat().st_mode
         part.chmod(0o600)
         yield part
         with part.open("rb+") as file:

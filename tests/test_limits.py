@@ -52,14 +52,15 @@ def pipe(monkeypatch):
     def pipe(start, again=b""):
         pieces, left = chain([start], repeat(again)), io.BytesIO()
 
-        def read(size):
+        def readinto(buffer):
             nonlocal left
-            if len(data := left.read(size)) < size:
+            if (size := left.readinto(buffer)) < len(buffer):
                 left = io.BytesIO(next(pieces))
-                data += left.read(size - len(data))
-            return data
+                size += left.readinto(buffer[size:])
+            return size
 
-        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=SimpleNamespace(read=read)))
+        stream = SimpleNamespace(readinto=readinto)
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=stream))
         return "-"
 
     return pipe
@@ -75,7 +76,7 @@ def test_the_manual_states_each_limit():
     ("start", "again", "words"),
     [
         (ROW + b"\n", b"1," * 4096, "line 2: the line has more than 33,554,432 characters"),
-        (b'[\n{"a": [\n', b'"' + b"x" * 8000 + b'",\n', "line 2: the request has more than"),
+        (b'[\n{"a": [\n', b'"' + b"x" * 8000 + b'",\n', "line 2: the JSON value has more than"),
         (TABLE, b'","' + b"x" * 8000 + b"\n", "line 2: the row has more than"),
     ],
     ids=["line", "object", "row"],
@@ -90,10 +91,8 @@ def test_runs_to_compare_that_never_end(pipe):
     refused(TraceError, "the file has more", read_measurements, endless, within=5 * limits.MAX_LINE)
 
 
-@pytest.mark.parametrize("layers", [1, 2])
-def test_a_gzip_bomb(pipe, layers):
+def test_a_gzip_bomb(pipe):
     bomb = gzip.compress((b" " * 2**16 + b"\n") * 16) * 4096  # 4 GiB
-    bomb = gzip.compress(bomb, 1) if layers == 2 else bomb
     refused(TraceError, "more than 256 times its size", read_trace, pipe(bomb))
 
 
@@ -104,9 +103,9 @@ def test_a_gzip_bomb(pipe, layers):
         (b"Timestamp,Request tokens,Response tokens\n0,1,16777217\n", "at most 16,777,216"),
         (b'{"timestamp":0,"tokens":[1],"output_tokens":2000000000}', "at most 16,777,216"),
         (b'{"kvcore_trace":1,"block_size":4097}', "at most 4096"),
-        (ROW[:-1] + b', "x": ' + b"[" * 64 + b"]" * 64 + b"}", "nested more than 64 deep"),
-        (ROW[:-1] + b', "x": [' + b"{}," * 300_000 + b"0]}", "more than 65,536 lists"),
-        (TABLE + b'0,"[' + b"[]," * 70_000 + b'0]",1', "in tokens, the JSON has more than"),
+        (ROW[:-1] + b', "x": ' + b"[" * 100_000, "nested too deeply"),
+        (TABLE + b'0,"' + b"[" * 100_000 + b'",1', "must be a list of integers"),
+        (b"Timestamp,Request tokens,Response tokens\n0,1,1e999999999\n", "not a number"),
         (b'":' * 200_000, "a header has at most 65,536"),
         (ROW.replace(b"0", b'"' + b"abc" * 100_000 + b'"'), "not a number"),
         (ROW.replace(b"0", b'"' + b"1" * 300_000 + b'x"'), "not a number"),
@@ -122,7 +121,9 @@ def test_large_traces_within_the_limits(pipe):
     assert read_trace(pipe(TABLE + b'0,"%b",1' % tokens)).requests[0].prompt_length == 50_000
     odd = ROW[:-1] + b', "x": ' + b"[" * 63 + b"]" * 63 + b', "text": "\\"' + b"[" * 99 + b'"}'
     assert len(read_trace(pipe(b"[%b,%b]" % (odd, odd))).requests) == 2
-    array = b"[" + (ROW + b" " * MIB + b",\n") * 40 + b"]"  # longer than a line may be
+    array = (
+        b"[" + (ROW.replace(b",", b",\n", 1) + b" " * MIB + b",\n") * 40 + b"]"
+    )  # longer than a line may be
     assert len(read_trace(pipe(array)).requests) == 40
 
 
@@ -134,12 +135,9 @@ def test_a_recorded_answer_takes_the_memory_of_its_hashes(pipe):
 
 
 def test_a_recorder_writes_nothing_that_a_reader_would_refuse(tmp_path, monkeypatch):
-    ranges = [(i, i + 1, 50) for i in range(limits.MAX_JSON_CONTAINERS)]
     with Recorder(tmp_path / "trace", 4096) as recorder:
         with pytest.raises(kvcore.ArgumentError, match="the most in a trace is 16777216"):
             recorder.record(0, [1], limits.MAX_REQUEST_TOKENS + 1)
-        with pytest.raises(kvcore.ArgumentError, match="lists and objects"):
-            recorder.record(0, range(len(ranges)), 1, retention=kvcore.Retention(ranges=ranges))
         recorder.record(0, [1], limits.MAX_REQUEST_TOKENS)
         monkeypatch.setattr("kvcore.replay.recorder.MAX_LINE", 200)
         with pytest.raises(kvcore.ArgumentError, match="larger block_size"):
@@ -219,8 +217,9 @@ def test_a_batch_of_events_past_a_limit(payload, words):
 
 def test_a_hand_off_message_past_a_limit():
     refused(HandoffError, "the most is 33,554,432", Plan.from_json, b" " * (2**25 + 1))
-    refused(HandoffError, "nested more than", Plan.from_json, "[" * MIB)
-    refused(HandoffError, "lists and objects", Offer.from_json, "[" + "[]," * MIB + "0]")
+    refused(HandoffError, "no valid plan", Plan.from_json, "[" * MIB)
+    lists = "[" + "[[]]," * 50_000 + "0]"
+    refused(HandoffError, "no valid offer", Offer.from_json, lists, within=50 * len(lists))
     fields = {"id": "0" * 32, "identity": "m", "shape": BlockShape(1, 4, 1, 8, "float16")}
     media = ((0, 1, b"x"),) * 2**14
     offer = Offer(**fields, tokens=(1,), computed=0, blocks=(), lease=1, media=media)

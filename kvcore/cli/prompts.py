@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvcore.cli.chat import chat_messages, take_tools
-from kvcore.cli.row_values import TWICE, check_text, named_fields
+from kvcore.cli.row_values import check_text, named_fields
 from kvcore.replay.traces.errors import TraceError, quoted
-from kvcore.replay.traces.text import Lines, open_lines
+from kvcore.replay.traces.json_values import REMARKS, json_values
+from kvcore.replay.traces.text import open_lines
 
 _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
-_JSON_START = re.compile(r"""[\s\[]*\{\s*["']""")
-_JSON_ROW = re.compile(r'^[ \t]*\{.*"(prompt|messages)"\s*:', re.IGNORECASE | re.MULTILINE)
-_REMARK = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
-_GAP = re.compile(r"[\s,]*")
+_TEXT_NAME = re.compile(r"\.txt(\.gz)?$", re.IGNORECASE)
+_JSON_START = re.compile(r'[\s\[]*\{\s*"')
+_ROW_FIELD = re.compile(r'"(prompt|messages)"\s*:', re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,61 +40,37 @@ class Prompt:
 
 def read_prompts(path: str) -> list[Prompt]:
     """Reads a file, or standard input if `path` is "-". An error names the file and the line."""
+    with open_lines(path) as (numbered, name):
+        lines = list(numbered)
+        if _is_json(name, lines):
+            prompts = [_from_json(row, name, n) for n, row in json_values(iter(lines))]
+        else:
+            prompts = [
+                Prompt(name, n, check_text(line.removesuffix("\n"), "the line", n))
+                for n, line in lines
+                if line.strip()
+            ]
+        if not prompts:
+            raise TraceError("there are no prompts")
+        return prompts
+
+
+def _is_json(name: str, lines: list[tuple[int, str]]) -> bool:
+    """A prompt may look like JSON, so a file that is not named as JSON must start with an object.
+
+    It must also have a row's field, or hold nothing but objects. A .txt file must do both.
+    """
+    if _JSON_NAME.search(name):
+        return True
+    text = "".join(line for _, line in lines if not line.lstrip().startswith(REMARKS))
+    if not _JSON_START.match(text):
+        return False
     try:
-        with open_lines(path) as (lines, name):
-            return _read(lines, name)
-    except TraceError as error:
-        # The line reader's advice on a file that is not text is meant for traces.
-        if kind := re.match(r"this is [^,;]+", error.cause):
-            error.cause = f"{kind[0]}; save the prompts as plain text or JSONL"
-        raise
-
-
-def _read(numbered: Lines, name: str) -> list[Prompt]:
-    # Old Windows tools end a file with Ctrl-Z.
-    text = "".join(line for _, line in numbered).removesuffix("\x1a")
-    if _JSON_NAME.search(name) or _JSON_START.match(text) or _JSON_ROW.search(text):
-        prompts = [_from_json(row, name, line) for line, row in _values(_REMARK.sub("", text))]
-    else:
-        lines = enumerate(text.split("\n"), 1)
-        prompts = [
-            Prompt(name, n, check_text(line, "the line", n)) for n, line in lines if line.strip()
-        ]
-    if not prompts:
-        raise TraceError("there are no prompts")
-    return prompts
-
-
-def _values(text: str) -> Iterator[tuple[int, object]]:
-    """JSON values with their lines. They may span lines, or be the items of an array."""
-    line, counted, position, in_array = 1, 0, 0, False
-
-    def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise TraceError(TWICE, line)
-        return found
-
-    decoder = json.JSONDecoder(object_pairs_hook=fields)
-    while (gap := _GAP.match(text, position)) and (position := gap.end()) < len(text):
-        line += text.count("\n", counted, position)
-        counted = position
-        if text[position] == ("]" if in_array else "["):
-            position, in_array = position + 1, not in_array
-            continue
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except TraceError:
-            raise
-        except json.JSONDecodeError as error:
-            fault = error.msg.removesuffix(" at")
-            place = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
-            cause = f"invalid JSON: {fault[0].lower()}{fault[1:]} at {place}"
-            raise TraceError(cause, line) from None
-        except (RecursionError, ValueError):
-            raise TraceError("the JSON is nested too deeply or has a huge number", line) from None
-        yield line, value
-    if in_array:
-        raise TraceError('the array has no closing "]"; is the file cut short?', line)
+        only_objects = all(isinstance(row, dict) for _, row in json_values(iter(lines)))
+    except TraceError:
+        only_objects = False
+    signs = only_objects, bool(_ROW_FIELD.search(text))
+    return all(signs) if _TEXT_NAME.search(name) else any(signs)
 
 
 def _from_json(row: object, name: str, line: int) -> Prompt:

@@ -8,14 +8,13 @@ from typing import Any
 from kvcore.replay.traces.errors import TraceError, quoted
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-TWICE = "an object has the same field twice"
 
 
 def named_fields(row: dict[str, Any], line: int) -> dict[str, Any]:
     """With the names in lower case. Nested ones stay, since a tool's parameters are the user's."""
     found = {key.strip().lower(): value for key, value in row.items()}
     if len(found) < len(row):
-        raise TraceError(TWICE, line)
+        raise TraceError("an object has the same field twice", line)
     return found
 
 

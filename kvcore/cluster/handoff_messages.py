@@ -11,15 +11,14 @@ from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 from kvcore.errors import ArgumentError, Error
-from kvcore.json_shape import load_json
-from kvcore.limits import MAX_JSON_CONTAINERS, MAX_MESSAGE_BYTES
+from kvcore.limits import MAX_MESSAGE_BYTES
 from kvcore.storage.layout import BlockShape
 
 Label = str | bytes | int
 _VERSION = 1
 _TIME_DIGITS = 14
 _LARGEST = 2**31 - 1
-_MAX_MEDIA = MAX_JSON_CONTAINERS // 4  # a range is a list, and its digest may be an object
+_MAX_MEDIA = 2**14
 
 
 class HandoffError(ArgumentError):
@@ -190,7 +189,7 @@ def _load(kind: type[Offer] | type[Plan], text: str | bytes) -> Any:
     name = kind.__name__.lower()
     try:
         _check_size(text)
-        body = load_json(text if isinstance(text, str) else str(text, "utf-8-sig"))
+        body = json.loads(text if isinstance(text, str) else str(text, "utf-8-sig"))
         if not isinstance(body, dict) or body.pop("kvcore", None) != name:
             raise ValueError("it is some other JSON")
         if type(version := body.pop("version", None)) is not int or version != _VERSION:
@@ -202,7 +201,7 @@ def _load(kind: type[Offer] | type[Plan], text: str | bytes) -> Any:
         if kind is Offer:
             body["shape"] = BlockShape(*body["shape"])
         return kind(**body)
-    except (Error, ValueError, TypeError) as error:
+    except (Error, ValueError, TypeError, RecursionError) as error:
         raise HandoffError(f"this is no valid {name}: {error!s:.200}") from None
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 from kvcore.errors import ArgumentError
+from kvcore.text_file import as_text
 
-_MAX_BYTES = 4 << 20
+_MAX_CHARACTERS = 4 << 20
 
 
 class ProfileError(ArgumentError):
@@ -21,17 +21,17 @@ class ProfileError(ArgumentError):
 
 
 def read_profile(path: str) -> str:
-    """The text of a file in any Unicode encoding, without its byte-order mark and with LF ends."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+        # Bytes of a legacy code page are harmless in a comment or a name.
+        with open(path, "rb") as file, as_text(file, "replace") as decoded:
+            text = decoded.read(_MAX_CHARACTERS + 1)
     except OSError as error:
         raise ProfileError(f"cannot be read: {(error.strerror or str(error)).lower()}") from None
-    if len(data) > _MAX_BYTES:
+    if len(text) > _MAX_CHARACTERS:
         raise ProfileError("is over 4 MiB; give the file that describes it, not weights or a trace")
-    # Bytes of a legacy code page are harmless in a comment or a name.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise ProfileError("is binary data, not text; give a description that is saved as UTF-8")
+    return text
 
 
 def shown(value: object) -> str:

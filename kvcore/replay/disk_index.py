@@ -15,8 +15,8 @@ import numpy as np
 
 import kvcore
 from kvcore.engine.simulated.links import stored_codec
-from kvcore.json_shape import load_json
 from kvcore.limits import MAX_GZIP_RATIO, MAX_INDEX_IDS, MAX_REQUEST_TOKENS
+from kvcore.output_file import replacing
 from kvcore.replay.request import Request, Trace
 from kvcore.replay.traces import columns
 from kvcore.replay.traces.text import open_lines
@@ -77,14 +77,8 @@ class DiskIndex:
         packed = gzip.compress(text, 1, mtime=0)
         if 2 * len(text) > MAX_GZIP_RATIO * len(packed):  # the reader could take it for a bomb
             packed = gzip.compress(text, 0, mtime=0)
-        # Under another name until it is whole, and private, since prompts are in it.
-        descriptor, name = tempfile.mkstemp(".part", self.path.name, self.path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(packed)
-            os.replace(name, self.path)
-        finally:
-            Path(name).unlink(missing_ok=True)
+        with replacing(self.path, private=True) as part:  # Prompts are in it.
+            part.write_bytes(packed)
 
     def _read(self, manager: kvcore.BlockManager) -> list[Request]:
         """Keeps only what the tier has room for, however long the file is. Placing a prefix also
@@ -95,7 +89,7 @@ class DiskIndex:
                     raise ValueError("it is another index")
                 prefixes = (_prefix(line) for _, line in lines)
                 return self._place(self._empty(manager), prefixes)
-        except (ValueError, TypeError, OverflowError):
+        except (ValueError, TypeError, OverflowError, RecursionError):
             self.damaged = os.path.lexists(self.path)
             return []
 
@@ -127,7 +121,7 @@ def _row(prefix: Request) -> str:
 
 
 def _prefix(line: str) -> Request:
-    length, span, salt, adapter, ids = load_json(line)
+    length, span, salt, adapter, ids = json.loads(line)
     if not (
         set(map(type, [length, span, *ids])) == {int}
         and 1 <= span <= length <= MAX_REQUEST_TOKENS

@@ -21,7 +21,6 @@ import kvcore
 from kvcore.engine.job import check_whole
 from kvcore.errors import ArgumentError, ArgumentTypeError, StateError
 from kvcore.forks import ProcessGuard
-from kvcore.json_shape import check_shape, has_many_brackets
 from kvcore.limits import MAX_LINE, MAX_RECORDED_BLOCK, MAX_REQUEST_TOKENS
 from kvcore.replay.traces.formats import RECORDING_VERSION
 from kvcore.replay.traces.timeline import MAX_SECONDS
@@ -180,8 +179,6 @@ def _line(row: dict[str, object]) -> bytes:
             f"the request takes {len(line)} characters but the most is {MAX_LINE}; record with a "
             "larger block_size"
         )
-    if has_many_brackets(line):
-        check_shape(line)
     return line.encode()
 
 

@@ -241,7 +241,7 @@ def test_help_and_a_bad_row_do_not_wait_for_torch():
         from click.testing import CliRunner
         from kvcore.cli import main
         assert CliRunner().invoke(main, "generate --help").exit_code == 0
-        assert CliRunner().invoke(main, "generate --model m --prompts -", '{"a').exit_code == 2
+        assert CliRunner().invoke(main, "generate --model m --prompts -", '{"a":1}').exit_code == 2
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)

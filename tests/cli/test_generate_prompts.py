@@ -12,7 +12,7 @@ def read(tmp_path, data, name="prompts"):
     return [(prompt.line, prompt.content) for prompt in read_prompts(str(tmp_path / name))]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("row", ["%s", '{"prompt": "%s"}'])
 def test_any_encoding_and_line_end_gives_the_same_prompts(tmp_path, encoding, newline, row):
@@ -23,6 +23,27 @@ def test_any_encoding_and_line_end_gives_the_same_prompts(tmp_path, encoding, ne
 @pytest.mark.parametrize("line", ["{x} is a set", "[INST] Hi", "# Title", '"Hi"', "a\u2028b\x0cc"])
 def test_text_that_only_looks_like_something_else_is_a_prompt(tmp_path, line):
     assert read(tmp_path, line) == [(1, line)]
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("prompts", ["Hi", '{"prompt": "a"}', "Bye"]),
+        ("prompts", ['{"name": "Ann"}', "Who is that?"]),
+        ("prompts", ['{"name": "Ann"} is JSON for']),
+        ("prompts.txt", ['{"prompt": "a"}', "Bye"]),
+        ("prompts.txt", ['{"name": "Ann"}']),
+        ("prompts", ["PAR1 is a receptor that", "Hi"]),
+        ("prompts", ["BZh starts a file of"]),
+        ("prompts", ["version https://git-lfs means"]),
+    ],
+)
+def test_one_prompt_does_not_change_what_a_text_file_is(tmp_path, name, lines):
+    assert read(tmp_path, "\n".join(lines), name) == list(enumerate(lines, 1))
+
+
+def test_a_txt_file_of_rows_is_json(tmp_path):
+    assert read(tmp_path, '{"prompt": "a"}\n{"prompt": "b"}', "a.txt") == [(1, "a"), (2, "b")]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +151,7 @@ def test_a_bad_row_is_named_by_file_line_and_cause(tmp_path, row, cause):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"\n \n", "no prompts"), (b"PK\x03\x04", "zip archive.*plain text"), (b"\0\0\1", "binary")],
+    [(b"\n \n", "no prompts"), (b"PK\x03\x04\x14\0", "binary")],
 )
 def test_a_file_without_prompts_is_refused(tmp_path, data, cause):
     with pytest.raises(kvcore.Error, match=cause):

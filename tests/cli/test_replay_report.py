@@ -153,7 +153,7 @@ def test_bad_options_are_refused_before_the_trace_is_read(options, message, tmp_
         ('"value": 30', '"value": NaN', "blocks.value cannot be NaN"),
         ('"basis": "measured"', '"basis": "<b>"', "basis cannot be"),
         ('"x": [30.0]', '"x": []', "lacks points"),
-        ('"trace": {', '"trace": ', "not whole JSON"),
+        ('"trace": {', '"trace": ', "invalid JSON"),
     ],
 )
 def test_a_damaged_run_to_compare_is_refused(old, new, message, tmp_path):

@@ -11,7 +11,7 @@ import kvcore
 from kvcore.cluster import Exporter, HandoffError, Importer, Offer, Plan
 from kvcore.storage import BlockShape
 
-PARSER = ("kvcore.cluster.handoff", "kvcore.json_shape")
+PARSER = ("kvcore.cluster.handoff",)
 WORDS = [
     *(b"null", b"true", b"false", b"NaN", b"1e999", b"-1", b"0.5", b"2147483647", b"2147483648"),
     *(b"18446744073709551616", b'{"bytes":"00"}', b'{"bytes":0}', b"[]", b"{}", b'""', b"\\ud800"),

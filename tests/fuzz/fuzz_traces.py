@@ -1,6 +1,6 @@
 """Traces of every format, from their bytes through a replay.
 
-An input's first byte says how the rest is stored: in which encoding, and how often gzipped.
+An input's first byte says how the rest is stored: in which encoding, and whether gzipped.
 """
 
 import csv
@@ -19,7 +19,7 @@ import kvcore
 from kvcore.limits import MAX_REQUEST_TOKENS
 from kvcore.replay import Recorder, TraceError, read_trace, replay
 
-PARSER = ("kvcore.replay.traces", "kvcore.json_shape")
+PARSER = ("kvcore.replay.traces", "kvcore.text_file")
 WORDS = [
     *(b"timestamp", b"tokens", b"output_tokens", b"output_length", b"hash_ids", b"salt", b"type"),
     *(b"adapter", b"retention", b"decode_duration", b"decode_priority", b"chat_id", b"sep=", b"# "),
@@ -29,7 +29,7 @@ WORDS = [
     *map(str.encode, "\u0663\xb2\uff11\u2212\ufeff\u2028\x85\u017f"),
     *(b"\r\n", b"\r", b'""', b"[1,2]", b"[[0,1,50]]", b"\x1f\x8b", b"PK\x03\x04", b"9" * 120),
 ]
-ENCODINGS = ["latin-1", "utf-16", "utf-16-be", "utf-32"]
+ENCODINGS = ["latin-1", "utf-16", "utf-8-sig", "utf-8"]
 OWN = [
     {"timestamp": 0.5, "tokens": [1, 2, 3, 4, 5], "output_length": 2, "salt": "a", "type": "chat"},
     {"timestamp": 0, "tokens": [1, 2], "output_tokens": [7], "retention": [[0, None, 80, 6]]},
@@ -103,7 +103,7 @@ def read(content):
 def run(data):
     way, content = data[0] if data else 0, data[1:]
     plain = content = content.decode("latin-1").encode(ENCODINGS[way % 4])
-    for _ in range(way // 4 % 3):
+    for _ in range(way // 4 % 2):
         content = gzip.compress(content, 1)
     trace = read(content)
     if content != plain and not plain.startswith(b"\x1f\x8b"):

@@ -27,6 +27,10 @@ def dates(*stamps):
     return "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(f"{s},1,1\n" for s in stamps)
 
 
+def semicolons(*stamps):
+    return "Timestamp;Request tokens;Response tokens\n" + "".join(f"{s};1;1\n" for s in stamps)
+
+
 CASES = [
     (own(retention=80), 1, "retention is 80, but it must be a list of ranges"),
     (own(retention=[0, 2, 80]), 1, "retention[0] is 0, but it must be [start, end, priority]"),
@@ -50,6 +54,7 @@ CASES = [
     (mooncake(chat_id=1, parent_chat_id=-1), 1, "needs 38 hash_ids at Qwen-Bailian's 16"),
     (mooncake(input_length=10**7), 1, "but the row has 2"),
     (mooncake(Input_Length=3), 1, "input_length is given twice"),
+    (mooncake().replace("{", '{"timestamp": 1, '), 1, '"timestamp" is given twice'),
     (mooncake() + own(), 2, "hash_ids is missing"),
     (mooncake() + mooncake()[:30], 2, "invalid JSON"),
     (mooncake()[:30] + "\n" + mooncake(), 1, "invalid JSON"),
@@ -57,8 +62,9 @@ CASES = [
     (mooncake()[20:] + mooncake(), 1, "JSON"),
     (mooncake() + "17\n", 2, "must be a JSON object"),
     ("[\n" + mooncake() + "," + mooncake(output_length=-1) + "]", 3, "output_length is -1"),
-    ("[\n" + mooncake() + "," + mooncake(), 3, 'no closing "]"'),
-    ('{"tokens": ' + "[" * 100_000 + "}", 1, "nested more than 64 deep"),
+    (json.dumps([json.loads(own())] * 9 + [{}], indent=1), 74, "tokens is missing"),
+    ("[\n" + mooncake() + "," + mooncake(), 1, 'no closing "]"'),
+    ('{"tokens": ' + "[" * 100_000 + "}", 1, "nested too deeply"),
     ('{"timestamp": 0, "input_length": 5, "output_length": 1}', 1, "lacks hash_ids"),
     (own(tokens=[1, 2**31]), 1, "tokens[1] is 2147483648, but token ids run from 0 to 2147483647"),
     (own(tokens=[-1]), 1, "tokens[0] is -1"),
@@ -83,17 +89,25 @@ CASES = [
     (dates("2024-02-30 10:00:00"), 2, "not a date"),
     (dates("2024-02-03 25:00:00"), 2, "not a date"),
     (dates("01/02/2024 10:00", "02/02/2024 10:00"), 2, "whether the day or the month"),
-    (dates("13/02/2024 10:00", "02/14/2024 10:00"), 3, "the other way round"),
+    (dates("13/02/2024 10:00", "02/14/2024 10:00"), 3, "a row above differs on whether the day"),
     (dates("2024-01-31 10:00", "1701388799"), 3, "the rows above have dates"),
+    (dates("1/2/24 10:00"), 2, "not a date"),
+    (dates("15:46.7"), 2, "not a date"),
+    (dates("2024-01-31 10:00 EST"), 2, "not a date"),
+    (semicolons("999", "1.200"), 3, "no row shows whether the mark is for thousands or decimals"),
+    (semicolons("999,5", "1000.5"), 3, "a row above differs on whether the mark"),
     (dates("45246.76"), 2, "a spreadsheet's days"),
     ("May\nTIMESTAMP,ContextTokens\n1,2\n", 2, "lacks GeneratedTokens"),
     ("a,b\n1,2\n", 1, "neither a JSON request nor a known header"),
     (bytes(range(256)), 1, "binary data"),
     (gzip.compress(AZURE.encode())[:-12], 1, "cut short"),
-    (gzip.compress(AZURE.encode())[:-8] + bytes(8), 2, "damaged"),
+    (gzip.compress(AZURE.encode())[:-8] + bytes(8), 1, "damaged"),
     (AZURE.encode("utf-16")[:-1], 2, "save it as UTF-8"),
-    (b"PK\x03\x04", None, "zip archive"),
-    ("version https://git-lfs.github.com/spec/v1\n", None, "git lfs pull"),
+    (b"PK\x03\x04\x14\0", 1, "unpack the file"),
+    (AZURE.encode("utf-16-le"), 1, "save it as UTF-8"),
+    (AZURE.encode("utf-32"), 1, "save it as UTF-8"),
+    (gzip.compress(gzip.compress(AZURE.encode())), 1, "unpack the file"),
+    ("version https://git-lfs.github.com/spec/v1\n", 1, "git-lfs"),
     ("", None, "the file is empty"),
     ("[]", None, "no requests"),
     (dates(), None, "no requests"),

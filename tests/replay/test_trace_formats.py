@@ -72,14 +72,14 @@ def test_different_ids_differ_from_their_first_token(read):
     assert min(firsts) >= 0
 
 
-def test_azure_keeps_seven_digits_and_shares_nothing(read):
+def test_azure_keeps_microseconds_and_shares_nothing(read):
     trace = read(
         "TIMESTAMP,ContextTokens,GeneratedTokens\r\n"
-        "2024-05-10 23:59:59.9999999+00:00,300,4\r\n"
+        "2024-05-10 23:59:59.9999990+00:00,300,4\r\n"
         "2024-05-11 00:00:00+00:00,300,5\r\n"
     )
     assert trace.format == "Azure"
-    assert summary(trace) == [(0, 300, 4), (1e-7, 300, 5)]
+    assert summary(trace) == [(0, 300, 4), (1e-6, 300, 5)]
     assert shared_prefix(*trace.requests) == 0
 
 

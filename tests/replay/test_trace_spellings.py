@@ -21,12 +21,9 @@ ANY_FORMAT = {
     "clean": lambda text: text,
     "utf-8 mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
-    "big-endian utf-16": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
+    "big-endian utf-16": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzipped utf-16": lambda text: gzip.compress(text.encode("utf-16")),
-    "gzipped twice": lambda text: gzip.compress(gzip.compress(text.encode())),
     "gzip members": lambda text: b"".join(map(gzip.compress, text.encode().splitlines(True))),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
@@ -40,6 +37,7 @@ ANY_FORMAT = {
     "capitals": str.upper,
     "12.0": lambda text: text.replace("1200", "1200.0"),
     "exponent": lambda text: text.replace("1200", "1.2e3"),
+    "spaced thousands": lambda text: text.replace("1200", '"1\u202f200"'),
     "quoted thousands": lambda text: text.replace("1200", '"1,200"'),
 }
 
@@ -48,7 +46,8 @@ ONE_FORMAT = {
     "semicolons and decimal commas": CSV.replace(",", ";").replace("7.5", "7,5"),
     "tabs": CSV.replace(",", "\t"),
     "bars": CSV.replace(",", "|"),
-    "declared separator": "sep=^\n" + CSV.replace(",", "^"),
+    "declared separator": "sep=;\n" + CSV.replace(",", ";"),
+    "semicolons and a comma in a name": CSV.replace(",", ";").replace("Model", "Model, size"),
     "padding": CSV.replace(",", " , "),
     "quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CSV.splitlines()),
     "line break in a cell": CSV.replace("GPT-4", '"GPT\n4"'),
@@ -82,6 +81,25 @@ def test_layout(read, layout):
     assert summary(read(ONE_FORMAT[layout])) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("separator", "first", "second", "gap"),
+    [
+        (";", "999,5", "1.200", 200.5),
+        (";", "1,200", "1.200,5", 1199.3),
+        (";", "0.5", "1.200", 0.7),
+        ("\t", "999.5", "1,200", 200.5),
+        (",", "1", "1.200", 0.2),
+    ],
+)
+def test_one_timestamp_settles_the_decimal_mark_of_all(read, separator, first, second, gap):
+    rows = [
+        ("Timestamp", "Request tokens", "Response tokens"),
+        (first, "1", "1"),
+        (second, "2", "1"),
+    ]
+    assert summary(read("\n".join(map(separator.join, rows)))) == [(0, 1, 1), (gap, 2, 1)]
+
+
 def test_a_skipped_title_is_reported(read):
     assert read("May\n" + CSV).notes == ['skipped line 1 as a title: "May"']
 
@@ -98,6 +116,7 @@ def test_a_skipped_title_is_reported(read):
         ("01.02.2023 23:59:59", "02.02.2023 00:00:01.5"),
         ("30 Nov 2023 23:59:59", "01-DEC-2023 00:00:01.5"),
         ("Thursday, November 30th, 2023 23:59:59", "Fri, 1 Dec 2023 00:00:01.5 GMT"),
+        ("Nov 30 2023 23:59:59 GMT+0000", "Dec 01 2023 01:00:01.5 GMT+0100"),
         # Either reading of the date gives the same arrivals.
         ("01/02/2023 10:00:00", "01/02/2023 10:00:02.5"),
         ("1701388799", "1701388801.5"),

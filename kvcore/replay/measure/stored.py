@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import io
-import json
 import os
 from dataclasses import fields, is_dataclass
 from functools import cache
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from kvcore.errors import ArgumentError
-from kvcore.json_shape import check_shape
 from kvcore.limits import MAX_LINE
 from kvcore.replay.measure.figures import VERSION, Measurements
 from kvcore.replay.traces.errors import TraceError, quoted
+from kvcore.replay.traces.json_values import json_values
 from kvcore.replay.traces.text import Lines, open_lines
 
 _WAY_OUT = "give the output of kvcore replay --json --measure"
@@ -25,31 +22,18 @@ _hints = cache(get_type_hints)
 def read_measurements(path: str | os.PathLike[str]) -> list[Measurements]:
     """Objects may be on a line each, indented, or in an array. Raises `TraceError`."""
     with open_lines(path) as (lines, _):
-        text = _joined(lines).rstrip()
-        runs, position, decoder = [], 0, json.JSONDecoder()
-        while position < len(text):
-            position = len(text) - len(text[position:].lstrip())
-            line = text.count("\n", 0, position) + 1
-            try:
-                check_shape(text, position)
-                value, position = decoder.raw_decode(text, position)
-            except ArgumentError as error:
-                raise TraceError(f"{error}; {_WAY_OUT}", line) from None
-            except ValueError as error:
-                raise TraceError(f"this is not whole JSON; {_WAY_OUT}", line) from error
-            runs += [_run(each, line) for each in (value if isinstance(value, list) else [value])]
+        runs = [_run(value, line) for line, value in json_values(_bounded(lines))]
         if not runs:
             raise TraceError(f"the file has no runs; {_WAY_OUT}")
         return runs
 
 
-def _joined(lines: Lines) -> str:
-    text = io.StringIO()
+def _bounded(lines: Lines) -> Lines:
+    size = 0
     for number, line in lines:
-        if text.tell() + len(line) > MAX_LINE:
+        if (size := size + len(line)) > MAX_LINE:
             raise TraceError(f"the file has more than {MAX_LINE:,} characters; {_WAY_OUT}", number)
-        text.write(line)
-    return text.getvalue()
+        yield number, line
 
 
 def _run(result: object, line: int) -> Measurements:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
@@ -41,7 +40,7 @@ _MAX_CHARACTERS = 200
 
 @lru_cache(maxsize=256)
 def _fold(name: str) -> str:
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name))).casefold()
+    return "".join(filter(str.isalnum, name)).casefold()
 
 
 _BY_FOLDED_NAME = {_fold(name): name for names in (*REQUIRED.values(), _OPTIONAL) for name in names}

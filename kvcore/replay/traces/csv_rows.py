@@ -4,44 +4,29 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from kvcore.limits import MAX_LINE
-from kvcore.replay.traces.columns import find_columns, known_column
+from kvcore.replay.traces.columns import find_columns
 from kvcore.replay.traces.errors import TraceError
 from kvcore.replay.traces.row import Row
 from kvcore.replay.traces.text import Lines
 
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 # A bare "#" is no remark: spreadsheets write #N/A and ##### in place of a value.
 _REMARKS = ("# ", "//", "```")
 
 
-@dataclass(frozen=True)
-class Header:
-    line: int
-    separator: str
-    names: list[str]
-
-    @property
-    def columns(self) -> set[str]:
-        return set(filter(None, map(known_column, self.names)))
+def split_header(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
 
 
-def as_header(number: int, line: str, declared: str = "") -> Header:
-    """Splits a line at whichever separator, usual or `declared`, uncovers most known columns."""
-    headers = [Header(number, mark, _split(line, mark)) for mark in declared + _SEPARATORS]
-    return max(headers, key=lambda header: len(header.columns))
-
-
-def csv_rows(header: Header, lines: Lines) -> Iterator[Row]:
-    """The rows in `lines`, which follow `header`."""
-    columns = find_columns(header.names, header.line)
-    needed = max(columns.values()) + 1
-    width = len(header.names)
-    decimal_comma = header.separator != ","
-    for number, cells in _records(header, lines):
-        if not any(cells) or cells == header.names:
+def csv_rows(names: list[str], separator: str, header_line: int, lines: Lines) -> Iterator[Row]:
+    """The rows in `lines`, which follow a header of `names`."""
+    columns = find_columns(names, header_line)
+    needed, width = max(columns.values()) + 1, len(names)
+    for number, cells in _records(separator, header_line, lines):
+        if not any(cells) or cells == names:
             continue
         if len(cells) < needed or any(cells[width:]):
             cause = f"the row has {len(cells)} fields but the header has {width}"
@@ -49,19 +34,11 @@ def csv_rows(header: Header, lines: Lines) -> Iterator[Row]:
                 cause += "; put quotes around values that contain the separator"
             raise TraceError(cause, number)
         values: dict[str, object] = {name: cells[i] or None for name, i in columns.items()}
-        yield Row(number, values, decimal_comma)
+        yield Row(number, values, decimal_comma=separator != ",")
 
 
-def _split(line: str, separator: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except (csv.Error, ValueError):
-        return []
-    return [cell.strip() for cell in cells]
-
-
-def _records(header: Header, lines: Lines) -> Iterator[tuple[int, list[str]]]:
-    number, size = header.line + 1, 0
+def _records(separator: str, header_line: int, lines: Lines) -> Iterator[tuple[int, list[str]]]:
+    number, size = header_line + 1, 0
 
     def feed() -> Iterator[str]:
         nonlocal size
@@ -75,10 +52,10 @@ def _records(header: Header, lines: Lines) -> Iterator[tuple[int, list[str]]]:
     # another thread may be reading, so it is never lowered again.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     # Strict, or a quote that is never closed would swallow the rest of the file unnoticed.
-    reader = csv.reader(feed(), delimiter=header.separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             yield number, [cell.strip() for cell in cells]
-            number, size = header.line + reader.line_num + 1, 0
+            number, size = header_line + reader.line_num + 1, 0
     except csv.Error as error:
         raise TraceError(f"invalid CSV ({error}); check this row's quotes", number) from None

@@ -1,90 +1,60 @@
-"""Dates as programs and spreadsheets write them, to the nanosecond."""
+"""Dates, as dateutil reads them, but for what it would have to guess."""
 
 from __future__ import annotations
 
 import re
-from datetime import date
-from functools import lru_cache
+from datetime import datetime, timedelta, timezone
+from decimal import Decimal
 
-from kvcore.replay.traces.numerals import BadValueError
+from dateutil import parser
 
-NANOSECONDS = 10**9
+from kvcore.replay.traces.numerals import MAX_CHARACTERS
 
-_STAMP = re.compile(
-    r"""(?P<date>.+?)
-    (?:(?:T|_|,?\s+(?:at\s+)?)
-       (?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d|60)(?:[.,](?P<fraction>\d+))?)?
-       \s*(?:(?P<half>[AP])\.?M\.?)?
-       \s*(?:Z|UTC|GMT)?
-       (?:(?P<sign>[+-])(?P<hours>[01]?\d)(?::?(?P<minutes>[0-5]\d))?)?(?:\s*UTC)?
-    )?""",
-    re.VERBOSE | re.IGNORECASE,
-)
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)")
-_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4})")
-_WORDS = re.compile(r"[a-z]+|\d+")
-_ORDINAL = re.compile(r"(?<=\d)(st|nd|rd|th)\b")
-_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-MAX_CHARACTERS = 80
-_NOT_A_DATE = "which is not a date that can be read; write it like 2024-01-31 18:15:46.68"
+_YEAR_LAST = re.compile(r"\b(\d\d?)([-/. ])(\d\d?)\2\d{4}")
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
-def parse_date(text: str) -> tuple[int | None, int | None]:
-    """Nanoseconds since year 1, reading 01/02/2024 with the day first and with the month first.
+def date_readings(value: object) -> tuple[Decimal | None, Decimal | None]:
+    """Unix time in seconds if the day comes before the month, and if it comes after.
 
-    A reading that is impossible is None; most spellings give the same for both. A time without
-    an offset is taken as UTC, so that the result does not depend on where it is read.
+    None is impossible, and most spellings give the same for both. A time without an offset is in
+    UTC, so that the result does not depend on where it is read.
     """
-    match = _STAMP.fullmatch(text.strip()) if len(text) <= MAX_CHARACTERS else None
-    if match is None:
-        raise BadValueError(_NOT_A_DATE)
-    day_first, month_first = _days(match["date"])
-    if day_first is None and month_first is None:
-        raise BadValueError(_NOT_A_DATE)
-    time = _time_of_day(match)
-    return _instant(day_first, time), _instant(month_first, time)
-
-
-def _instant(day: int | None, time: int) -> int | None:
-    return None if day is None else day * 86_400 * NANOSECONDS + time
-
-
-def _time_of_day(match: re.Match[str]) -> int:
-    hour = int(match["hour"] or 0)
-    if hour > (12 if match["half"] else 23):
-        raise BadValueError(_NOT_A_DATE)
-    if match["half"]:
-        hour = hour % 12 + (12 if match["half"] in "Pp" else 0)
-    offset = int(match["hours"] or 0) * 60 + int(match["minutes"] or 0)
-    minutes = hour * 60 + int(match["minute"] or 0) + (offset if match["sign"] == "-" else -offset)
-    fraction = int((match["fraction"] or "")[:9].ljust(9, "0"))
-    return (minutes * 60 + int(match["second"] or 0)) * NANOSECONDS + fraction
-
-
-@lru_cache(maxsize=1024)
-def _days(text: str) -> tuple[int | None, int | None]:
-    if match := _YEAR_LAST.fullmatch(text):
-        first, mark, second, year = match.groups()
-        day_first = _ordinal(year, second, first)
-        # No locale writes the month first with dots.
-        return day_first, day_first if mark == "." else _ordinal(year, first, second)
-    match = _YEAR_FIRST.fullmatch(text)
-    day = _ordinal(*match.groups()) if match else _day_with_month_name(text)
-    return day, day
-
-
-def _day_with_month_name(text: str) -> int | None:
-    words = _WORDS.findall(_WEEKDAY.sub("", _ORDINAL.sub("", text.lower())))
-    months = [_MONTHS.index(word[:3]) + 1 for word in words if word[:3] in _MONTHS]
-    numbers = sorted(filter(str.isdecimal, words), key=len)
-    if len(words) != 3 or len(months) != 1 or len(numbers) != 2 or len(numbers[1]) != 4:
-        return None
-    return _ordinal(numbers[1], months[0], numbers[0])
-
-
-def _ordinal(year: str, month: str | int, day: str) -> int | None:
+    if not isinstance(value, str) or len(text := value.strip()) > MAX_CHARACTERS:
+        return None, None
     try:
-        return date(int(year), int(month), int(day)).toordinal()
+        when = _parse(text)
+    except (ValueError, ArithmeticError):
+        return None, None
+    if not (match := _YEAR_LAST.search(text)):
+        return (seconds := _seconds(when, when.day, when.month)), seconds
+    first, second = int(match[1]), int(match[3])
+    day_first = _seconds(when, first, second)
+    # No locale writes the month first with dots.
+    return day_first, day_first if match[2] == "." else _seconds(when, second, first)
+
+
+def _parse(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)  # It is far quicker, and most traces have this form.
+    except ValueError:
+        # dateutil would take GMT+1 for an hour west, as POSIX does.
+        text = re.sub("(GMT|UTC)(?=[+-])", " ", text)
+    when = parser.parse(text, default=datetime.min, tzinfos=_offset)
+    if when.year < 1000 or str(when.year) not in text:
+        raise ValueError("the year is missing or has two digits")
+    return when
+
+
+def _offset(zone: str | None, seconds: int | None) -> int | None:
+    if zone and seconds is None:
+        raise ValueError("a zone's name does not settle its offset")
+    return seconds
+
+
+def _seconds(when: datetime, day: int, month: int) -> Decimal | None:
+    try:
+        time = when.replace(day=day, month=month, tzinfo=when.tzinfo or timezone.utc) - _EPOCH
     except ValueError:
         return None
+    return Decimal(time // timedelta(microseconds=1)).scaleb(-6)

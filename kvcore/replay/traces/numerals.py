@@ -1,19 +1,28 @@
-"""Numbers as programs and spreadsheets write them."""
+"""Numbers, whose decimal mark may be a point or a comma."""
 
 from __future__ import annotations
 
 import re
-import unicodedata
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}((?P=mark)\d{3})*(?P<rest>[.,]\d+)?")
-_ONE_MARK = re.compile(r"[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
-_MAX_CHARACTERS = 100
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,\s]\d{3})+(\.\d+)?")
+_SWAP_MARKS = str.maketrans(".,", ",.")
+MAX_CHARACTERS = 100
 
 
 class BadValueError(ValueError):
     """Says what is wrong with a value, in words that follow its column and the value itself."""
+
+
+def number_readings(value: object) -> tuple[Decimal | None, Decimal | None]:
+    """The number if decimals follow a point, and if they follow a comma. None is impossible."""
+    if type(value) is int:
+        return (number := Decimal(value)), number
+    if isinstance(value, float):
+        return (exact := _decimal(str(value))), exact
+    if isinstance(value, str) and len(text := value.strip()) <= MAX_CHARACTERS:
+        return _decimal(text), _decimal(text.translate(_SWAP_MARKS))
+    return None, None
 
 
 def parse_number(value: object, *, decimal_comma: bool = False, whole: bool = False) -> Decimal:
@@ -22,27 +31,22 @@ def parse_number(value: object, *, decimal_comma: bool = False, whole: bool = Fa
     `decimal_comma` says that the file may come from a locale that writes 1.234,5, and `whole`
     that the column holds counts.
     """
-    if type(value) is int:
-        return Decimal(value)
-    if not isinstance(value, float | str):
+    readings = [number for number in number_readings(value) if number is not None]
+    if not readings:
         raise BadValueError("which is not a number")
-    if len(text := str(value).strip()) > _MAX_CHARACTERS:
-        raise BadValueError("which is not a number")
-    text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
-    if isinstance(value, str):
-        _refuse_ambiguous(text, decimal_comma, whole)
-        if not _PLAIN.fullmatch(text):
-            text = _without_grouping(text)
-    if not _PLAIN.fullmatch(text):
-        raise BadValueError("which is not a number")
-    return Decimal(text)
+    if readings[0] != readings[-1] and (decimal_comma or (whole and "." in str(value))):
+        raise BadValueError(
+            "whose mark could be for thousands or decimals; write thousands without a mark, and "
+            + ("counts without decimals" if whole else "fewer or more than three decimals")
+        )
+    return readings[0]
 
 
 def parse_integer(value: object, *, decimal_comma: bool = False) -> int:
     """A whole number, however it is written: 1200, 1200.0, 1.2e3 or "1,200"."""
     if type(value) is int:
         return value
-    if isinstance(value, str) and value.isdecimal() and len(value) <= _MAX_CHARACTERS:
+    if isinstance(value, str) and value.isdecimal() and len(value) <= MAX_CHARACTERS:
         return int(value)
     number = parse_number(value, decimal_comma=decimal_comma, whole=True)
     if number != number.to_integral_value():
@@ -53,17 +57,9 @@ def parse_integer(value: object, *, decimal_comma: bool = False) -> int:
     return int(number)
 
 
-def _refuse_ambiguous(text: str, decimal_comma: bool, whole: bool) -> None:
-    match = _ONE_MARK.fullmatch(text)
-    if match and (decimal_comma if match["mark"] == "," else whole):
-        raise BadValueError(
-            f'where "{match["mark"]}" could mark thousands or decimals; write thousands without '
-            "a mark, and " + ("counts without decimals" if whole else "decimals with a point")
-        )
-
-
-def _without_grouping(text: str) -> str:
-    match = _GROUPED.fullmatch(text)
-    if match and not (match["rest"] or "").startswith(match["mark"]):
-        text = text.replace(match["mark"], "")
-    return text.replace(",", ".")
+def _decimal(text: str) -> Decimal | None:
+    try:
+        number = Decimal(re.sub(r"[,\s]", "", text) if _GROUPED.fullmatch(text) else text)
+    except InvalidOperation:
+        return None
+    return number if number.is_finite() and abs(number.adjusted()) < 1000 else None

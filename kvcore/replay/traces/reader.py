@@ -7,18 +7,17 @@ from dataclasses import replace
 from itertools import chain, compress, pairwise
 
 from kvcore.replay.request import Request, Trace
-from kvcore.replay.traces.dates import NANOSECONDS
 from kvcore.replay.traces.errors import TraceError
 from kvcore.replay.traces.formats import recognise
 from kvcore.replay.traces.layout import find_rows
 from kvcore.replay.traces.text import Lines, open_lines
-from kvcore.replay.traces.timeline import Timeline
+from kvcore.replay.traces.timeline import NANOSECONDS, Timeline
 
 
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Reads and checks a whole trace, from standard input if `path` is "-".
 
-    The format, compression and encoding are recognised by content. Requests come in order of
+    The format and gzip are recognised by content. Requests come in order of
     arrival, and in the file's order where their timestamps are equal.
 
     Raises:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kvcore.errors import ArgumentError
-from kvcore.json_shape import load_json
 from kvcore.limits import MAX_REQUEST_TOKENS
 from kvcore.replay.request import Tokens
 from kvcore.replay.traces.errors import TraceError, quoted
@@ -65,12 +64,8 @@ class Row:
         items = self.value(column)
         # A data frame that is saved as CSV has each list in one cell.
         if isinstance(items, str):
-            try:
-                items = load_json(items)
-            except ArgumentError as error:
-                raise TraceError(f"in {column}, {error}", self.line) from None
-            except ValueError:
-                pass
+            with suppress(ValueError, RecursionError):
+                items = json.loads(items)
         if not isinstance(items, list):
             raise self.error(column, f"but it must be a list of {of}")
         return items
