@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from watched_engine import VOCAB, tiny
 
 from kvcore.engine.torch import Composition, Decoding, Engine, ModelError, Runner, model_identity
-from kvcore.engine.torch.extractor import Example, Extractor, Recipe, Training, muon, tensor_file
+from kvcore.engine.torch.extractor import Example, Extractor, Recipe, Training, tensor_file
 from kvcore.engine.torch.extractor.decoder import Decoder
 from kvcore.engine.torch.extractor.examples import answer_logits
 from kvcore.errors import ArgumentError, StateError
@@ -163,12 +163,13 @@ def test_training_lowers_the_loss_and_leaves_the_model_as_it_was(optimizer):
     assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
 
 
-@pytest.mark.parametrize("shape", [(4, 9), (9, 4)])
-def test_muon_steps_about_equally_far_in_every_direction(shape):
-    scales, weight = torch.tensor([1.0, -0.3, 0.1, 0.02]), torch.zeros(shape)
-    gradient = torch.zeros(shape).diagonal_scatter(scales)
-    muon.update(weight, gradient, torch.zeros(shape), rate=1 / (0.2 * 3))
-    torch.testing.assert_close(weight, -gradient.sign(), atol=0, rtol=0.35)
+def test_muon_steps_about_as_far_as_the_rate_in_its_strongest_direction():
+    extractor = Extractor(tiny(), 4)
+    weight = extractor.weights["0.v_proj.weight"]
+    before = weight.clone()
+    Training(extractor, examples(), Recipe(2, 5, 0.01, 0, "muon")).step()
+    longest = torch.linalg.matrix_norm(weight - before, 2).item()
+    assert longest == pytest.approx(0.01 * 0.2 * max(weight.shape) ** 0.5, rel=0.35)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcore.engine.torch.extractor import muon, tensor_file
+from kvcore.engine.torch.extractor import tensor_file
 from kvcore.engine.torch.extractor.examples import Example, answer_logits
 from kvcore.engine.torch.extractor.extractor import Extractor
 from kvcore.errors import ArgumentError, StateError
@@ -81,6 +81,11 @@ class Training:
             else:
                 others.append(weight)
         self._adam = torch.optim.Adam(others, betas=(0.9, 0.98), fused=True)
+        self._optimizers: list[torch.optim.Optimizer] = [self._adam]
+        if matrices := {self._weights[name]: each for name, each in self._momenta.items()}:
+            muon = torch.optim.Muon(list(matrices), weight_decay=0, adjust_lr_fn="match_rms_adamw")
+            muon.state.update({w: {"momentum_buffer": each} for w, each in matrices.items()})
+            self._optimizers.append(muon)
         for weight in others:
             moments = {name: torch.zeros_like(weight) for name in _MOMENTS}
             self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
@@ -104,11 +109,9 @@ class Training:
             )
         rise = (self.done + 1) / (_WARM_UP * recipe.steps)
         fall = (recipe.steps - self.done) / (_COOL_DOWN * recipe.steps)
-        self._adam.param_groups[0]["lr"] = rate = recipe.learning_rate * min(rise, 1, fall)
-        self._adam.step()
-        for name, momentum in self._momenta.items():
-            if (gradient := self._weights[name].grad) is not None:  # the last layer's Q has none
-                muon.update(self._weights[name], gradient, momentum, rate)
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = recipe.learning_rate * min(rise, 1, fall)
+            optimizer.step()
         extractor.changed()
         self.done += 1
         return loss.item()
