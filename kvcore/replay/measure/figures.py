@@ -91,13 +91,13 @@ def series(name: str, x: ArrayLike, y: ArrayLike, basis: Basis) -> Series:
     return Series(name, x, y, basis)
 
 
-def distribution(name: str, values: ArrayLike, basis: Basis, *, log: bool = True) -> list[Series]:
+def distribution(name: str, values: ArrayLike, basis: Basis) -> list[Series]:
     """The share of `values` up to each size, or nothing if there are none to draw."""
     ordered = np.sort(np.asarray(values))
-    drawn = ordered[ordered > 0] if log else ordered
+    drawn = ordered[ordered > 0]
     if not len(drawn):
         return []
-    x = np.unique((np.geomspace if log else np.linspace)(drawn[0], drawn[-1], _POINTS))
+    x = np.unique(np.geomspace(drawn[0], drawn[-1], _POINTS))
     return [series(name, x, np.searchsorted(ordered, x, "right") / len(ordered), basis)]
 
 
