@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import kvcore
+from kvcore.engine.simulated.device import Device
+from kvcore.engine.simulated.model_shape import ModelShape
 from kvcore.policy import Costs
 from kvcore.storage import get_codec
-
-if TYPE_CHECKING:
-    from kvcore.engine.simulated.roofline import Roofline
 
 _DEVICE = "device"
 
@@ -35,19 +33,26 @@ class Link:
 class Links:
     """A persistent tier is on the disk, and every other one in host memory."""
 
-    def __init__(self, manager: kvcore.BlockManager, roofline: Roofline) -> None:
+    def __init__(
+        self,
+        manager: kvcore.BlockManager,
+        model: ModelShape,
+        device: Device,
+        kv_bytes: int,
+        token_seconds: float,
+    ) -> None:
+        """`kv_bytes` are those of a token on all the devices together."""
         self._tiers, self._block_size = manager.tiers, manager.block_size
-        self._compute = roofline.token_seconds
+        self._compute = token_seconds
         self._depths = {_DEVICE: 0} | {tier.name: i for i, tier in enumerate(self._tiers, 1)}
         self._on_disk = {tier.name for tier in self._tiers if tier.persistent}
-        model, device = roofline.model, roofline.device
         model.check_groups(manager)
         self._groups, shape = manager.groups, model.layout(manager.block_size).unit
         codecs = {codec for tier in self._tiers for codec in tier.codecs} | {"none"}
         self._unit_bytes = {codec: get_codec(codec).nbytes(shape) for codec in codecs}
 
         # Each device has a link of its own, but devices that hold copies need the same bytes.
-        lanes = device.devices * model.kv_bytes_per_token / roofline.kv_bytes_per_token
+        lanes = device.devices * model.kv_bytes_per_token / kv_bytes
         host = lanes * device.host_gb_per_s * 1e9 * device.bandwidth_efficiency
         host_latency, disk_latency = device.host_latency_us / 1e6, device.disk_latency_us / 1e6
         self.by_name = {

@@ -90,7 +90,7 @@ class Roofline:
         return []
 
     def links(self, manager: BlockManager) -> Links:
-        return Links(manager, self)
+        return Links(manager, self.model, self.device, self.kv_bytes_per_token, self.token_seconds)
 
     def step_seconds(self, tables: Tables) -> float:
         """The time of a forward pass over unpadded tables, each of whose rows has a slot."""

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
 import kvcore
+from kvcore.engine.simulated.device import StackedDevice
 from kvcore.engine.simulated.links import Link, Links
+from kvcore.engine.simulated.model_shape import ModelShape
 from kvcore.policy import Costs
-
-if TYPE_CHECKING:
-    from kvcore.engine.simulated.stack_roofline import StackRoofline
 
 DENSE = "dense"
 """The tier in memory that does not compute. The compute layers are the manager's pool."""
@@ -21,12 +18,18 @@ DENSE = "dense"
 class StackLinks(Links):
     """A block that stays in its stack takes that stack's DMA. Any other goes through the GPU."""
 
-    def __init__(self, manager: kvcore.BlockManager, roofline: StackRoofline) -> None:
-        super().__init__(manager, roofline)
-        roofline.check_manager(manager)
-        self._device = device = roofline.stacked
+    def __init__(
+        self,
+        manager: kvcore.BlockManager,
+        model: ModelShape,
+        device: StackedDevice,
+        kv_bytes: int,
+        token_seconds: float,
+    ) -> None:
+        super().__init__(manager, model, device, kv_bytes, token_seconds)
+        self._device = device
         self._sizes = {name: tier.capacity for name, tier in manager.stats().tiers.items()}
-        self._copies = roofline.kv_bytes_per_token / roofline.model.kv_bytes_per_token
+        self._copies = kv_bytes / model.kv_bytes_per_token
         lanes = device.devices / self._copies * 1e9 * device.bandwidth_efficiency
         latency = device.stack_latency_us / 1e6
         self._to_gpu = [Link(lanes * device.stack_gb_per_s, latency) for _ in range(device.stacks)]

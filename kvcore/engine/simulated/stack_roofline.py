@@ -85,7 +85,9 @@ class StackRoofline(Roofline):
         return [homes, HotReplicas()] if "replication" in policies else [homes]
 
     def links(self, manager: kvcore.BlockManager) -> StackLinks:
-        return StackLinks(manager, self)
+        self.check_manager(manager)
+        kv_bytes = self.kv_bytes_per_token
+        return StackLinks(manager, self.model, self.stacked, kv_bytes, self.token_seconds)
 
     def check_manager(self, manager: kvcore.BlockManager) -> None:
         """A block's stack is worked out from its id, which takes the profile's own layout."""
