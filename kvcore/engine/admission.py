@@ -2,143 +2,84 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
-import kvcore
-from kvcore.engine.fit import blocks_held, longest_row
-from kvcore.engine.job import Job, Splice
-from kvcore.engine.movers import MoverProtocol, SharingMover
-from kvcore.engine.packing import Packing
+from kvcore.engine.feature import Feature
+from kvcore.engine.job import Job
+from kvcore.engine.pool import Pool
 from kvcore.engine.preemption import Preemption
 from kvcore.engine.prefills import Prefills
 from kvcore.engine.roster import Roster, move
-from kvcore.engine.sources import Sources
-from kvcore.policy import Combined
-
-_MOST_PROBES = 64
 
 
 @dataclass(slots=True)
 class Admission:
-    manager: kvcore.BlockManager
-    mover: MoverProtocol | None
+    pool: Pool
     roster: Roster
     preemption: Preemption
-    packing: Packing
-    sources: Sources
-    placement: Combined
-    prefix_cache: bool
-    grouped: bool
-    sharing: SharingMover | None
-    # These are found once for each batch, so that its cost is linear in the jobs that start.
-    _prefills: Prefills | None = field(default=None, init=False)
-    _unserved: list[Job] | None = field(default=None, init=False)
-
-    def begin_batch(self) -> None:
-        self._prefills = self._unserved = None
+    features: list[Feature]
+    prefills: Prefills | None = None
+    """Found once for each batch, so that a batch's cost is linear in the jobs that start."""
 
     def start_next(self, max_running: int, token_budget: int) -> Job | None:
-        """Starts the oldest job that is not running, if all its known tokens fit."""
-        manager, roster = self.manager, self.roster
-        if self.sharing is not None:
-            self._probe_ahead(self.sharing, max_running)
+        """Starts the oldest job that waits or is queued, if all its known tokens fit."""
+        manager, roster = self.pool.manager, self.roster
+        places = max_running - len(roster.running)
+        may_admit = places > len(roster.paused)
+        for feature in self.features:
+            may_admit &= feature.may_admit(places)
         if not roster.waiting:
-            if not roster.queue or len(roster.running) + len(roster.paused) >= max_running:
+            if not (may_admit and self._admit(roster.queue[0])):
                 return None
-            if (probe := roster.queue[0].probe) is not None and not probe.done:
-                return None
-            if probe is not None:
-                probe.apply()  # or it could hit what another engine has dropped
-            if (fetch := roster.queue[0].fetch) is not None and not fetch():
-                return None
-            self._admit(roster.queue[0])
             roster.waiting.append(roster.queue.popleft())
         job = roster.waiting[0]
         if job.reached < 0 and job.seq.computed and not manager.origin(job.seq).current:
             self.preemption.empty([job])  # its hit was dropped while it waited
         manager.resume(job.seq)
-        if self.prefix_cache and job.reached < 0 and self._is_about_to_hit(job):
+        if self.pool.prefix_cache and job.reached < 0 and self._is_about_to_hit(job):
             return None
-        if self.grouped and not self._has_room_for_groups(job, token_budget):
-            return None
-        length = len(job.seq) if job.pruner is None else min(len(job.seq), job.most_kept)
-        if not self.preemption.grow_waiting(partial(manager.reserve, job.seq, length)):
-            return None
-        if self.mover is not None:
-            if job.probe is not None:
-                job.probe.apply()
-            # The load goes into the blocks just reserved, and takes those of windows and states.
-            # The job joins no step until it has ended.
-            limit = self.placement.load_limit(manager, job.seq)
-            loads = self.preemption.grow_waiting(partial(manager.load, job.seq, limit=limit))
-            if not loads and self.grouped and (roster.running or self.packing.wanted):
+        for feature in self.features:
+            if not feature.may_start(job, token_budget):
                 return None
-            job.lossy |= job.seq.lossy
-            if job.seq.loading:
-                self.mover.advance()
-        job.reached, job.probe = max(job.reached, 0), None
+        if not self.preemption.grow_waiting(partial(manager.reserve, job.seq, job.start_length)):
+            return None
+        if self.pool.mover is not None and not self._load(job):
+            return None
+        job.reached = max(job.reached, 0)
         move(job, roster.waiting, roster.running)
-        if self._unserved is not None:
-            self._unserved.append(job)
         return job
 
-    def _probe_ahead(self, sharing: SharingMover, max_running: int) -> None:
-        """Only for the jobs that may start soon, since an answer grows old."""
-        places = max(0, max_running - len(self.roster.running))
-        for job in islice(self.roster.queue, min(places + 1, _MOST_PROBES)):
-            if job.probe is None and len(job.head):
-                job.probe = sharing.probe(job.head, salt=job.salt, adapter=job.adapter)
-
-    def _admit(self, job: Job) -> None:
-        manager, home = self.manager, None
+    def _admit(self, job: Job) -> bool:
+        """Gives the job a sequence, which holds its cached prefix."""
+        manager, placement = self.pool.manager, self.pool.placement
+        for feature in self.features:
+            feature.before_lookup(job)
+        if job.fetch is not None and not job.fetch():
+            return False
         if manager.domains > 1:
-            lead = job.head if len(job.head) else job.documents[0]
-            match = manager.lookup(lead, **job.document_options)
-            job.home = home = self.placement.home(manager, match)
-        if job.documents:
-            self._compose(job)
+            job.home = placement.home(manager, job.first_match(manager))
+        for feature in self.features:
+            if feature.admit(job):
+                break
         else:
-            job.seq = manager.admit(
-                job.prompt[: -job.unfed] if job.unfed else job.prompt,
-                max_hit=None if job.pruner is None else job.pruner.max_hit,
-                store=self.prefix_cache,
-                home=home,
-                **job.options,
-            )
-        self.placement.admitted(manager, job.seq, home)
+            self.pool.admit(job, job.prompt)
+        placement.admitted(manager, job.seq, job.home)
+        return True
 
-    def _compose(self, job: Job) -> None:
-        job.seq = self.manager.compose(
-            [job.prefix, *job.documents, job.prompt],
-            recompute=job.recompute,
-            store=self.prefix_cache,
-            home=job.home,
-            **job.options,
-        )
-        pairs = zip(job.documents, job.seq.splices.tolist(), strict=True)
-        job.splices = [
-            Splice(segment, begin, end) for segment, (begin, end) in pairs if begin < end
-        ]
-        self.sources.follow(job)  # now, or its own blocks might evict them
-
-    def _has_room_for_groups(self, job: Job, token_budget: int) -> bool:
-        """`reserve` leaves out windows and states, which steps take as they go."""
-        manager, seq, running = self.manager, job.seq, self.roster.running
-        if not running:
-            return True  # it fits the pool, and may take all of it
-        # Every other running job has all its known tokens in a step, unless it is one of these.
-        others = running if self._unserved is None else self._unserved
-        self._unserved = [other for other in others if other.seq.loading or other.seq.pending]
-        blocks = 0
-        for each in (seq, *(other.seq for other in self._unserved)):
-            count = longest_row(manager, each, min(each.pending, token_budget))
-            peak = manager.footprint(len(each), max(count, 1))
-            blocks += max(0, peak - blocks_held(manager, each))
-        return self.preemption.vacate(blocks)
+    def _load(self, job: Job) -> bool:
+        """Loads its hit from the tiers, into the reserved blocks. It has no row until that ends."""
+        for feature in self.features:
+            feature.before_lookup(job)
+        fits = self.preemption.grow_waiting(partial(self.pool.load, job.seq))
+        if not fits and self.pool.grouped and (self.roster.running or self.roster.draining):
+            return False  # it also needs blocks for windows and states, which are not reserved
+        job.lossy |= job.seq.lossy
+        if job.seq.loading:
+            self.pool.advance()
+        return True
 
     def _is_about_to_hit(self, job: Job) -> bool:
         """Is its next block being computed for another prompt? Then it is better to wait a step."""
-        self._prefills = self._prefills or Prefills(self.roster.open, self.manager.block_size)
-        return self._prefills.has_next_block_of(job)
+        self.prefills = self.prefills or Prefills(self.roster.open, self.pool.manager.block_size)
+        return self.prefills.has_next_block_of(job)

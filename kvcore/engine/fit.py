@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import kvcore
 from kvcore.engine.job import Job
@@ -57,6 +57,20 @@ def check_fit(manager: kvcore.BlockManager, job: Job, blocks: int) -> None:
         f"{needed} blocks{share} but the pool has {blocks}; add blocks or shorten the prompt or "
         "the answer"
     )
+
+
+def check_resize(manager: kvcore.BlockManager, jobs: Iterable[Job], num_blocks: int) -> None:
+    """Raises unless each of the jobs could finish in the pool at that size."""
+    if has_groups(manager):
+        raise kvcore.StateError("a pool with layer groups cannot be resized; make a new manager")
+    room = manager.max_length + (num_blocks - manager.num_blocks) * manager.block_size
+    for job in jobs:
+        need = job.most_kept + max(source_blocks(manager, job), default=0) * manager.block_size
+        if need > room:
+            raise kvcore.CapacityError(
+                f"a job may need {need} tokens but a pool of {num_blocks} blocks takes "
+                f"{max(room, 0)}; finish it first or keep more blocks"
+            )
 
 
 def blocks_held(manager: kvcore.BlockManager, seq: kvcore.Sequence) -> int:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import kvcore
 from kvcore.engine.movers import PendingProbe
 from kvcore.engine.pruning import Pruner
 from kvcore.policy.context import ContextPolicy
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 @dataclass(slots=True, eq=False)
@@ -131,6 +129,35 @@ class Job:
     def dropped(self) -> int:
         """Tokens that have left its sequence. Those that an extractor leaves out never entered."""
         return 0 if self.documents else self.seq.pruned
+
+    @property
+    def start_length(self) -> int:
+        """The tokens that it needs blocks for before it starts."""
+        return len(self.seq) if self.pruner is None else min(len(self.seq), self.most_kept)
+
+    def first_match(self, manager: kvcore.BlockManager) -> kvcore.Match:
+        """What is cached of its beginning."""
+        lead = self.head if len(self.head) else self.documents[0]
+        return manager.lookup(lead, **self.document_options)
+
+    def count_recomputed(self, count: int) -> int:
+        """Of the row of `count` slots that was just added, those that it had computed before."""
+        start = self.dropped + self.seq.computed + self.seq.scheduled - count
+        return min(count, self.reached - start) if start < self.reached else 0
+
+    def note_loss(self, computed: int) -> None:
+        """It had computed so many tokens, and has been trimmed."""
+        self.reached = max(self.reached, self.dropped + computed)
+        self.rebuilt |= self.dropped > 0
+
+    def twin(self) -> Job:
+        """A job that has come as far, for a fork of its sequence."""
+        child = replace(self)
+        child.output, child.home = list(self.output), self.home
+        child.number, child.reached, child.lossy = self.number, self.reached, self.lossy
+        child.hit_tokens, child.hit_tokens_by_tier = self.hit_tokens, self.hit_tokens_by_tier
+        child.splices = [Splice(s.segment, s.begin, s.end, counted=True) for s in self.splices]
+        return child
 
     def note_hits(self) -> None:
         """Counts what its sequence has before its first row as its hit."""

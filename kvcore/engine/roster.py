@@ -38,13 +38,18 @@ class Roster:
     """They sampled nothing, and wait for `extend`."""
     open: deque[Batch] = field(default_factory=deque)
     """Planned and not committed; oldest first."""
+    jobs: set[Job] = field(default_factory=set)
+    """All that are not done, even while one moves between the lists."""
+    draining: bool = False
+    """While this is set, a feature has work that must wait until no batch is open."""
+    counters: Counters = field(default_factory=Counters)
 
     def idle(self) -> list[Job]:
         """Those that hold blocks and do not run, in the order in which they lose them."""
         return self.paused + self.waiting[::-1]
 
 
-def end(job: Job, manager: kvcore.BlockManager) -> None:
+def end_job(job: Job, manager: kvcore.BlockManager) -> None:
     """Makes it done, and releases its sequence unless that has been done."""
     job.done = True
     if hasattr(job, "seq"):

@@ -191,7 +191,8 @@ def test_packing_waits_for_the_write_down_of_a_victim():
     toy.tick()
     manager.reclaim(manager.capacity, [toy.scheduler.running[0].seq])
     assert manager.blocking
-    toy.scheduler._packing.pack()
+    (feature,) = toy.scheduler._features
+    feature.pack()
     assert not manager.blocking and toy.scheduler.counters.compactions == 1
 
 

@@ -81,7 +81,7 @@ def test_blocks_that_have_moved_without_their_kv_are_not_hit():
     scheduler.submit(Job(range(9), 1))
     scheduler.commit(scheduler.plan(), [[1]])
     assert manager.lookup(range(9)).tokens == 8
-    scheduler._packing.wanted = True
+    scheduler._roster.draining = True
     with pytest.raises(KeyboardInterrupt):
         scheduler.plan()
     assert manager.lookup(range(9)).tokens == 0

@@ -6,49 +6,42 @@ better job. It gets its later ones early if there is room to spare, and anybody 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 import kvcore
-from kvcore.engine.fit import has_groups
+from kvcore.engine.feature import Feature
 from kvcore.engine.job import Batch, Job, Source, Splice, share_out
-from kvcore.engine.movers import MoverProtocol, SharingMover
+from kvcore.engine.pool import Pool
 from kvcore.engine.preemption import Preemption
-from kvcore.engine.roster import Counters, Roster
-from kvcore.engine.sources import Sources
-from kvcore.policy import Combined
+from kvcore.engine.roster import Roster, end_job
 
 Extract = Callable[[kvcore.Segment, int, NDArray[np.int64]], None]
 """Writes a compressed segment's KV, from the given slot of it on, to these slots of the pool. Those
 beyond its end repeat its last."""
 
 
-@dataclass(slots=True)
-class Composer:
-    manager: kvcore.BlockManager
-    mover: MoverProtocol | None
-    roster: Roster
-    counters: Counters
-    sources: Sources
-    preemption: Preemption
-    placement: Combined
-    sharing: SharingMover | None
-    extract: Extract | None
-    used: bool = False
-    """Has any job had documents? Until then the scheduler calls nothing but `check`."""
-    loads: int = 0
-    """Those that it has started."""
-    _due: set[Source] = field(default_factory=set)
-    """The sources that the last `prepare` has given room."""
+class Documents(Feature):
+    """A job holds a source from its admission until a step has copied it, and again if it is
+    trimmed. Jobs with the same document and scope hold the same source, so it is computed once."""
 
-    def check(self, job: Job) -> None:
-        """Raises unless this scheduler can serve the job's documents."""
+    def __init__(
+        self, pool: Pool, roster: Roster, preemption: Preemption, extract: Extract | None
+    ) -> None:
+        self.pool, self.roster, self.preemption, self.extract = pool, roster, preemption, extract
+        self.manager, self.sharing = pool.manager, pool.sharing
+        self._held: dict[Hashable, Source] = {}
+        self._due: set[Source] = set()  # those that the last `before_rows` has given room
+
+    def serves(self, job: Job) -> bool:
+        if not job.documents:
+            return False
         manager = self.manager
-        if has_groups(manager) or manager.stripes.domains > 1:
+        if self.pool.grouped or manager.stripes.domains > 1:
             raise kvcore.ArgumentError(
                 "documents need a manager with one full group of size 1 and no stripes; join them "
                 "into the prompt"
@@ -61,16 +54,32 @@ class Composer:
                 )
         if len(job.prefix):
             manager.lookup(job.prefix, max_hit=0)
-        self.used = True
+        return True
 
-    def prepare(self, batch: Batch, jobs: list[Job], budget: int) -> list[Job]:
+    def admit(self, job: Job) -> bool:
+        if not job.documents:
+            return False
+        job.seq = self.manager.compose(
+            [job.prefix, *job.documents, job.prompt],
+            recompute=job.recompute,
+            store=self.pool.prefix_cache,
+            home=job.home,
+            **job.options,
+        )
+        pairs = zip(job.documents, job.seq.splices.tolist(), strict=True)
+        job.splices = [Splice(each, first, last) for each, (first, last) in pairs if first < last]
+        self._follow(job)  # now, or its own blocks might evict them
+        return True
+
+    def before_rows(self, batch: Batch, jobs: list[Job], budget: int) -> list[Job]:
         """Gives their sources room, and loads or extracts them. Returns the jobs that may have
         rows: if one lacks room for its next source, it and those below it sit the step out.
 
         Extraction has a token budget of its own, which its last document may exceed.
         """
         self._due.clear()
-        ahead = {job: left for job in jobs if job.splices and (left := self.sources.follow(job))}
+        jobs = list(jobs)  # a preemption changes the roster's own list
+        ahead = {job: left for job in jobs if job.splices and (left := self._follow(job))}
         if not ahead:
             return jobs
         order, running = self.preemption.best_first(), self.roster.running
@@ -85,7 +94,9 @@ class Composer:
         return [job for job in jobs if job in running]
 
     def size_row(self, job: Job, count: int, budget: int) -> tuple[int, int]:
-        """How many of its next `count` slots it can take, and how many of those it computes."""
+        """A row ends before a source that is not ready. What it copies costs no budget."""
+        if not job.splices or count <= 1:
+            return count, 0
         start, copied = job.seq.computed + job.seq.scheduled, 0
         # `Step.add` counts each source in full, even if it is pinned or shares blocks with another.
         room = self.manager.usable * self.manager.block_size - start - count
@@ -100,11 +111,10 @@ class Composer:
                     count = before
                     break
                 copied += splice.end - start - before
-        count = min(count, copied + budget)
-        return count, count - copied
+        return count, copied
 
     def narrow_row(self, job: Job, count: int) -> tuple[int, list[kvcore.Sequence]]:
-        """When blocks are short: the row up to its second source, which may then be trimmed."""
+        """The row up to its second source, which may then be trimmed."""
         start, sources = job.seq.computed + job.seq.scheduled, list[kvcore.Sequence]()
         for splice in job.splices:
             if splice.end > start:
@@ -113,24 +123,78 @@ class Composer:
                 sources.append(splice.source.job.seq)
         return count, sources
 
-    def ready(self) -> list[kvcore.Sequence]:
-        """The `sources` of `Step.add`."""
-        return [each.job.seq for each in self.sources.held.values() if _is_complete(each)]
+    def sources(self) -> list[kvcore.Sequence]:
+        return [each.job.seq for each in self._held.values() if _is_complete(each)]
 
-    def note_row(self, batch: Batch, job: Job, count: int) -> None:
+    def after_rows(self, batch: Batch, jobs: list[Job], rows: dict[Job, int], budget: int) -> None:
+        for job, count in rows.items():
+            if job.splices:
+                self._note_row(batch, job, count)
+        self._add_source_rows(batch, jobs, budget)
+
+    def spare(self, keeping: list[Job]) -> list[kvcore.Sequence]:
+        """All but the next source of each of these jobs, the newest first."""
+        kept = {next((s.source for s in job.splices if s.source), None) for job in keeping}
+        return [each.job.seq for each in reversed(self._held.values()) if each not in kept]
+
+    def ended(self, job: Job) -> None:
+        for splice in job.splices:
+            self._let_go(splice)
+
+    def clear(self) -> None:
+        for source in self._held.values():
+            end_job(source.job, self.manager)
+        self._held.clear()
+
+    def _follow(self, job: Job) -> list[Splice]:
+        """Holds what the job has yet to copy, and only that. Returns those splices, in order."""
+        reached, ahead = job.seq.computed + job.seq.scheduled, []
+        for splice in job.splices:
+            if splice.end <= reached:
+                self._let_go(splice)
+                continue
+            if splice.source is None:
+                splice.source = self._hold(job, splice.segment)
+            ahead.append(splice)
+        return ahead
+
+    def _hold(self, job: Job, segment: kvcore.Segment) -> Source:
+        key = (segment, job.salt, job.adapter, job.exact)
+        if (source := self._held.get(key)) is None:
+            own = Job((), 0, **job.document_options, segment=segment)
+            source = self._held[key] = Source(key, self._admit(own, job.home))
+        source.users += 1
+        return source
+
+    def _admit(self, own: Job, home: int | None) -> Job:
+        own.home = home
+        self.pool.admit(own, own.segment)
+        return own
+
+    def _let_go(self, splice: Splice) -> None:
+        source, splice.source = splice.source, None
+        if source is not None:
+            source.users -= 1
+            if source.users == 0:
+                end_job(source.job, self.manager)
+                self._held.pop(source.key, None)
+
+    def _note_row(self, batch: Batch, job: Job, count: int) -> None:
         """After a row is added: counts what it copies and hits, and lets those sources go."""
         end = job.seq.computed + job.seq.scheduled
         batch.copied += _copied(job, end - count, end)
         if end - count < job.reached:
-            self.counters.recomputed_tokens -= _copied(job, end - count, min(end, job.reached))
+            self.roster.counters.recomputed_tokens -= _copied(
+                job, end - count, min(end, job.reached)
+            )
         for splice in job.splices:
             if splice.source is not None and splice.end <= end:
                 job.lossy |= splice.source.job.seq.lossy
                 if not splice.counted:
                     self._count_hit(job, splice, splice.source)
-        self.sources.follow(job)
+        self._follow(job)
 
-    def add_source_rows(self, batch: Batch, jobs: Sequence[Job], budget: int) -> None:
+    def _add_source_rows(self, batch: Batch, jobs: list[Job], budget: int) -> None:
         """Computes their ordinary segments, with what is left of the token budget."""
         for job in jobs:
             for splice in job.splices if job in self.roster.running else ():
@@ -151,8 +215,9 @@ class Composer:
             if own.probe and own.probe.done and not own.seq.pending:
                 own.probe.apply()  # only to hear whether another engine has dropped it
                 own.reached, own.probe = 0, None
-            self.sources.renew(splice.source)
-            own = splice.source.job
+            if not self.manager.origin(own.seq).current:  # a reset or a drop has made it useless
+                end_job(own, self.manager)
+                own = splice.source.job = self._admit(replace(own), own.home)
             if self.sharing and own.reached < 0 and own.probe is None:
                 own.probe = self.sharing.probe(splice.segment, salt=job.salt, adapter=job.adapter)
         for splice in ahead:
@@ -181,12 +246,11 @@ class Composer:
 
     def _load(self, own: Job) -> None:
         """Into the blocks that are reserved, so none can be missing."""
-        if self.mover is not None and own.seq.pending:
+        if self.pool.mover is not None and own.seq.pending:
             if own.probe is not None:
                 own.probe.apply()
             own.reached, own.probe = 0, None  # asked once, or a lost record would be tried for ever
-            self.manager.load(own.seq, limit=self.placement.load_limit(self.manager, own.seq))
-            self.loads += own.seq.loading > 0
+            self.pool.load(own.seq)
 
     def _extract(self, batch: Batch, splice: Splice) -> None:
         """In a step of its own, so that the batch can copy from it."""
@@ -197,8 +261,7 @@ class Composer:
         if step.add(seq, seq.pending):
             return
         try:
-            if self.mover is not None:
-                self.mover.advance()  # what it overwrites may be on its way to a tier
+            self.pool.advance()
             self.extract(splice.segment, first, step.tables().slot_mapping)
         except BaseException:
             step.abort()

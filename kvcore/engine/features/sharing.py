@@ -1,0 +1,43 @@
+"""Asks the tiers that other engines write to for a job's prompt, and gives them what is new."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import islice
+
+from kvcore.engine.feature import Feature
+from kvcore.engine.job import Batch, Job
+from kvcore.engine.movers import SharingMover
+from kvcore.engine.roster import Roster
+
+_MOST_PROBES = 64
+
+
+@dataclass(slots=True, eq=False)
+class Sharing(Feature):
+    mover: SharingMover
+    roster: Roster
+    block_size: int
+
+    def may_admit(self, places: int) -> bool:
+        """Probes only for the jobs that may start soon, since an answer grows old."""
+        queue = self.roster.queue
+        for job in islice(queue, min(max(0, places) + 1, _MOST_PROBES)):
+            if job.probe is None and len(job.head):
+                job.probe = self.mover.probe(job.head, salt=job.salt, adapter=job.adapter)
+        return not queue or queue[0].probe is None or queue[0].probe.done
+
+    def before_lookup(self, job: Job) -> None:
+        if job.probe is not None and job.reached < 0:
+            job.probe.apply()  # or it could hit what another engine has dropped
+
+    def committed(self, batch: Batch) -> None:
+        """Rows that fill a block, and those of a prompt, whose hit a shared tier may have lost."""
+        for job, count in zip(batch.jobs, batch.counts, strict=True):
+            if job.segment is None:
+                job.probe = None
+            if not job.done and (not job.output or job.seq.computed % self.block_size < count):
+                self.mover.publish(job.seq)
+
+    def answered(self, job: Job) -> None:
+        self.mover.publish(job.seq, release=True)
