@@ -90,8 +90,9 @@ class Scheduler:
         self._offered = [
             Documents(pool, roster, room, extract),
             Budgets(pool, roster, room, compact),
-            Groups(pool, roster, room, repack),
         ]
+        if pool.grouped:
+            self._offered.append(Groups(pool, roster, room, repack))
         if pool.sharing is not None:
             self._offered.append(Sharing(pool.sharing, roster, manager.block_size))
 

@@ -42,9 +42,6 @@ class Groups(Feature):
                 "their KV; without real KV, give a function that does nothing"
             )
 
-    def serves(self, job: Job) -> bool:
-        return self.pool.grouped
-
     def before_batch(self) -> None:
         self._unserved = None
         if self.roster.draining:
