@@ -84,13 +84,13 @@ void Arena::mark_idle(Blocks blocks, std::uint32_t size_class, bool is_idle) noe
   }
 }
 
-void Arena::move(std::span<const Move> moves, std::uint32_t size_class) noexcept {
+void Arena::move(std::span<const Renumbering> moves, std::uint32_t size_class) noexcept {
   SizeClass& sized = classes_[size_class];
-  for (const Move& each : moves) {
+  for (const Renumbering& each : moves) {
     if (each.is_idle) mark_idle({&each.source, 1}, size_class, false);
     for (std::uint32_t i = 0; i < each.references; ++i) free({&each.source, 1}, size_class);
   }
-  for (const Move& each : moves) {
+  for (const Renumbering& each : moves) {
     const auto id = static_cast<std::uint32_t>(each.target);
     if (!sized.free.contains(id)) open_slab(id / sized.per_slab, size_class);
     sized.free.erase(id, id + 1);

@@ -72,13 +72,13 @@ class Arena {
   }
 
   // An allocated block that takes another id, with its references.
-  struct Move {
+  struct Renumbering {
     BlockId source = 0;
     BlockId target = 0;  // free, or the source of another
     std::uint32_t references = 0;
     bool is_idle = false;
   };
-  void move(std::span<const Move> moves, std::uint32_t size_class) noexcept;
+  void move(std::span<const Renumbering> moves, std::uint32_t size_class) noexcept;
 
   // --- Allocating ---
 

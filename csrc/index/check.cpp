@@ -47,9 +47,9 @@ void Tree::check_run(RunId id, const Run& run) const {
 
 void Tree::check_notes(RunId id, const Run& run) const {
   std::uint32_t priority = kDefaultPriority;
-  audit(run.notes || !notebook_.is_open(), "run ", id, " has no notes");
+  audit(run.notes || !observer_.is_on(), "run ", id, " has no notes");
   if (const Notes* notes = run.notes.get(); notes != nullptr && !notes->claims.empty()) {
-    const Held first = notes->claims.front();
+    const ActiveClaim first = notes->claims.front();
     priority = std::max(first.priority, run.has_plain_use ? kDefaultPriority : 0);
     audit(first.until > now_, "run ", id, " has a claim that has expired");
     audit(first.until == kForever || (notes->timer && (*notes->timer)->first == first.until &&
@@ -57,8 +57,8 @@ void Tree::check_notes(RunId id, const Run& run) const {
           "the claim on run ", id, " would never expire");
   }
   audit(run.priority == priority, "run ", id, " has a priority that nobody claimed");
-  if (run.notes) notebook_.check(id);
-  audit(!notebook_.announcer().is_on() || run.notes->announced == presence(id),
+  if (run.notes) observer_.check(id);
+  audit(!observer_.announcer().is_on() || run.notes->announced == presence(id),
         "the events are wrong about run ", id);
 }
 

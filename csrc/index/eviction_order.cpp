@@ -10,8 +10,7 @@
 namespace kvcore {
 namespace {
 
-constexpr std::uint32_t kMostHits = 1023;  // that LFU tells apart
-constexpr std::uint32_t kMostSteps = 16;   // to find a place by age
+constexpr std::uint32_t kMostSteps = 16;  // to find a place by age
 
 // The clock wraps.
 std::int32_t later_by(std::uint32_t time, std::uint32_t other) noexcept {
@@ -20,37 +19,25 @@ std::int32_t later_by(std::uint32_t time, std::uint32_t other) noexcept {
 
 }  // namespace
 
-EvictionOrder::EvictionOrder(Pool<Extent>& extents, const Pool<Run>& runs, Notebook& notebook,
+EvictionOrder::EvictionOrder(Pool<Extent>& extents, const Pool<Run>& runs, RunObserver& observer,
                              const std::uint32_t& clock, const Lanes& lanes,
                              const TreeOptions& options)
     : extents_(extents),
       runs_(runs),
       clock_(clock),
-      quotas_(notebook.quotas()),
-      adaptive_(notebook.adaptive()),
+      quotas_(observer.quotas()),
+      policy_(observer.policy()),
       on_idle_(options.on_idle),
       windows_(lanes.windows()),
-      eviction_(options.scored ? Eviction::kLru : options.eviction),
+      protected_percent_(policy_ != nullptr ? policy_->protected_percent() : 100),
+      learns_(observer.learner() != nullptr),
       is_scored_(options.scored),
       has_quotas_(quotas_.are_set()),
-      is_simple_(eviction_ == Eviction::kLru && !is_scored_ && !has_quotas_ &&
-                 std::ranges::max(options.domains) == 1) {
+      is_simple_(policy_ == nullptr && !has_quotas_ && std::ranges::max(options.domains) == 1) {
   for (const std::uint32_t domains : options.domains) {
     Tier& tier = tiers_.emplace_back();
-    while (tier.domains.size() < domains) tier.domains.push_back({Shelf(extents, &Extent::links)});
-  }
-}
-
-std::uint32_t EvictionOrder::classify(const Run& run) const noexcept {
-  switch (eviction_) {
-    case Eviction::kLfu:
-      return std::min(run.hits, kMostHits);
-    case Eviction::kSlru:
-      return std::min(run.hits, 1U);
-    case Eviction::kAdaptive:
-      return run.notes->wait.category;
-    default:
-      return is_scored_ ? 1 : 0;
+    while (tier.domains.size() < domains)
+      tier.domains.push_back({EvictionQueues(extents, &Extent::links)});
   }
 }
 
@@ -64,7 +51,7 @@ EvictionOrder::Rank EvictionOrder::rank(ExtentId id) const noexcept {
 // The oldest of the lowest priority, of the tenant that is furthest over its quota.
 ExtentId EvictionOrder::of_greediest(std::uint32_t tier, std::uint32_t domain) const noexcept {
   const auto first_of = [&](const Tenant& tenant) {
-    for (const Shelf::Queue& queue : tenant.tiers[tier].shelf.queues()) {
+    for (const EvictionQueues::Queue& queue : tenant.tiers[tier].queues.all()) {
       if (level_of(queue.key) != kParked && (domain == kAny || class_of(queue.key) == domain)) {
         return queue.oldest;
       }
@@ -76,31 +63,31 @@ ExtentId EvictionOrder::of_greediest(std::uint32_t tier, std::uint32_t domain) c
   return tenant == nullptr ? kNone : first_of(*tenant);
 }
 
-// The oldest protected extents go back on probation, until they are four fifths of the cache.
+// The oldest extents of the classes above 0 fall to class 0, until those are within their share.
 void EvictionOrder::limit_protected(Domain& domain) noexcept {
   for (;;) {
     std::uint64_t blocks = 0;
-    const Shelf::Queue* lowest = nullptr;
-    for (const Shelf::Queue& queue : domain.shelf.queues()) {
+    const EvictionQueues::Queue* lowest = nullptr;
+    for (const EvictionQueues::Queue& queue : domain.queues.all()) {
       if (class_of(queue.key) == 0 || level_of(queue.key) == kParked) continue;
       blocks += queue.blocks;
       if (lowest == nullptr) lowest = &queue;
     }
-    if (lowest == nullptr || blocks * 5 <= std::uint64_t{domain.cached} * 4) return;
+    if (lowest == nullptr || blocks * 100 <= std::uint64_t{domain.cached} * protected_percent_)
+      return;
     const ExtentId id = lowest->oldest;
     const std::uint32_t key = make_key(level_of(lowest->key), 0);
-    domain.shelf.erase(id);
-    domain.shelf.push(key, id);
+    domain.queues.erase(id);
+    domain.queues.push(key, id);
     if (extents_[id].links.key != key) return;
   }
 }
 
 ExtentId EvictionOrder::choose(std::uint32_t tier, std::uint32_t domain) noexcept {
-  if (eviction_ == Eviction::kSlru) {
+  if (protected_percent_ < 100) {
     for (Domain& each : tiers_[tier].domains) limit_protected(each);
   }
-  // What a class is worth may rise with age, as in a loop that is longer than the cache.
-  const bool both_ends = adaptive_ != nullptr && adaptive_->model().is_trusted();
+  const bool both_ends = learns_ && policy_->may_prefer_old();
   ExtentId best = kNone;
   Rank best_rank;
   const auto consider = [&](ExtentId id) {
@@ -112,9 +99,9 @@ ExtentId EvictionOrder::choose(std::uint32_t tier, std::uint32_t domain) noexcep
     }
   };
   for (const Domain& each : domains_in(tier, domain)) {
-    const std::span<const Shelf::Queue> queues = each.shelf.queues();
-    for (const Shelf::Queue& queue : queues) {
-      const std::uint32_t shift = adaptive_ != nullptr ? 16 : 1;  // what the first cannot lose to
+    const std::span<const EvictionQueues::Queue> queues = each.queues.all();
+    for (const EvictionQueues::Queue& queue : queues) {
+      const std::uint32_t shift = learns_ ? 16 : 1;  // what the first cannot lose to
       if (level_of(queue.key) == kParked || queue.key >> shift != queues[0].key >> shift) break;
       consider(queue.oldest);
       if (both_ends && queue.newest != queue.oldest) consider(queue.newest);
@@ -128,7 +115,7 @@ ExtentId EvictionOrder::choose(std::uint32_t tier, std::uint32_t domain) noexcep
 ExtentId EvictionOrder::last_resort(std::uint32_t tier, std::uint32_t domain) const noexcept {
   for (const Domain& each : domains_in(tier, domain)) {
     if (each.cached == 0) continue;
-    for (const Shelf::Queue& queue : each.shelf.queues()) {
+    for (const EvictionQueues::Queue& queue : each.queues.all()) {
       for (ExtentId id = queue.oldest; id != kNone; id = extents_[id].links.newer) {
         if (extents_[id].anchors == 0) return id;
       }
@@ -148,7 +135,7 @@ std::vector<ExtentId> EvictionOrder::coldest(std::uint32_t tier, std::uint64_t b
     heads.emplace(own, id);
   };
   for (const Domain& domain : tiers_[tier].domains) {
-    for (const Shelf::Queue& queue : domain.shelf.queues()) {
+    for (const EvictionQueues::Queue& queue : domain.queues.all()) {
       if (level_of(queue.key) != 0) offer(queue.oldest);
     }
   }
@@ -167,8 +154,8 @@ std::vector<ExtentId> EvictionOrder::coldest(std::uint32_t tier, std::uint64_t b
 
 void EvictionOrder::enter_after(ExtentId older, ExtentId id) noexcept {
   const Extent& extent = extents_[id];
-  for (Shelf* shelf : {&domain_of(extent).shelf, tenant_shelf(extent)}) {
-    if (shelf != nullptr) shelf->insert(shelf->queue_of(older), older, id);
+  for (EvictionQueues* queues : {&domain_of(extent).queues, tenant_queues(extent)}) {
+    if (queues != nullptr) queues->insert(queues->queue_of(older), older, id);
   }
   if (extent.anchors == 0) count(extent, extent.blocks.view(), true);
 }
@@ -176,17 +163,18 @@ void EvictionOrder::enter_after(ExtentId older, ExtentId id) noexcept {
 void EvictionOrder::resized(ExtentId id, Blocks blocks, bool is_gain) noexcept {
   const Extent& extent = extents_[id];
   const auto size = static_cast<std::uint32_t>(blocks.size());
-  for (Shelf* shelf : {&domain_of(extent).shelf, tenant_shelf(extent)}) {
-    if (shelf != nullptr) shelf->queue_of(id).blocks += is_gain ? size : -size;
+  for (EvictionQueues* queues : {&domain_of(extent).queues, tenant_queues(extent)}) {
+    if (queues != nullptr) queues->queue_of(id).blocks += is_gain ? size : -size;
   }
   if (extent.anchors == 0) count(extent, blocks, is_gain);
 }
 
 // By age, it looks only a few places in from each end, and otherwise takes the nearer one.
-void EvictionOrder::put(Shelf& shelf, std::uint32_t key, ExtentId id, Place place) const noexcept {
-  Shelf::Queue& queue = shelf.open(key);
+void EvictionOrder::put(EvictionQueues& queues, std::uint32_t key, ExtentId id,
+                        Place place) const noexcept {
+  EvictionQueues::Queue& queue = queues.open(key);
   if (place != Place::kByAge || queue.oldest == kNone) {
-    return shelf.insert(queue, place == Place::kFirst ? kNone : queue.newest, id);
+    return queues.insert(queue, place == Place::kFirst ? kNone : queue.newest, id);
   }
   const auto lead = [&](ExtentId other) {
     return later_by(extents_[id].entered, extents_[other].entered);
@@ -194,20 +182,20 @@ void EvictionOrder::put(Shelf& shelf, std::uint32_t key, ExtentId id, Place plac
   ExtentId front = queue.oldest;
   ExtentId back = queue.newest;
   for (std::uint32_t step = 0; step < kMostSteps; ++step) {
-    if (lead(back) >= 0) return shelf.insert(queue, back, id);
-    if (lead(front) <= 0) return shelf.insert(queue, shelf.links(front).older, id);
-    front = shelf.links(front).newer;
-    back = shelf.links(back).older;
+    if (lead(back) >= 0) return queues.insert(queue, back, id);
+    if (lead(front) <= 0) return queues.insert(queue, queues.links(front).older, id);
+    front = queues.links(front).newer;
+    back = queues.links(back).older;
   }
-  shelf.insert(queue, shelf.links(lead(front) < -lead(back) ? front : back).older, id);
+  queues.insert(queue, queues.links(lead(front) < -lead(back) ? front : back).older, id);
 }
 
 void EvictionOrder::move(ExtentId id, std::uint32_t key, Place place) noexcept {
   const Extent& extent = extents_[id];
-  Shelf& shelf = domain_of(extent).shelf;
-  shelf.erase(id);
-  put(shelf, key, id, place);
-  if (Shelf* own = tenant_shelf(extent)) {
+  EvictionQueues& queues = domain_of(extent).queues;
+  queues.erase(id);
+  put(queues, key, id, place);
+  if (EvictionQueues* own = tenant_queues(extent)) {
     if (extent.of_tenant.key == tenant_key(key, extent)) return;
     own->erase(id);
     put(*own, tenant_key(key, extent), id, level_of(key) == kParked ? Place::kLast : Place::kByAge);
@@ -218,14 +206,14 @@ bool EvictionOrder::park(ExtentId id) noexcept {
   const Extent& extent = extents_[id];
   move(id, make_key(kParked, class_of(extent.links.key)), Place::kLast);
   return level_of(extent.links.key) == kParked &&
-         (tenant_shelf(extent) == nullptr || level_of(extent.of_tenant.key) == kParked);
+         (tenant_queues(extent) == nullptr || level_of(extent.of_tenant.key) == kParked);
 }
 
 void EvictionOrder::unpark(ExtentId id) noexcept {
   const Extent& extent = extents_[id];
   if (extent.holds > 0 || level_of(extent.links.key) != kParked) return;
   // Only these can have been taken from anywhere but the front.
-  const bool by_age = adaptive_ != nullptr || (has_quotas_ && !is_scored_);
+  const bool by_age = learns_ || (has_quotas_ && !is_scored_);
   move(id, make_key(level_of(key_of(extent)), class_of(extent.links.key)),
        by_age ? Place::kByAge : Place::kFirst);
 }
@@ -244,7 +232,7 @@ void EvictionOrder::check() const {
     std::uint64_t total = 0;
     for (const Domain& domain : tier.domains) {
       std::uint64_t cached = 0;
-      for (const Shelf::Queue& queue : domain.shelf.queues()) {
+      for (const EvictionQueues::Queue& queue : domain.queues.all()) {
         std::uint64_t blocks = 0;
         ExtentId previous = kNone;
         for (ExtentId id = queue.oldest; id != kNone; id = extents_[previous = id].links.newer) {

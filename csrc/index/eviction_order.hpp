@@ -5,9 +5,10 @@
 #include <tuple>
 #include <vector>
 
-#include "index/notebook.hpp"
+#include "index/eviction_queues.hpp"
+#include "index/lanes.hpp"
 #include "index/run.hpp"
-#include "index/shelf.hpp"
+#include "index/run_observer.hpp"
 
 namespace kvcore {
 
@@ -20,7 +21,7 @@ namespace kvcore {
 // priority that is rare: holds end from the tail upwards, so a child comes before its parent.
 class EvictionOrder {
  public:
-  EvictionOrder(Pool<Extent>& extents, const Pool<Run>& runs, Notebook& notebook,
+  EvictionOrder(Pool<Extent>& extents, const Pool<Run>& runs, RunObserver& observer,
                 const std::uint32_t& clock, const Lanes& lanes, const TreeOptions& options);
 
   [[nodiscard]] std::uint32_t cached(std::uint32_t tier) const noexcept {
@@ -32,14 +33,14 @@ class EvictionOrder {
 
   // Whose turn it is in a domain, or in kAny; kNone if all are parked.
   [[nodiscard]] ExtentId next(std::uint32_t tier, std::uint32_t domain) noexcept {
-    const std::span<const Shelf::Queue> queues = tiers_[tier].domains[0].shelf.queues();
+    const std::span<const EvictionQueues::Queue> queues = tiers_[tier].domains[0].queues.all();
     const bool is_obvious = is_simple_ && queues.size() == 1 && level_of(queues[0].key) != kParked;
     return is_obvious ? queues[0].oldest : choose(tier, domain);
   }
   // The first that is not anchored, whatever lies below it, or kNone.
   [[nodiscard]] ExtentId last_resort(std::uint32_t tier, std::uint32_t domain) const noexcept;
 
-  // A tier's extents other than replicas and spent ones, about in the order of their eviction,
+  // A tier's extents other than replicas and expendable ones, about in the order of their eviction,
   // until they have `blocks` blocks.
   [[nodiscard]] std::vector<ExtentId> coldest(std::uint32_t tier, std::uint64_t blocks) const;
 
@@ -47,16 +48,15 @@ class EvictionOrder {
     Extent& extent = extents_[id];
     const std::uint32_t key = key_of(extent);
     extent.entered = clock_;
-    if (adaptive_ != nullptr)
-      extent.since = static_cast<std::uint16_t>(runs_[extent.run].notes->wait.since);
-    domain_of(extent).shelf.push(key, id);
-    if (Shelf* own = tenant_shelf(extent)) own->push(tenant_key(key, extent), id);
+    if (learns_) extent.since = static_cast<std::uint16_t>(runs_[extent.run].notes->wait.since);
+    domain_of(extent).queues.push(key, id);
+    if (EvictionQueues* own = tenant_queues(extent)) own->push(tenant_key(key, extent), id);
     if (extent.anchors == 0) count(extent, extent.blocks.view(), true);
   }
   void leave(ExtentId id) noexcept {
     const Extent& extent = extents_[id];
-    domain_of(extent).shelf.erase(id);
-    if (Shelf* own = tenant_shelf(extent)) own->erase(id);
+    domain_of(extent).queues.erase(id);
+    if (EvictionQueues* own = tenant_queues(extent)) own->erase(id);
     if (extent.anchors == 0) count(extent, extent.blocks.view(), false);
   }
   // Right behind `older`, of which it was a part.
@@ -70,8 +70,10 @@ class EvictionOrder {
     domain_of(extent).cached += is_idle ? size : -size;
     if (on_idle_) on_idle_(extent.traits, blocks, is_idle);
   }
-  [[nodiscard]] bool is_spent(const Extent& extent) const noexcept {
-    return ((windows_ & ~std::uint32_t{runs_[extent.run].valued}) >> extent.traits.group & 1U) != 0;
+  // A window's blocks that no later hit is likely to need. They go first, and never to a tier.
+  [[nodiscard]] bool is_expendable(const Extent& extent) const noexcept {
+    return ((windows_ & ~std::uint32_t{runs_[extent.run].reusable}) >> extent.traits.group & 1U) !=
+           0;
   }
 
   [[nodiscard]] bool park(ExtentId id) noexcept;  // false without the memory
@@ -86,7 +88,7 @@ class EvictionOrder {
  private:
   // A queue's key is a level, a class, and a bit for extents that came late. Those have queues of
   // their own so that each stays about in order of age.
-  static constexpr std::uint32_t kParked = 255;  // that of replicas and spent extents is 0
+  static constexpr std::uint32_t kParked = 255;  // that of replicas and expendable extents is 0
   static constexpr std::uint32_t kLate = 1;
   static constexpr std::uint32_t level_of(std::uint32_t key) noexcept { return key >> 16U; }
   static constexpr std::uint32_t class_of(std::uint32_t key) noexcept {
@@ -103,7 +105,7 @@ class EvictionOrder {
   // The least goes first: level, worth, and how recent and how near the root it is.
   using Rank = std::tuple<std::uint32_t, float, std::int32_t, std::int64_t>;
   struct Domain {
-    Shelf shelf;
+    EvictionQueues queues;
     std::uint32_t cached = 0;
   };
   struct Tier {
@@ -119,38 +121,38 @@ class EvictionOrder {
     const std::span<const Domain> all = tiers_[tier].domains;
     return domain == kAny ? all : all.subspan(domain, 1);
   }
-  [[nodiscard]] Shelf* tenant_shelf(const Extent& extent) const noexcept {
+  [[nodiscard]] EvictionQueues* tenant_queues(const Extent& extent) const noexcept {
     Tenant* tenant = has_quotas_ ? runs_[extent.run].notes->tenant : nullptr;
-    return tenant == nullptr ? nullptr : &tenant->tiers[extent.traits.tier].shelf;
+    return tenant == nullptr ? nullptr : &tenant->tiers[extent.traits.tier].queues;
   }
   [[nodiscard]] bool is_spare(const Extent& extent) const noexcept {
-    return extent.traits.replica || is_spent(extent);
+    return extent.traits.replica || is_expendable(extent);
   }
   [[nodiscard]] std::uint32_t key_of(const Extent& extent) const noexcept {
     const Run& run = runs_[extent.run];
-    return make_key(is_spare(extent) ? 0 : run.priority + 1U, is_simple_ ? 0 : classify(run));
+    return make_key(is_spare(extent) ? 0 : run.priority + 1U,
+                    policy_ == nullptr ? 0 : policy_->classify(run));
   }
-  [[nodiscard]] std::uint32_t classify(const Run& run) const noexcept;
   [[nodiscard]] float worth(const Extent& extent) const noexcept {
-    const auto number = static_cast<std::uint16_t>(class_of(extent.links.key));
-    return adaptive_ != nullptr ? adaptive_->model().worth(number, extent.since)
-                                : static_cast<float>(number);
+    const std::uint32_t number = class_of(extent.links.key);
+    return learns_ ? policy_->worth(number, extent.since) : static_cast<float>(number);
   }
   [[nodiscard]] Rank rank(ExtentId id) const noexcept;
   [[nodiscard]] ExtentId choose(std::uint32_t tier, std::uint32_t domain) noexcept;
   [[nodiscard]] ExtentId of_greediest(std::uint32_t tier, std::uint32_t domain) const noexcept;
   void limit_protected(Domain& domain) noexcept;
   void move(ExtentId id, std::uint32_t key, Place place) noexcept;
-  void put(Shelf& shelf, std::uint32_t key, ExtentId id, Place place) const noexcept;
+  void put(EvictionQueues& queues, std::uint32_t key, ExtentId id, Place place) const noexcept;
 
   Pool<Extent>& extents_;
   const Pool<Run>& runs_;
   const std::uint32_t& clock_;
   const Quotas& quotas_;
-  const Adaptive* adaptive_;
+  const EvictionPolicy* policy_;  // null for LRU
   decltype(TreeOptions::on_idle) on_idle_;
   std::uint32_t windows_;
-  Eviction eviction_;
+  std::uint32_t protected_percent_;
+  bool learns_;
   bool is_scored_;
   bool has_quotas_;
   bool is_simple_;  // LRU, with no quota and no second domain

@@ -14,8 +14,8 @@ void Tree::attach(Extent&& extent) noexcept {
   const ExtentId id = extents_.make();
   if (extent.traits.replica) replica_blocks_ += run.length();
   if (!plain_) ++below(run.parent, extent.traits);
-  if (notebook_.is_open())
-    notebook_.count(run, extent.traits.tier, units(extent.traits, run.length()));
+  if (observer_.is_on())
+    observer_.count(run, extent.traits.tier, units(extent.traits, run.length()));
   extents_[id] = std::move(extent);
   if (extents_[id].holds == 0) order_.enter(id);
   const ExtentId last = std::exchange(run.last_extent, id);
@@ -45,8 +45,8 @@ void Tree::hold(ExtentId id, bool is_hit) noexcept {
   extent.traits.awaited = Awaited::kNo;
   if (extent.traits.group != lanes_[0].group) return;
   ++runs_[extent.run].hits;
-  if (notebook_.is_open())
-    notebook_.record(RunEvent::Type::kHit, runs_[extent.run], extent.traits.origin);
+  if (observer_.is_on())
+    observer_.record(RunEvent::Type::kHit, runs_[extent.run], extent.traits.origin);
 }
 
 Hold Tree::acquire(const Found& found, std::uint32_t new_from) {
@@ -138,10 +138,10 @@ void Tree::touch(Hold range, std::uint32_t tier, std::uint32_t group) noexcept {
   });
 }
 
-void Tree::value(Hold range, std::uint32_t group) noexcept {
+void Tree::mark_reusable(Hold range, std::uint32_t group) noexcept {
   const auto bit = static_cast<std::uint16_t>(lanes_.windows() & (1U << group));
   for_each_run(bit == 0 ? Hold() : range, [&](RunId run) {
-    if ((std::exchange(runs_[run].valued, runs_[run].valued | bit) & bit) != 0) return;
+    if ((std::exchange(runs_[run].reusable, runs_[run].reusable | bit) & bit) != 0) return;
     for_each_extent(run, [&](ExtentId id) {
       if (extents_[id].traits.group == group) order_.refile(id);
     });
@@ -158,7 +158,7 @@ void Tree::detach(ExtentId id) noexcept {
   *link = extents_[id].next;
   if (extents_[id].traits.replica) replica_blocks_ -= run.length();
   const Traits traits = extents_[id].traits;
-  if (notebook_.is_open()) notebook_.count(run, traits.tier, -units(traits, run.length()));
+  if (observer_.is_on()) observer_.count(run, traits.tier, -units(traits, run.length()));
   extents_.destroy(id);
   if (replica_blocks_ > 0) promote_replica(run_id);
   announce(run_id);
@@ -168,7 +168,7 @@ void Tree::detach(ExtentId id) noexcept {
   const bool frees_parent =
       plain_ ? run.extent == kNone && runs_[parent].children == 1 : --below(parent, traits) == 0;
   if (frees_parent) for_each_extent(parent, [this](ExtentId each) { order_.unpark(each); });
-  prune(run_id);
+  remove_if_empty(run_id);
 }
 
 // A replica that is left alone on the device takes the original's place.
@@ -199,10 +199,10 @@ void Tree::discard(ExtentId id) noexcept {
 void Tree::cut_tail(ExtentId id, std::uint32_t count) noexcept {
   Extent& extent = extents_[id];
   Run& run = runs_[extent.run];
-  if (notebook_.is_open()) {
-    notebook_.announcer().shorten(extent.run, run.end - count);
-    notebook_.evict(run, run.end - count, extent.traits.tier);
-    notebook_.count(run, extent.traits.tier, -units(extent.traits, count));
+  if (observer_.is_on()) {
+    observer_.announcer().shorten(extent.run, run.end - count);
+    observer_.evict(run, run.end - count, extent.traits.tier);
+    observer_.count(run, extent.traits.tier, -units(extent.traits, count));
   }
   run.end -= count;
   extent.blocks.truncate(run.length());
@@ -243,7 +243,7 @@ void Tree::shorten(ExtentId id, std::uint32_t count) noexcept {
     split(run_id, run.end - count);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a cache may miss
   }
-  if (is_reported(extents_[id].traits)) notebook_.evict(run, run.begin, extents_[id].traits.tier);
+  if (is_reported(extents_[id].traits)) observer_.evict(run, run.begin, extents_[id].traits.tier);
   discard(id);
   if (!is_alone) merge_with_child(run_id);
 }
@@ -260,7 +260,7 @@ void Tree::evict(std::span<BlockId> out) noexcept {
       return cut_tail(id, static_cast<std::uint32_t>(count));
     }
     const Run& run = runs_[extents_[id].run];
-    if (notebook_.is_open()) notebook_.evict(run, run.begin, kDevice);
+    if (observer_.is_on()) observer_.evict(run, run.begin, kDevice);
     order_.leave(id);
     detach(id);
   }
@@ -268,7 +268,7 @@ void Tree::evict(std::span<BlockId> out) noexcept {
 
 void Tree::reset() noexcept {
   ++epoch_;
-  if (notebook_.announcer().is_on()) notebook_.announcer().clear();
+  if (observer_.announcer().is_on()) observer_.announcer().clear();
   clear(kAny);
 }
 

@@ -37,8 +37,8 @@ Tenant* Quotas::join(std::string_view mark) {
     if (tenant.share == 1) return nullptr;
     while (tenant.tiers.size() < over_.size()) {
       Overdrawn one{{{}, nullptr}};
-      tenant.tiers.push_back(
-          {.shelf = Shelf(extents_, &Extent::of_tenant), .spare = one.extract(one.begin())});
+      tenant.tiers.push_back({.queues = EvictionQueues(extents_, &Extent::of_tenant),
+                              .spare = one.extract(one.begin())});
     }
     found = tenants_.emplace(salt, std::move(tenant)).first;
     found->second.salt = found->first;
@@ -52,7 +52,7 @@ void Quotas::leave(Tenant& tenant) noexcept {
 }
 
 void Quotas::count(Tenant& tenant, std::uint32_t tier, std::int64_t blocks) noexcept {
-  Tenant::Holding& holding = tenant.tiers[tier];
+  Tenant::InTier& holding = tenant.tiers[tier];
   holding.blocks += static_cast<std::uint64_t>(blocks);
   if (holding.spare.empty()) holding.spare = over_[tier].extract(holding.listed);
   const double excess =

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "index/shelf.hpp"
+#include "index/eviction_queues.hpp"
 #include "kvcore/eviction.hpp"
 
 namespace kvcore {
@@ -18,8 +18,8 @@ struct Tenant;
 using Overdrawn = std::map<std::pair<double, std::string_view>, Tenant*, std::greater<>>;
 
 struct Tenant {
-  struct Holding {
-    Shelf shelf;               // its unheld extents
+  struct InTier {
+    EvictionQueues queues;     // its unheld extents
     std::uint64_t blocks = 0;  // of all its extents
     // Its entry is in one place or the other, so that moving it needs no memory.
     Overdrawn::node_type spare;
@@ -28,7 +28,7 @@ struct Tenant {
   std::string_view salt;
   double share = 1;
   std::uint32_t runs = 0;
-  std::vector<Holding> tiers;
+  std::vector<InTier> tiers;
 };
 
 // How much of each tier each tenant has. A tenant is known only while it has a run.

@@ -27,7 +27,7 @@ struct Tenant;
 using Timers = std::multimap<double, std::uint32_t>;
 
 // A claim that has begun.
-struct Held {
+struct ActiveClaim {
   std::uint32_t priority;
   double until;
 };
@@ -53,7 +53,7 @@ struct Notes {
   std::uint32_t turn = 0;      // of the request that computed it
   Wait wait;
   std::uint8_t kind = 0;  // of the last request that released it
-  std::vector<Held> claims;
+  std::vector<ActiveClaim> claims;
   std::optional<Timers::iterator> timer;
 };
 
@@ -78,9 +78,9 @@ struct Run {
   std::uint8_t priority = kDefaultPriority;
   bool has_plain_use : 1 = false;  // by a request that claimed nothing; counts as the default
   bool in_segment : 1 = false;
-  // Bit g: a hit may well need its blocks of window group g. Otherwise they are spent: the first to
-  // be evicted, and never written down.
-  std::uint16_t valued = 0;
+  // Bit g: a hit may well need its blocks of window group g. Otherwise they are expendable: the
+  // first to be evicted, and never written down.
+  std::uint16_t reusable = 0;
 
   [[nodiscard]] std::uint32_t length() const noexcept { return end - begin; }
   [[nodiscard]] std::string_view mark_text() const noexcept {

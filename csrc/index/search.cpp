@@ -253,7 +253,7 @@ RunInfo Tree::describe(ExtentId id) const noexcept {
   info.priority = run.priority;
   if (const Notes* notes = run.notes.get()) {
     info.id = notes->id;
-    info.inserted = notebook_.is_open() ? clock_ - notes->inserted : 0;
+    info.inserted = observer_.is_on() ? clock_ - notes->inserted : 0;
     info.kind = notes->kind;
     if (!notes->claims.empty()) info.expires = notes->claims.front().until;
   }

@@ -21,7 +21,7 @@ std::uint32_t mask_of(std::uint32_t hash_bits) {
 
 bool are_kept_alike(const Run& a, const Run& b) noexcept {
   const auto has_claims = [](const Run& run) { return run.notes && !run.notes->claims.empty(); };
-  return !has_claims(a) && !has_claims(b) && a.valued == b.valued &&
+  return !has_claims(a) && !has_claims(b) && a.reusable == b.reusable &&
          (!a.notes || !b.notes || a.notes->wait == b.notes->wait);
 }
 
@@ -33,16 +33,16 @@ Tree::Tree(const TreeOptions& options, Sink sink)
       lanes_(options.groups, options.block_size),
       plain_(options.domains == std::vector{1U} && lanes_.are_plain()),
       sink_(std::move(sink)),
-      notebook_(runs_, extents_, options),
-      order_(extents_, runs_, notebook_, clock_, lanes_, options),
+      observer_(runs_, extents_, options),
+      order_(extents_, runs_, observer_, clock_, lanes_, options),
       pools_(static_cast<std::uint32_t>(options.domains.size()) * lanes_.groups()) {
   reserve_run();
   runs_.make();  // the root
 }
 
 void Tree::resize(std::uint32_t device_blocks) noexcept {
-  notebook_.quotas().resize(device_blocks);
-  if (Adaptive* adaptive = notebook_.adaptive()) adaptive->resize(device_blocks);
+  observer_.quotas().resize(device_blocks);
+  if (EvictionPolicy* learner = observer_.learner()) learner->resize(device_blocks);
 }
 
 // After this, making one run does not throw.
@@ -56,7 +56,7 @@ void Tree::reserve_run() {
 void Tree::destroy_run(RunId id) noexcept {
   if (const Run& run = runs_[id]; run.notes) {
     if (run.notes->timer) timers_.erase(*run.notes->timer);
-    notebook_.remove(run);
+    observer_.remove(run);
   }
   runs_.destroy(id);
 }
@@ -98,10 +98,10 @@ RunId Tree::split(RunId run, std::uint32_t position) {
           .priority = tail.priority,
           .has_plain_use = tail.has_plain_use,
           .in_segment = tail.in_segment,
-          .valued = tail.valued};
+          .reusable = tail.reusable};
   link(head_id);
   link(tail_id);
-  if (notebook_.is_open()) notebook_.split(head, tail);
+  if (observer_.is_on()) observer_.split(head, tail);
 
   ExtentId* last = &head.extent;
   for_each_extent(tail_id, [&](ExtentId id) {
@@ -177,7 +177,7 @@ void Tree::merge_with_child(RunId head_id) noexcept {
   tail.hits = head.hits;
   tail.used = head.used;
   tail.has_plain_use |= head.has_plain_use;
-  if (notebook_.is_open()) {
+  if (observer_.is_on()) {
     head.notes->sum = tail.notes->sum;
     std::swap(head.notes, tail.notes);
   }
@@ -185,7 +185,7 @@ void Tree::merge_with_child(RunId head_id) noexcept {
   destroy_run(head_id);
 }
 
-void Tree::compact(Hold hold) noexcept {
+void Tree::let_go_of_old_tokens(Hold hold) noexcept {
   for_each_run(hold, [this](RunId id) { runs_[id].tokens.shrink_if_orphaned(); });
 }
 
@@ -199,7 +199,7 @@ void Tree::publish(Hold& hold, Key key, Path path, std::uint32_t end, const Trai
     }
     extend(hold, key, path, end, traits);
   } catch (const std::bad_alloc&) {
-    if (hold.begin == hold.end) prune(std::exchange(hold.run, kRoot));
+    if (hold.begin == hold.end) remove_if_empty(std::exchange(hold.run, kRoot));
     throw;
   }
 }
@@ -218,7 +218,7 @@ void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Trait
       attach({.blocks = std::move(ids), .run = hold.run, .holds = 1, .traits = traits});
       announce(hold.run);
       if (next == kNone && is_reported(traits)) {
-        notebook_.record(RunEvent::Type::kInserted, runs_[hold.run], kDevice);
+        observer_.record(RunEvent::Type::kInserted, runs_[hold.run], kDevice);
       }
     }
     hold.end = stop;
@@ -229,7 +229,7 @@ void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Trait
 bool Tree::lengthen(RunId id, Key key, Blocks blocks, const Traits& traits) {
   Run& run = runs_[id];
   if (run.children != 0 || key.storage == nullptr ||
-      !run.tokens.ends_at(*key.storage, tokens_in(run.end)) || run.valued != 0) {
+      !run.tokens.ends_at(*key.storage, tokens_in(run.end)) || run.reusable != 0) {
     return false;
   }
   Extent& extent = extents_[run.extent];
@@ -241,10 +241,10 @@ bool Tree::lengthen(RunId id, Key key, Blocks blocks, const Traits& traits) {
   extent.blocks.append(blocks);
   run.tokens.widen(tokens_in(count));
   run.end += count;
-  if (notebook_.is_open()) {
-    notebook_.count(run, kDevice, units(traits, count));
-    notebook_.lengthen(run, run.end - count);
-    notebook_.announcer().lengthen(id, run.end - count);
+  if (observer_.is_on()) {
+    observer_.count(run, kDevice, units(traits, count));
+    observer_.lengthen(run, run.end - count);
+    observer_.announcer().lengthen(id, run.end - count);
   }
   return true;
 }
@@ -287,7 +287,7 @@ RunId Tree::add_run(RunId parent, Buffer<Token> tokens, std::string_view mark) {
           .used = clock_,
           .in_segment = parent == kRoot ? begins_segment(mark) : runs_[parent].in_segment};
   reserve_run();
-  if (notebook_.is_open()) notebook_.add(run, clock_);
+  if (observer_.is_on()) observer_.add(run, clock_);
   const RunId id = runs_.make();
   runs_[id] = std::move(run);
   ++runs_[parent].children;
@@ -300,7 +300,7 @@ RunId Tree::add_fragment(std::uint32_t filled) {
   std::fill_n(tokens.extend(block_size_), block_size_, 0);
   const RunId id =
       add_run(kRoot, std::move(tokens), compose(kFragmentMark, filled, " ", ++fragments_));
-  runs_[id].valued = lanes_.windows();
+  runs_[id].reusable = lanes_.windows();
   return id;
 }
 
@@ -313,7 +313,7 @@ std::uint32_t Tree::filled(RunId run) const noexcept {
   return slots;
 }
 
-void Tree::prune(RunId id) noexcept {
+void Tree::remove_if_empty(RunId id) noexcept {
   while (id != kRoot && runs_[id].extent == kNone && runs_[id].children == 0) {
     const RunId parent = runs_[id].parent;
     children_.erase(id);

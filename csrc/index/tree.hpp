@@ -97,8 +97,8 @@ class Tree {
   [[nodiscard]] const Run& run(RunId id) const noexcept { return runs_[id]; }
   [[nodiscard]] const Extent& extent(ExtentId id) const noexcept { return extents_[id]; }
   [[nodiscard]] std::uint32_t pinned_blocks() const noexcept { return pinned_blocks_; }
-  [[nodiscard]] Notebook& notebook() noexcept { return notebook_; }
-  [[nodiscard]] const Notebook& notebook() const noexcept { return notebook_; }
+  [[nodiscard]] RunObserver& observer() noexcept { return observer_; }
+  [[nodiscard]] const RunObserver& observer() const noexcept { return observer_; }
   void tick() noexcept { ++clock_; }
 
   // Calls `visit` with each run of `range`, from its tail upwards. It may destroy that run.
@@ -187,12 +187,12 @@ class Tree {
   void publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits = {},
                RunId before = kRoot);
 
-  // These may leave a run with neither extent nor child, which the caller must fill or prune().
-  // The child of `parent` on the key's path, up to `end` at most.
+  // These may leave a run with neither extent nor child, which the caller must fill or
+  // remove_if_empty(). The child of `parent` on the key's path, up to `end` at most.
   RunId descend(RunId parent, Key key, std::uint32_t end);
   // A run of one block that no key finds: the unfinished last block of a trimmed sequence.
   RunId add_fragment(std::uint32_t filled);
-  void prune(RunId id) noexcept;
+  void remove_if_empty(RunId id) noexcept;
 
   [[nodiscard]] bool is_fragment(RunId run) const noexcept {
     return runs_[run].mark_text().starts_with(kFragmentMark);
@@ -201,7 +201,7 @@ class Tree {
   [[nodiscard]] std::uint32_t filled(RunId run) const noexcept;
 
   // To call when a holder's tokens have moved: its runs stop keeping the old storage alive.
-  void compact(Hold hold) noexcept;
+  void let_go_of_old_tokens(Hold hold) noexcept;
 
   // --- extents.cpp ---
 
@@ -223,8 +223,8 @@ class Tree {
   void await(Hold hold, Path path, Awaited awaited) noexcept;
   // Makes the range's extents of that group in `tier` the most recently used.
   void touch(Hold range, std::uint32_t tier, std::uint32_t group) noexcept;
-  // A later hit may well need these blocks, so they are not spent when they leave a window.
-  void value(Hold range, std::uint32_t group) noexcept;
+  // A later hit may well need these blocks, so they are not expendable when they leave a window.
+  void mark_reusable(Hold range, std::uint32_t group) noexcept;
 
   // Takes an extent out of the tree and leaves its blocks to its holders, whose holds are void.
   void detach(ExtentId id) noexcept;
@@ -306,7 +306,7 @@ class Tree {
   // The tiers that events should have it in, a bit for each.
   [[nodiscard]] std::uint64_t presence(RunId id) const noexcept;
   void announce(RunId id) noexcept {
-    if (notebook_.announcer().is_on()) notebook_.announcer().update(id, presence(id));
+    if (observer_.announcer().is_on()) observer_.announcer().update(id, presence(id));
   }
   void sweep(RunId run) noexcept;
   void promote_replica(RunId run) noexcept;
@@ -317,7 +317,7 @@ class Tree {
   }
   // Do policies hear of it?
   [[nodiscard]] bool is_reported(const Traits& traits) const noexcept {
-    return notebook_.is_open() && traits.group == lanes_[0].group;
+    return observer_.is_on() && traits.group == lanes_[0].group;
   }
   // How many extents the run's children have of a group in a tier, for a tree that is not plain.
   [[nodiscard]] std::size_t index_below(RunId run, const Traits& traits) const noexcept {
@@ -348,7 +348,7 @@ class Tree {
   Pool<Extent> extents_;
   Children children_{runs_};
   std::uint32_t clock_ = 0;  // admissions
-  Notebook notebook_;
+  RunObserver observer_;
   EvictionOrder order_;
   std::deque<std::uint32_t> below_;
   Timers timers_;  // runs, by when their priority expires

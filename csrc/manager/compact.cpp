@@ -54,8 +54,9 @@ class Layout {
     }
   }
 
-  [[nodiscard]] std::vector<Arena::Move> moves(const Arena& arena, std::uint32_t group) const {
-    std::vector<Arena::Move> found;
+  [[nodiscard]] std::vector<Arena::Renumbering> moves(const Arena& arena,
+                                                      std::uint32_t group) const {
+    std::vector<Arena::Renumbering> found;
     for (std::size_t place = 0; place < uses_.size(); ++place) {
       const BlockId block = blocks_[place];
       if (uses_[place] == Use::kFree || std::cmp_equal(block, place)) continue;
@@ -77,7 +78,7 @@ class Layout {
 std::vector<std::vector<BlockCopy>> Core::compact() {
   check_can_renumber("be compacted");
   std::vector<std::vector<BlockCopy>> copies(lanes_.groups());
-  std::vector<std::vector<Arena::Move>> moves(lanes_.groups());
+  std::vector<std::vector<Arena::Renumbering>> moves(lanes_.groups());
   std::vector<std::vector<BlockId>> moved_to(lanes_.groups());
   for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
     if (arena_.per_slab(group) == 1) continue;
@@ -89,7 +90,7 @@ std::vector<std::vector<BlockCopy>> Core::compact() {
     layout.pack(Use::kIdle);
     moves[group] = layout.moves(arena_, group);
     moved_to[group].assign(arena_.id_bound(group), -1);
-    for (const Arena::Move& move : moves[group]) {
+    for (const Arena::Renumbering& move : moves[group]) {
       copies[group].push_back({move.source, move.target});
       moved_to[group][static_cast<std::size_t>(move.source)] = move.target;
     }

@@ -93,7 +93,7 @@ Announcer& Core::announcer() {
   if (options_.events == 0) {
     fail(ErrorKind::kState, "this manager records no events; make it with events=BLOCKS");
   }
-  return tree_.notebook().announcer();
+  return tree_.observer().announcer();
 }
 
 std::vector<GroupStats> Core::group_stats() const {
@@ -113,7 +113,7 @@ Stats Core::stats() const noexcept {
   stats.capacity = capacity_;
   stats.cached = cached_in(kDevice);
   stats.free = available() - stats.cached;
-  stats.event_overflows = tree_.notebook().announcer().overflows();
+  stats.event_overflows = tree_.observer().announcer().overflows();
   stats.num_blocks = num_blocks_;
   stats.usable = usable(capacity_);
   stats.slab_size = tiers_[kDevice].slab_size;

@@ -81,7 +81,7 @@ void Core::note_release(const Sequence& seq) {
   } else {
     tree_.claim(rest, {});
   }
-  if (tree_.notebook().is_open()) tree_.note_release(lead.hold, lead.path(), seq.usage);
+  if (tree_.observer().is_on()) tree_.note_release(lead.hold, lead.path(), seq.usage);
 }
 
 void Core::advance(double now) noexcept {
@@ -225,8 +225,8 @@ Core::Round Core::begin_round(std::uint64_t blocks, std::uint32_t first_tier) {
     tier.scored_until =
         tier.totals.evicted_blocks + (batch > 0 ? evicted + static_cast<std::uint64_t>(batch) : 0);
   }
-  if (!round.tiers.empty() || tree_.notebook().events() >= kEventBatch) {
-    round.events = tree_.notebook().drain();
+  if (!round.tiers.empty() || tree_.observer().events() >= kEventBatch) {
+    round.events = tree_.observer().drain();
   }
   return round;
 }

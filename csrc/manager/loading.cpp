@@ -82,7 +82,7 @@ void Core::save_tail(Sequence& victim, std::uint32_t keep) noexcept {
   }
   victim.away->fragment = tree_.run(run).extent == kNone ? 0 : tree_.handle(run);
   victim.away->fragment_end = victim.computed;
-  tree_.prune(run);
+  tree_.remove_if_empty(run);
 }
 
 void Core::find_load(Sequence& seq, std::uint32_t limit, Load& load) {

@@ -50,7 +50,7 @@ void Migration::free_up(const Demand& demand) noexcept {
 bool Migration::is_worth_saving(ExtentId id) const noexcept {
   const Extent& extent = tree_.extent(id);
   return extent.traits.tier + 1U < tiers_.size() && !extent.traits.replica &&
-         !tree_.order().is_spent(extent) && tree_.run(extent.run).epoch == tree_.epoch() &&
+         !tree_.order().is_expendable(extent) && tree_.run(extent.run).epoch == tree_.epoch() &&
          (tree_.run(extent.run).priority >= kOffloadPriority ||
           extent.traits.awaited != Awaited::kNo) &&
          !tree_.has_equal(id, kDevice);

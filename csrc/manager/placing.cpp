@@ -130,7 +130,7 @@ std::uint64_t Core::move(std::span<const RunHandle> runs, Migration::Order order
     if (order.kind == TransferKind::kDemote && tree_.run(run).priority < kOffloadPriority) continue;
     for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
       const ExtentId best = tree_.choose(run, in_any_tier({}).of(group));
-      if (best != kNone && !tree_.order().is_spent(tree_.extent(best))) anchors.add(best);
+      if (best != kNone && !tree_.order().is_expendable(tree_.extent(best))) anchors.add(best);
     }
   }
   std::uint64_t planned = 0;
@@ -243,7 +243,7 @@ Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity 
       if (begin < start || room == 0 || tree_.choose(run, there) != kNone) continue;
       taken = std::span(at.blocks).subspan(begin - start, tree_.run(run).length());
       tier.arena.allocate(taken, size_class);
-      tree_.value({run, begin, tree_.run(run).end}, group);
+      tree_.mark_reusable({run, begin, tree_.run(run).end}, group);
       transfers_.place({run, begin, tree_.run(run).end}, traits, taken);
       taken = {};
     }
@@ -252,7 +252,7 @@ Location Core::restore(std::uint32_t tier_number, std::uint32_t codec, Fidelity 
     std::ranges::fill(taken, -1);
   }
   tree_.touch({run, 0, tree_.run(run).end}, tier_number, group);
-  tree_.prune(run);
+  tree_.remove_if_empty(run);
   for (std::size_t i = 0; i < at.blocks.size(); ++i) {
     if (at.blocks[i] >= 0) at.offsets[i] = tier.offset(traits, at.blocks[i]);
   }

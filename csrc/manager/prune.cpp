@@ -150,7 +150,7 @@ Pruned Core::prune(Sequence& seq, std::span<const std::int32_t> keep, bool renum
   }
 
   seq.tokens = std::move(tokens);
-  tree_.compact(table.hold);
+  tree_.let_go_of_old_tokens(table.hold);
   seq.gaps = gaps;
   seq.computed = kept;
   seq.stamp = ++stamp_;

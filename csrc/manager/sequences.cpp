@@ -74,7 +74,7 @@ void Core::reserve_tokens(Sequence& seq, std::size_t length) {
   if (seq.tokens.has_room(length)) return;
   seq.tokens.reserve(
       std::max<std::size_t>(length, std::min<std::size_t>(length + kAnswerRoom, max_length_)));
-  seq.tables.for_each([this](const Table& table) { tree_.compact(table.hold); });
+  seq.tables.for_each([this](const Table& table) { tree_.let_go_of_old_tokens(table.hold); });
 }
 
 SequenceId Core::admit(Tokens tokens, const AdmitOptions& options) {
@@ -100,7 +100,7 @@ SequenceId Core::admit(Tokens tokens, Marks&& marks, const AdmitOptions& options
 
   const Tree::Found hit = find_hit(seq.key(), tokens.size(), max_hit, seq.want);
   read_hit(hit, seq.tables);
-  if (tree_.notebook().is_open()) {
+  if (tree_.observer().is_on()) {
     seq.usage = tree_.observe(
         seq.key(), options.store ? std::min(seq.tokens.size(), exact) / size : 0,
         tiers_.size() == 1 ? hit

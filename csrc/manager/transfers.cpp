@@ -75,36 +75,37 @@ void Transfers::place(Hold range, const Traits& traits, Blocks blocks) {
   tree_.attach(extents);
 }
 
-// The newest transfer, if `move` only makes it longer.
-Transfers::Move* Transfers::joinable(const Move& move) noexcept {
+// The newest transfer, if `planned` only makes it longer.
+Transfers::Planned* Transfers::joinable(const Planned& planned) noexcept {
   if (open_.empty()) return nullptr;
-  Move& last = moves_[open_.back()];
-  if (last.handed_out || last.kind != move.kind || last.anchors_source != move.anchors_source ||
-      !is_same_pool(last.source.traits, move.source.traits) ||
-      !is_same_pool(last.target.traits, move.target.traits) ||
-      last.target.traits.fidelity != move.target.traits.fidelity) {
+  Planned& last = planned_[open_.back()];
+  if (last.handed_out || last.kind != planned.kind ||
+      last.anchors_source != planned.anchors_source ||
+      !is_same_pool(last.source.traits, planned.source.traits) ||
+      !is_same_pool(last.target.traits, planned.target.traits) ||
+      last.target.traits.fidelity != planned.target.traits.fidelity) {
     return nullptr;
   }
   const auto leads_to = [this](Hold head, Hold tail) {
     return head.end == tail.begin && tree_.part(tail, 0, tail.begin).run == head.run;
   };
   const Hold a = last.target.range;
-  const Hold b = move.target.range;
+  const Hold b = planned.target.range;
   return leads_to(a, b) || leads_to(b, a) ? &last : nullptr;
 }
 
 void Transfers::reserve() {
-  moves_.reserve(1);
+  planned_.reserve(1);
   reserve_more(open_, 1);
 }
 
 // Needs reserve().
-void Transfers::add(Move&& move) noexcept {
-  move.serial = serial_++;
+void Transfers::add(Planned&& planned) noexcept {
+  planned.serial = serial_++;
   ++waiting_;
-  blocking_ += move.is_blocking() ? 1 : 0;
-  open_.push_back(moves_.make());
-  moves_[open_.back()] = std::move(move);
+  blocking_ += planned.is_blocking() ? 1 : 0;
+  open_.push_back(planned_.make());
+  planned_[open_.back()] = std::move(planned);
 }
 
 void Transfers::send(TransferKind kind, Stretch source, bool anchors_source, Traits target,
@@ -115,71 +116,71 @@ void Transfers::send(TransferKind kind, Stretch source, bool anchors_source, Tra
   target.group = source.traits.group;
   target.state = State::kArriving;
   target.origin = source.traits.tier;
-  Move move{.kind = kind,
-            .target = {source.range, target, {blocks.begin(), blocks.end()}},
-            .anchors_source = anchors_source};
-  move.source = std::move(source);
-  Move* const last = joinable(move);
+  Planned planned{.kind = kind,
+                  .target = {source.range, target, {blocks.begin(), blocks.end()}},
+                  .anchors_source = anchors_source};
+  planned.source = std::move(source);
+  Planned* const last = joinable(planned);
   if (last != nullptr) {
     reserve_more(last->source.blocks, blocks.size());
     reserve_more(last->target.blocks, blocks.size());
   }
   reserve();
-  place(move.target.range, target, blocks);
+  place(planned.target.range, target, blocks);
 
-  if (anchors_source) tree_.anchor(move.source);
-  if (last == nullptr) return add(std::move(move));
-  join(last->source, move.source);
-  join(last->target, move.target);
+  if (anchors_source) tree_.anchor(planned.source);
+  if (last == nullptr) return add(std::move(planned));
+  join(last->source, planned.source);
+  join(last->target, planned.target);
 }
 
 void Transfers::erase(const Traits& traits, Blocks blocks) noexcept {
   try {
-    Move move{.kind = TransferKind::kErase,
-              .source = {.traits = traits, .blocks = {blocks.begin(), blocks.end()}}};
-    if (Move* const last = joinable(move)) {
+    Planned planned{.kind = TransferKind::kErase,
+                    .source = {.traits = traits, .blocks = {blocks.begin(), blocks.end()}}};
+    if (Planned* const last = joinable(planned)) {
       last->source.blocks.insert(last->source.blocks.end(), blocks.begin(), blocks.end());
       return;
     }
     reserve();
-    add(std::move(move));
+    add(std::move(planned));
   } catch (const std::bad_alloc&) {
     return;  // the record stays until its place is written to again
   }
 }
 
 bool Transfers::is_current(TransferId id) {
-  const Move& move = moves_.at(id, "transfer", "manager");
-  return move.kind == TransferKind::kErase ||
-         tree_.run(move.target.range.run).epoch == tree_.epoch();
+  const Planned& planned = planned_.at(id, "transfer", "manager");
+  return planned.kind == TransferKind::kErase ||
+         tree_.run(planned.target.range.run).epoch == tree_.epoch();
 }
 
-State Transfers::state_of_source(const Move& move) const noexcept {
-  if (move.kind == TransferKind::kErase) return State::kReady;
-  if (tree_.run(move.target.range.run).epoch != tree_.epoch()) return State::kFailed;
+State Transfers::state_of_source(const Planned& planned) const noexcept {
+  if (planned.kind == TransferKind::kErase) return State::kReady;
+  if (tree_.run(planned.target.range.run).epoch != tree_.epoch()) return State::kFailed;
   State worst = State::kReady;
-  if (!move.anchors_source) return worst;
-  tree_.for_each_run(move.source.range, [&](RunId run) {
-    worst = std::max(worst, tree_.extent(tree_.extent_on(run, move.source.path())).traits.state);
+  if (!planned.anchors_source) return worst;
+  tree_.for_each_run(planned.source.range, [&](RunId run) {
+    worst = std::max(worst, tree_.extent(tree_.extent_on(run, planned.source.path())).traits.state);
   });
   return worst;
 }
 
 Transfer Transfers::describe(std::uint32_t index) const {
-  const Move& move = moves_[index];
-  const Tier& from = tiers_[move.source.traits.tier];
-  const Tier& to = tiers_[move.target.traits.tier];
-  const Hold range = move.target.range;
-  const std::uint32_t group = move.source.traits.group;
+  const Planned& planned = planned_[index];
+  const Tier& from = tiers_[planned.source.traits.tier];
+  const Tier& to = tiers_[planned.target.traits.tier];
+  const Hold range = planned.target.range;
+  const std::uint32_t group = planned.source.traits.group;
   const bool is_state = tree_.lanes().kind_of(group) == GroupKind::kRecurrent;
-  Transfer transfer{.id = moves_.handle<TransferId>(index),
-                    .kind = move.kind,
-                    .blocking = move.is_blocking(),
-                    .urgent = !move.anchors_source,
-                    .fidelity = move.target.traits.fidelity,
+  Transfer transfer{.id = planned_.handle<TransferId>(index),
+                    .kind = planned.kind,
+                    .blocking = planned.is_blocking(),
+                    .urgent = !planned.anchors_source,
+                    .fidelity = planned.target.traits.fidelity,
                     .group = group,
-                    .source = locate(from, move.source),
-                    .target = locate(to, move.target),
+                    .source = locate(from, planned.source),
+                    .target = locate(to, planned.target),
                     .filled = is_state ? tree_.block_size() : tree_.filled(range.run),
                     .start = range.begin};
   if (to.options.persistent) transfer.prefix = tree_.prefix(range.run);
@@ -200,36 +201,36 @@ std::vector<Transfer> Transfers::hand_out() {
   std::uint64_t erasing = 0;
   const auto bit = [](const Stretch& end) { return std::uint64_t{1} << end.traits.tier; };
   for (const std::uint32_t index : open_) {
-    const Move& move = moves_[index];
-    const bool erases = move.kind == TransferKind::kErase;
+    const Planned& planned = planned_[index];
+    const bool erases = planned.kind == TransferKind::kErase;
     const std::uint64_t waits =
-        erases ? reading & bit(move.source) : (reading | erasing) & bit(move.target);
-    if (!move.handed_out && waits == 0 && state_of_source(move) == State::kReady) {
+        erases ? reading & bit(planned.source) : (reading | erasing) & bit(planned.target);
+    if (!planned.handed_out && waits == 0 && state_of_source(planned) == State::kReady) {
       ready.push_back(describe(index));
     }
-    if (!move.anchors_source) (erases ? erasing : reading) |= bit(move.source);
+    if (!planned.anchors_source) (erases ? erasing : reading) |= bit(planned.source);
   }
-  for (const Transfer& transfer : ready) moves_[transfer.id.index].handed_out = true;
+  for (const Transfer& transfer : ready) planned_[transfer.id.index].handed_out = true;
   waiting_ -= static_cast<std::uint32_t>(ready.size());
   return ready;
 }
 
 bool Transfers::finish(TransferId id, std::uint32_t arrived) {
-  if (id.owner == &moves_ && !contains(id)) {
+  if (id.owner == &planned_ && !contains(id)) {
     fail(ErrorKind::kHandle, "this transfer was already finished");
   }
-  const Move& move = moves_.at(id, "transfer", "manager");
-  const auto count = static_cast<std::uint32_t>(move.source.blocks.size());
+  const Planned& planned = planned_.at(id, "transfer", "manager");
+  const auto count = static_cast<std::uint32_t>(planned.source.blocks.size());
   if (arrived == kAny) arrived = count;
   if (arrived > count) {
     fail(ErrorKind::kArgument, "arrived is ", arrived, " but the transfer has ", count, " blocks");
   }
-  if (move.kind != TransferKind::kErase) {
-    const Hold range = move.target.range;
+  if (planned.kind != TransferKind::kErase) {
+    const Hold range = planned.target.range;
     tree_.split(range.run, range.begin + arrived);
     // A failed read would only fail again.
-    if (move.source.traits.tier > move.target.traits.tier) {
-      tree_.spoil(move.source, range.begin + arrived);
+    if (planned.source.traits.tier > planned.target.traits.tier) {
+      tree_.spoil(planned.source, range.begin + arrived);
     }
   }
   end(id.index, arrived);
@@ -237,42 +238,44 @@ bool Transfers::finish(TransferId id, std::uint32_t arrived) {
 }
 
 void Transfers::end(std::uint32_t index, std::uint32_t arrived) noexcept {
-  const Move move = std::move(moves_[index]);
-  moves_.destroy(index);
+  const Planned planned = std::move(planned_[index]);
+  planned_.destroy(index);
   open_.erase(std::ranges::find(open_, index));
-  blocking_ -= move.is_blocking() ? 1 : 0;
-  waiting_ -= move.handed_out ? 0 : 1;
+  blocking_ -= planned.is_blocking() ? 1 : 0;
+  waiting_ -= planned.handed_out ? 0 : 1;
 
-  const std::uint32_t from = move.source.traits.tier;
-  const std::uint32_t to = move.target.traits.tier;
+  const std::uint32_t from = planned.source.traits.tier;
+  const std::uint32_t to = planned.target.traits.tier;
   const auto units = [&](std::uint64_t blocks) {
-    return tree_.lanes().units(move.source.traits.group, blocks);
+    return tree_.lanes().units(planned.source.traits.group, blocks);
   };
-  tiers_[std::max(from, to)].totals.failed_blocks += units(move.source.blocks.size() - arrived);
-  if (move.kind == TransferKind::kErase) return;
+  tiers_[std::max(from, to)].totals.failed_blocks += units(planned.source.blocks.size() - arrived);
+  if (planned.kind == TransferKind::kErase) return;
   tiers_[from].totals.read_blocks += units(arrived);
   tiers_[to].totals.written_blocks += units(arrived);
-  if (move.anchors_source) tree_.unanchor(move.source);
-  tree_.land(move.target, move.target.range.begin + arrived);
+  if (planned.anchors_source) tree_.unanchor(planned.source);
+  tree_.land(planned.target, planned.target.range.begin + arrived);
 }
 
 std::uint32_t Transfers::anchored_in(std::uint32_t tier) const noexcept {
   return static_cast<std::uint32_t>(std::ranges::count_if(open_, [&](std::uint32_t index) {
-    const Move& move = moves_[index];
-    return (move.anchors_source && move.source.traits.tier == tier) ||
-           (move.kind != TransferKind::kErase && move.target.traits.tier == tier);
+    const Planned& planned = planned_[index];
+    return (planned.anchors_source && planned.source.traits.tier == tier) ||
+           (planned.kind != TransferKind::kErase && planned.target.traits.tier == tier);
   }));
 }
 
 bool Transfers::has_overdue(std::uint64_t serial) const noexcept {
-  return std::ranges::any_of(open_, [&](std::uint32_t i) { return moves_[i].is_overdue(serial); });
+  return std::ranges::any_of(open_,
+                             [&](std::uint32_t i) { return planned_[i].is_overdue(serial); });
 }
 
 // A transfer comes after those that it reads from, so one pass also ends what relied on them.
 void Transfers::cancel_hopeless(std::uint64_t serial) noexcept {
   for (std::size_t i = 0; waiting_ > 0 && i < open_.size();) {
-    const Move& move = moves_[open_[i]];
-    if (move.is_overdue(serial) || (!move.handed_out && state_of_source(move) == State::kFailed)) {
+    const Planned& planned = planned_[open_[i]];
+    if (planned.is_overdue(serial) ||
+        (!planned.handed_out && state_of_source(planned) == State::kFailed)) {
       end(open_[i], 0);
     } else {
       ++i;
@@ -283,12 +286,12 @@ void Transfers::cancel_hopeless(std::uint64_t serial) noexcept {
 void Transfers::tally(Tree::Tally& anchors) const {
   std::uint32_t blocking = 0;
   for (const std::uint32_t index : open_) {
-    const Move& move = moves_[index];
-    if (move.anchors_source) tree_.tally(move.source.range, move.source.path(), anchors);
-    tree_.tally(move.target.range, move.target.path(), anchors);
-    blocking += move.is_blocking() ? 1 : 0;
+    const Planned& planned = planned_[index];
+    if (planned.anchors_source) tree_.tally(planned.source.range, planned.source.path(), anchors);
+    tree_.tally(planned.target.range, planned.target.path(), anchors);
+    blocking += planned.is_blocking() ? 1 : 0;
   }
-  audit(open_.size() == moves_.size() && blocking == blocking_, "the transfers are miscounted");
+  audit(open_.size() == planned_.size() && blocking == blocking_, "the transfers are miscounted");
 }
 
 }  // namespace kvcore

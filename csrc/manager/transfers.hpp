@@ -21,10 +21,10 @@ class Transfers {
   // Transfers planned from now on have at least this number.
   [[nodiscard]] std::uint64_t serial() const noexcept { return serial_; }
   [[nodiscard]] std::uint32_t blocking() const noexcept { return blocking_; }
-  [[nodiscard]] std::uint32_t size() const noexcept { return moves_.size(); }
+  [[nodiscard]] std::uint32_t size() const noexcept { return planned_.size(); }
   // How many anchor blocks of that tier.
   [[nodiscard]] std::uint32_t anchored_in(std::uint32_t tier) const noexcept;
-  [[nodiscard]] bool contains(TransferId id) const noexcept { return moves_.contains(id); }
+  [[nodiscard]] bool contains(TransferId id) const noexcept { return planned_.contains(id); }
 
   // Has no drop or reset covered its blocks?
   [[nodiscard]] bool is_current(TransferId id);
@@ -49,7 +49,7 @@ class Transfers {
   void tally(Tree::Tally& anchors) const;
 
  private:
-  struct Move {
+  struct Planned {
     TransferKind kind = TransferKind::kDemote;
     Stretch source;
     Stretch target;  // empty for kErase
@@ -65,16 +65,16 @@ class Transfers {
     }
   };
 
-  [[nodiscard]] Move* joinable(const Move& move) noexcept;
+  [[nodiscard]] Planned* joinable(const Planned& planned) noexcept;
   void reserve();
-  void add(Move&& move) noexcept;
-  [[nodiscard]] State state_of_source(const Move& move) const noexcept;
+  void add(Planned&& planned) noexcept;
+  [[nodiscard]] State state_of_source(const Planned& planned) const noexcept;
   [[nodiscard]] Transfer describe(std::uint32_t index) const;
   void end(std::uint32_t index, std::uint32_t arrived) noexcept;
 
   Tree& tree_;
   std::vector<Tier>& tiers_;
-  Pool<Move> moves_;
+  Pool<Planned> planned_;
   std::vector<std::uint32_t> open_;  // oldest first
   std::uint64_t serial_ = 0;
   std::uint32_t blocking_ = 0;

@@ -8,18 +8,18 @@ namespace kvcore {
 
 void Core::value(const Tables& tables) noexcept {
   for (std::uint32_t lane = 0; lanes_.windows() != 0 && lane < lanes_.with_tokens(); ++lane) {
-    tree_.value(tables[lane].hold, tables[lane].group);
+    tree_.mark_reusable(tables[lane].hold, tables[lane].group);
   }
 }
 
 // After the lane has published its blocks from position `from` on.
 void Core::value_landmarks(const Sequence& seq, std::uint32_t lane, std::uint32_t from) {
   const Table& table = seq.tables[lane];
-  if (!lanes_[lane].is_window()) return tree_.value(table.hold, table.group);
+  if (!lanes_[lane].is_window()) return tree_.mark_reusable(table.hold, table.group);
   for (const std::uint32_t landmark : seq.landmarks) {
     if (landmark <= from || landmark > table.hold.end) continue;
     const std::uint32_t begin = std::max(table.base, lanes_[lane].first(landmark));
-    tree_.value(tree_.split(table.hold.run, begin, landmark), table.group);
+    tree_.mark_reusable(tree_.split(table.hold.run, begin, landmark), table.group);
   }
 }
 
@@ -83,7 +83,7 @@ void Core::forget_tokens(Sequence& seq) {
   seq.computed -= count;
   for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) {
     Table& table = seq.tables[lane];
-    tree_.compact(table.hold);
+    tree_.let_go_of_old_tokens(table.hold);
     if (lanes_[lane].kind != Lane::Kind::kSinks) table.restart(table.base - blocks);
   }
   for (Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {

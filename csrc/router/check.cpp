@@ -1,19 +1,19 @@
-// The atlas's counts, and its audit.
+// The index's counts, and its audit.
 #include <algorithm>
 
 #include "containers/fail.hpp"
-#include "router/atlas.hpp"
+#include "router/fleet_index.hpp"
 
 namespace kvcore::router {
 
-RouterIndex::Stats Atlas::stats() const noexcept {
+RouterIndex::Stats FleetIndex::stats() const noexcept {
   RouterIndex::Stats now{
       .workers = workers_.size(), .distinct_blocks = distinct_blocks_, .runs = runs_.size() - 1};
   workers_.for_each([&](Slot, const Worker& worker) { now.blocks += worker.locator.size(); });
   return now;
 }
 
-void Atlas::check() const {
+void FleetIndex::check() const {
   std::size_t blocks = 0;
   std::size_t forks = 0;
   std::size_t listed = 0;

@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "router/atlas.hpp"
+#include "router/fleet_index.hpp"
 
 namespace kvcore::router {
 namespace {
@@ -84,8 +84,8 @@ class Tally {
 
 }  // namespace
 
-std::vector<RouterIndex::Overlap> Atlas::overlaps(Tokens tokens, std::uint32_t block_size,
-                                                  const Marks& marks) const {
+std::vector<RouterIndex::Overlap> FleetIndex::overlaps(Tokens tokens, std::uint32_t block_size,
+                                                       const Marks& marks) const {
   Prompt prompt(tokens, block_size, marks);
   Tally tally(slot_limit_);
   // Moves the holding's worker on towards `depth`, and says whether it came any further.

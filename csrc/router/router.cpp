@@ -1,4 +1,4 @@
-// Checks and digests events outside the lock, and hands them to the atlas under it.
+// Checks and digests events outside the lock, and hands them to the index under it.
 #include "kvcore/router.hpp"
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "containers/buffer.hpp"
 #include "containers/fail.hpp"
 #include "index/key.hpp"
-#include "router/atlas.hpp"
+#include "router/fleet_index.hpp"
 
 namespace kvcore {
 namespace {
@@ -45,18 +45,18 @@ Digested digest(const RouterIndex::Event& event, std::uint32_t block_size) {
 }
 
 // Returns whether the worker's picture is still whole.
-bool enter(router::Atlas& atlas, RouterIndex::WorkerId worker, const RouterIndex::Event& event,
+bool enter(router::FleetIndex& index, RouterIndex::WorkerId worker, const RouterIndex::Event& event,
            Digested& made) {
   switch (event.kind) {
     case Kind::kStored:
-      if (event.tokens.empty()) return atlas.update(worker, event.tier, true, event.hashes);
-      return atlas.store(worker, event.tier, event.parent, event.hashes,
+      if (event.tokens.empty()) return index.update(worker, event.tier, true, event.hashes);
+      return index.store(worker, event.tier, event.parent, event.hashes,
                          {made.digests.data(), made.digests.size()}, made.marks);
     case Kind::kRemoved:
-      atlas.update(worker, event.tier, false, event.hashes);
+      index.update(worker, event.tier, false, event.hashes);
       return true;
     case Kind::kCleared:
-      atlas.clear(worker);
+      index.clear(worker);
       return true;
     default:
       return false;
@@ -68,7 +68,7 @@ bool enter(router::Atlas& atlas, RouterIndex::WorkerId worker, const RouterIndex
 struct RouterIndex::State {
   std::uint32_t block_size = 0;
   std::shared_mutex mutex;
-  router::Atlas atlas;
+  router::FleetIndex index;
 };
 
 RouterIndex::RouterIndex(std::uint32_t block_size) : state_(std::make_unique<State>()) {
@@ -87,10 +87,10 @@ std::size_t RouterIndex::apply(WorkerId worker, std::span<const Event> events) {
     const std::unique_lock lock(state_->mutex);
     try {
       for (std::size_t i = 0; i < events.size(); ++i) {
-        if (!enter(state_->atlas, worker, events[i], made[i])) ++unplaced;
+        if (!enter(state_->index, worker, events[i], made[i])) ++unplaced;
       }
     } catch (const std::bad_alloc&) {
-      state_->atlas.clear(worker);  // before a lookup can meet what is half made
+      state_->index.clear(worker);  // before a lookup can meet what is half made
       throw;
     }
   } catch (const Error& error) {
@@ -122,26 +122,26 @@ std::size_t RouterIndex::apply(WorkerId worker, std::span<const CacheEvent> even
 
 void RouterIndex::remove_worker(WorkerId worker) noexcept {
   const std::unique_lock lock(state_->mutex);
-  state_->atlas.clear(worker);
+  state_->index.clear(worker);
 }
 
 std::vector<RouterIndex::Overlap> RouterIndex::overlaps(Tokens tokens, const Scope& scope) const {
   copy_tokens(tokens, nullptr);
   const Marks marks(scope, tokens.size(), state_->block_size);
   const std::shared_lock lock(state_->mutex);
-  return state_->atlas.overlaps(tokens, state_->block_size, marks);
+  return state_->index.overlaps(tokens, state_->block_size, marks);
 }
 
 std::uint32_t RouterIndex::block_size() const noexcept { return state_->block_size; }
 
 RouterIndex::Stats RouterIndex::stats() const {
   const std::shared_lock lock(state_->mutex);
-  return state_->atlas.stats();
+  return state_->index.stats();
 }
 
 void RouterIndex::check() const {
   const std::shared_lock lock(state_->mutex);
-  state_->atlas.check();
+  state_->index.check();
 }
 
 }  // namespace kvcore

@@ -12,7 +12,7 @@ namespace kvcore {
 void Tree::reprioritise(RunId id) noexcept {
   Run& run = runs_[id];
   Notes& notes = *run.notes;
-  std::erase_if(notes.claims, [this](const Held& claim) { return claim.until <= now_; });
+  std::erase_if(notes.claims, [this](const ActiveClaim& claim) { return claim.until <= now_; });
   std::uint32_t priority = notes.claims.empty() ? kDefaultPriority : notes.claims.front().priority;
   if (run.has_plain_use) priority = std::max(priority, kDefaultPriority);
   if (notes.timer) {
@@ -29,18 +29,19 @@ void Tree::reprioritise(RunId id) noexcept {
 
 void Tree::claim(RunId id, const Claim& wanted) {
   Run& run = runs_[id];
-  const Held claim{wanted.priority, now_ + wanted.duration};
+  const ActiveClaim claim{wanted.priority, now_ + wanted.duration};
   if (!run.notes) run.notes = std::make_unique<Notes>();
-  std::vector<Held>& claims = run.notes->claims;
-  const auto outlasts = [](const Held& a, const Held& b) {
+  std::vector<ActiveClaim>& claims = run.notes->claims;
+  const auto outlasts = [](const ActiveClaim& a, const ActiveClaim& b) {
     return a.priority >= b.priority && a.until >= b.until;
   };
-  if (std::ranges::any_of(claims, [&](const Held& old) { return outlasts(old, claim); })) return;
+  if (std::ranges::any_of(claims, [&](const ActiveClaim& old) { return outlasts(old, claim); }))
+    return;
   reserve_more(claims, 1);
   if (!run.notes->timer && claim.until != kForever)
     run.notes->timer = timers_.emplace(claim.until, id);
-  std::erase_if(claims, [&](const Held& old) { return outlasts(claim, old); });
-  claims.insert(std::ranges::upper_bound(claims, claim.until, {}, &Held::until), claim);
+  std::erase_if(claims, [&](const ActiveClaim& old) { return outlasts(claim, old); });
+  claims.insert(std::ranges::upper_bound(claims, claim.until, {}, &ActiveClaim::until), claim);
   reprioritise(id);
 }
 
@@ -58,12 +59,12 @@ void Tree::claim(Hold range, const Claim& wanted) noexcept {
 }
 
 void Tree::note_release(Hold hold, Path path, const Usage& usage) noexcept {
-  Adaptive* adaptive = notebook_.adaptive();
+  EvictionPolicy* learner = observer_.learner();
   for_each_run(hold, [&](RunId id) {
     const Run& run = runs_[id];
     run.notes->kind = static_cast<std::uint8_t>(usage.kind);
-    if (adaptive != nullptr && extents_[extent_on(id, path)].holds == 1) {
-      adaptive->release(run, usage, hold.end);
+    if (learner != nullptr && extents_[extent_on(id, path)].holds == 1) {
+      learner->release(run, usage, hold.end);
     }
   });
 }
@@ -74,9 +75,9 @@ void Tree::advance(double now) noexcept {
 }
 
 Usage Tree::observe(Key key, std::uint32_t blocks, const Found& found, std::uint32_t kind) {
-  Adaptive* adaptive = notebook_.adaptive();
-  if (adaptive == nullptr) return {.kind = kind};
-  return adaptive->admit(split(found.run, found.end), key, blocks, kind);
+  EvictionPolicy* learner = observer_.learner();
+  if (learner == nullptr) return {.kind = kind};
+  return learner->admit(split(found.run, found.end), key, blocks, kind);
 }
 
 std::uint32_t Tree::unpinned(const Found& found) const noexcept {

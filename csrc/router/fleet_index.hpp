@@ -19,12 +19,12 @@
 
 namespace kvcore::router {
 
-class Atlas {
+class FleetIndex {
  public:
   using WorkerId = RouterIndex::WorkerId;
   using Hashes = Locator::Hashes;
 
-  Atlas();
+  FleetIndex();
 
   // Each returns false if it could not place every block. `digests` have no marks yet.
   bool store(WorkerId id, std::uint32_t tier, std::uint64_t parent, Hashes hashes,

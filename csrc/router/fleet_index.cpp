@@ -1,4 +1,4 @@
-#include "router/atlas.hpp"
+#include "router/fleet_index.hpp"
 
 #include <algorithm>
 #include <new>
@@ -25,15 +25,15 @@ std::uint32_t common_length(const A& a, const B& b) noexcept {
 
 }  // namespace
 
-Atlas::Atlas() { runs_.make(); }
+FleetIndex::FleetIndex() { runs_.make(); }
 
-Atlas::Slot Atlas::slot_of(WorkerId id) const noexcept {
+FleetIndex::Slot FleetIndex::slot_of(WorkerId id) const noexcept {
   const auto found = slots_.find(id);
   return found == slots_.end() ? kNone : found->second;
 }
 
 // From the back, where caches evict and where conversations fork.
-Atlas::Place Atlas::locate(Slot worker, std::uint64_t hash) const noexcept {
+FleetIndex::Place FleetIndex::locate(Slot worker, std::uint64_t hash) const noexcept {
   Place place;
   if (worker == kNone) return place;
   workers_[worker].locator.find(hash, [&](HoldingId id) {
@@ -49,20 +49,21 @@ Atlas::Place Atlas::locate(Slot worker, std::uint64_t hash) const noexcept {
   return place;
 }
 
-Atlas::RunId Atlas::follow(RunId from, std::uint32_t depth, Digest digest) const noexcept {
+FleetIndex::RunId FleetIndex::follow(RunId from, std::uint32_t depth,
+                                     Digest digest) const noexcept {
   const Run& run = runs_[from];
   if (depth < run.end() && run.digests[depth - run.begin] == digest) return from;
   const auto child = children_.find({.parent = from, .depth = depth, .digest = digest});
   return child == children_.end() ? kNone : child->second;
 }
 
-std::uint32_t Atlas::match(RunId id, std::uint32_t depth,
-                           std::span<const Digest> digests) const noexcept {
+std::uint32_t FleetIndex::match(RunId id, std::uint32_t depth,
+                                std::span<const Digest> digests) const noexcept {
   return common_length(digests, std::span(runs_[id].digests).subspan(depth - runs_[id].begin));
 }
 
-bool Atlas::store(WorkerId id, std::uint32_t tier, std::uint64_t parent, Hashes hashes,
-                  std::span<Digest> digests, const Marks& marks) {
+bool FleetIndex::store(WorkerId id, std::uint32_t tier, std::uint64_t parent, Hashes hashes,
+                       std::span<Digest> digests, const Marks& marks) {
   RunId run = kRoot;
   std::uint32_t depth = 0;
   if (parent != 0) {
@@ -91,7 +92,7 @@ bool Atlas::store(WorkerId id, std::uint32_t tier, std::uint64_t parent, Hashes 
   return true;
 }
 
-bool Atlas::update(WorkerId id, std::uint32_t tier, bool present, Hashes hashes) {
+bool FleetIndex::update(WorkerId id, std::uint32_t tier, bool present, Hashes hashes) {
   const Slot worker = slot_of(id);
   if (worker == kNone) return hashes.empty();
   bool placed = true;
@@ -124,7 +125,7 @@ bool Atlas::update(WorkerId id, std::uint32_t tier, bool present, Hashes hashes)
   return placed;
 }
 
-void Atlas::clear(WorkerId id) noexcept {
+void FleetIndex::clear(WorkerId id) noexcept {
   const Slot worker = slot_of(id);
   if (worker == kNone) return;
   while (workers_[worker].first != kNone) drop_holding(workers_[worker].first);
@@ -132,7 +133,7 @@ void Atlas::clear(WorkerId id) noexcept {
   slots_.erase(id);
 }
 
-Atlas::Slot Atlas::enrol(WorkerId id) {
+FleetIndex::Slot FleetIndex::enrol(WorkerId id) {
   workers_.reserve(1);
   const auto [entry, is_new] = slots_.try_emplace(id);
   if (is_new) {
@@ -143,7 +144,8 @@ Atlas::Slot Atlas::enrol(WorkerId id) {
   return entry->second;
 }
 
-Atlas::RunId Atlas::grow(RunId from, std::uint32_t depth, std::span<const Digest> digests) {
+FleetIndex::RunId FleetIndex::grow(RunId from, std::uint32_t depth,
+                                   std::span<const Digest> digests) {
   RunId id = from;
   Run& parent = runs_[from];
   if (from != kRoot && depth == parent.end()) {
@@ -163,7 +165,8 @@ Atlas::RunId Atlas::grow(RunId from, std::uint32_t depth, std::span<const Digest
   return id;
 }
 
-void Atlas::hold(Slot worker, RunId run, std::uint32_t depth, Hashes hashes, std::uint32_t tier) {
+void FleetIndex::hold(Slot worker, RunId run, std::uint32_t depth, Hashes hashes,
+                      std::uint32_t tier) {
   while (!hashes.empty()) {
     HoldingId same = kNone;      // has this hash here
     HoldingId adjacent = kNone;  // ends here
@@ -194,7 +197,7 @@ void Atlas::hold(Slot worker, RunId run, std::uint32_t depth, Hashes hashes, std
   }
 }
 
-HoldingId Atlas::add_holding(Slot worker, RunId run, std::uint32_t depth) {
+HoldingId FleetIndex::add_holding(Slot worker, RunId run, std::uint32_t depth) {
   reserve_more(runs_[run].holdings, 1);
   const HoldingId id = holdings_.make();
   const HoldingId next = std::exchange(workers_[worker].first, id);
@@ -204,8 +207,8 @@ HoldingId Atlas::add_holding(Slot worker, RunId run, std::uint32_t depth) {
   return id;
 }
 
-void Atlas::paint(HoldingId id, std::uint32_t begin, std::uint32_t end, std::uint32_t tier,
-                  bool present) {
+void FleetIndex::paint(HoldingId id, std::uint32_t begin, std::uint32_t end, std::uint32_t tier,
+                       bool present) {
   Holding& holding = holdings_[id];
   Locator& locator = workers_[holding.worker].locator;
   if (present) locator.reserve(end - begin);
@@ -230,7 +233,7 @@ void Atlas::paint(HoldingId id, std::uint32_t begin, std::uint32_t end, std::uin
   holding.pieces = painted_;
 }
 
-void Atlas::trim_holding(HoldingId id) noexcept {
+void FleetIndex::trim_holding(HoldingId id) noexcept {
   Holding& holding = holdings_[id];
   if (holding.pieces.back().tiers != 0) return;
   holding.pieces.pop_back();
@@ -242,7 +245,7 @@ void Atlas::trim_holding(HoldingId id) noexcept {
   trim_run(holding.run);
 }
 
-void Atlas::drop_holding(HoldingId id) noexcept {
+void FleetIndex::drop_holding(HoldingId id) noexcept {
   const Holding& holding = holdings_[id];
   const RunId run = holding.run;
   (holding.previous == kNone ? workers_[holding.worker].first : holdings_[holding.previous].next) =
@@ -253,7 +256,7 @@ void Atlas::drop_holding(HoldingId id) noexcept {
   trim_run(run);
 }
 
-void Atlas::trim_run(RunId id) noexcept {
+void FleetIndex::trim_run(RunId id) noexcept {
   while (id != kRoot) {
     Run& run = runs_[id];
     std::uint32_t end = run.forks.empty() ? run.begin : run.forks.rbegin()->first;

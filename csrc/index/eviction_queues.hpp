@@ -12,8 +12,8 @@
 namespace kvcore {
 
 // Extents in first-in, first-out queues, one for each key that is in use, in order of key. An
-// extent can be on two shelves at once, through its two sets of links.
-class Shelf {
+// extent can be in two of these at once, through its two sets of links.
+class EvictionQueues {
  public:
   struct Queue {
     std::uint32_t key = 0;
@@ -22,11 +22,11 @@ class Shelf {
     ExtentId newest = kNone;
   };
 
-  Shelf(Pool<Extent>& extents, Links Extent::* links) : extents_(&extents), links_(links) {
+  EvictionQueues(Pool<Extent>& extents, Links Extent::* links) : extents_(&extents), links_(links) {
     queues_.reserve(4);
   }
 
-  [[nodiscard]] std::span<const Queue> queues() const noexcept { return queues_; }
+  [[nodiscard]] std::span<const Queue> all() const noexcept { return queues_; }
   [[nodiscard]] Links& links(ExtentId id) const noexcept { return (*extents_)[id].*links_; }
 
   // The queue for `key`, which the caller must insert() into. Without the memory for a new one,

@@ -1,47 +1,31 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
-#include <optional>
 #include <utility>
 #include <vector>
 
-#include "index/adaptive.hpp"
 #include "index/announcer.hpp"
-#include "index/lanes.hpp"
+#include "index/eviction_policy.hpp"
 #include "index/quotas.hpp"
 #include "index/run.hpp"
 #include "kvcore/eviction.hpp"
 
 namespace kvcore {
 
-struct TreeOptions {
-  std::uint32_t block_size = 16;
-  std::uint32_t hash_bits = 32;
-  std::vector<std::uint32_t> domains = {1};     // for each tier
-  std::vector<std::uint64_t> capacities = {1};  // blocks, for each tier
-  Eviction eviction = Eviction::kLru;
-  bool scored = false;  // a Scorer chooses, in place of `eviction`
-  double quota = 1;
-  std::vector<Quota> quotas;
-  std::uint64_t events = 0;  // blocks that may queue up; 0 records none
-  std::vector<GroupOptions> groups = {{}};
-  // If set, it is told of blocks that become idle or stop being so. It must not throw.
-  std::function<void(const Traits&, Blocks, bool is_idle)> on_idle;
-};
-
 // Keeps each run's Notes in step with the tree, for the policies, quotas and events that need them,
-// and the journal that a Scorer reads. While it is closed, the tree does not call it.
-class Notebook {
+// and the journal that a Scorer reads. While none of those is on, the tree does not call it.
+class RunObserver {
  public:
-  Notebook(Pool<Run>& runs, Pool<Extent>& extents, const TreeOptions& options);
+  RunObserver(Pool<Run>& runs, Pool<Extent>& extents, const TreeOptions& options);
 
-  [[nodiscard]] bool is_open() const noexcept { return is_open_; }
+  [[nodiscard]] bool is_on() const noexcept { return is_on_; }
   [[nodiscard]] Quotas& quotas() noexcept { return quotas_; }
   [[nodiscard]] Announcer& announcer() noexcept { return announcer_; }
   [[nodiscard]] const Announcer& announcer() const noexcept { return announcer_; }
-  [[nodiscard]] Adaptive* adaptive() const noexcept { return adaptive_.get(); }
+  [[nodiscard]] const EvictionPolicy* policy() const noexcept { return policy_.get(); }
+  // The policy, if it learns.
+  [[nodiscard]] EvictionPolicy* learner() const noexcept { return learner_; }
   [[nodiscard]] std::size_t events() const noexcept { return journal_.size(); }
   [[nodiscard]] std::vector<RunEvent> drain() noexcept { return std::exchange(journal_, {}); }
 
@@ -74,10 +58,11 @@ class Notebook {
   std::uint32_t block_size_;
   Quotas quotas_;
   Announcer announcer_;
-  std::unique_ptr<Adaptive> adaptive_;
+  std::unique_ptr<EvictionPolicy> policy_;
+  EvictionPolicy* learner_;
   bool has_journal_;
   bool has_ids_;
-  bool is_open_;
+  bool is_on_;
   std::vector<RunEvent> journal_;
 };
 

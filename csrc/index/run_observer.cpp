@@ -1,4 +1,4 @@
-#include "index/notebook.hpp"
+#include "index/run_observer.hpp"
 
 #include <new>
 
@@ -12,26 +12,25 @@ constexpr std::size_t kMostEvents = 1U << 20U;
 
 }  // namespace
 
-Notebook::Notebook(Pool<Run>& runs, Pool<Extent>& extents, const TreeOptions& options)
+RunObserver::RunObserver(Pool<Run>& runs, Pool<Extent>& extents, const TreeOptions& options)
     : runs_(runs),
       block_size_(options.block_size),
       quotas_(extents, options.capacities, options.quota, options.quotas),
       announcer_(runs, options.block_size, options.events),
-      adaptive_(options.eviction == Eviction::kAdaptive && !options.scored
-                    ? std::make_unique<Adaptive>(runs, options.block_size, options.capacities)
-                    : nullptr),
+      policy_(make_policy(runs, options)),
+      learner_(policy_ && policy_->learns() ? policy_.get() : nullptr),
       has_journal_(options.scored),
-      has_ids_(has_journal_ || adaptive_ || announcer_.is_on()),
-      is_open_(has_ids_ || quotas_.are_set()) {}
+      has_ids_(has_journal_ || learner_ != nullptr || announcer_.is_on()),
+      is_on_(has_ids_ || quotas_.are_set()) {}
 
-Sum Notebook::sum_in(const Run& run, std::uint32_t from, std::uint32_t to) const noexcept {
+Sum RunObserver::sum_in(const Run& run, std::uint32_t from, std::uint32_t to) const noexcept {
   const Tokens tokens = run.tokens.view().subspan(std::size_t{from - run.begin} * block_size_,
                                                   std::size_t{to - from} * block_size_);
   return sum_of(tokens, std::size_t{from} * block_size_,
                 from == run.begin ? run.mark_text() : std::string_view());
 }
 
-void Notebook::add(Run& run, std::uint32_t clock) {
+void RunObserver::add(Run& run, std::uint32_t clock) {
   run.notes = std::make_unique<Notes>();
   Notes& notes = *run.notes;
   notes.inserted = clock;
@@ -54,7 +53,7 @@ void Notebook::add(Run& run, std::uint32_t clock) {
   }
 }
 
-void Notebook::split(const Run& head, const Run& tail) noexcept {
+void RunObserver::split(const Run& head, const Run& tail) noexcept {
   if (head.notes->tenant != nullptr) ++head.notes->tenant->runs;
   if (!has_ids_) return;
   head.notes->sum = head.length() < tail.length()
@@ -63,15 +62,15 @@ void Notebook::split(const Run& head, const Run& tail) noexcept {
   tail.notes->id = id_of(head.notes->sum + sum_in(tail, tail.begin, tail.begin + 1));
 }
 
-void Notebook::lengthen(const Run& run, std::uint32_t from) noexcept {
+void RunObserver::lengthen(const Run& run, std::uint32_t from) noexcept {
   if (has_ids_) run.notes->sum += sum_in(run, from, run.end);
 }
 
-void Notebook::remove(const Run& run) noexcept {
+void RunObserver::remove(const Run& run) noexcept {
   if (run.notes->tenant != nullptr) quotas_.leave(*run.notes->tenant);
 }
 
-void Notebook::write(const RunEvent& event) noexcept {
+void RunObserver::write(const RunEvent& event) noexcept {
   try {
     if (has_journal_ && journal_.size() < kMostEvents) journal_.push_back(event);
   } catch (const std::bad_alloc&) {
@@ -79,11 +78,11 @@ void Notebook::write(const RunEvent& event) noexcept {
   }
 }
 
-void Notebook::record(RunEvent::Type type, const Run& run, std::uint32_t tier) noexcept {
+void RunObserver::record(RunEvent::Type type, const Run& run, std::uint32_t tier) noexcept {
   write({type, run.notes->id, run.length(), run.begin, run.hits, tier});
 }
 
-void Notebook::evict(const Run& run, std::uint32_t from, std::uint32_t tier) noexcept {
+void RunObserver::evict(const Run& run, std::uint32_t from, std::uint32_t tier) noexcept {
   if (!has_ids_ || run.mark_text().starts_with(kFragmentMark)) return;
   Notes& notes = *run.notes;
   const bool is_whole = from == run.begin;
@@ -92,11 +91,11 @@ void Notebook::evict(const Run& run, std::uint32_t from, std::uint32_t tier) noe
                          : notes.sum - sum_in(run, from, run.end);
   const std::uint64_t id = is_whole ? notes.id : id_of(before + sum_in(run, from, from + 1));
   write({RunEvent::Type::kEvicted, id, run.end - from, from, run.hits, tier});
-  if (adaptive_ && run.extent == run.last_extent) adaptive_->evict(run, from, before, id);
+  if (learner_ != nullptr && run.extent == run.last_extent) learner_->evict(run, from, before, id);
   if (!is_whole) notes.sum = before;
 }
 
-void Notebook::check(RunId id) const {
+void RunObserver::check(RunId id) const {
   if (!has_ids_) return;
   const Run& run = runs_[id];
   audit(run.notes->id == id_of(sum_before(run) + sum_in(run, run.begin, run.begin + 1)) &&

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "index/key.hpp"
+#include "index/run.hpp"
+#include "index/tree_options.hpp"
+
+namespace kvcore {
+
+// What a request's admission showed, to class its runs by when it is released.
+struct Usage {
+  std::uint32_t kind = 0;
+  std::uint32_t turn = 0;    // earlier requests that this one continues
+  std::uint32_t cached = 0;  // blocks that some tier had
+  std::uint32_t known = 0;   // those, and the ones that had been evicted
+};
+
+// A built-in eviction policy. It gives a run a class when the run's last holder lets go, and says
+// what each class is worth. EvictionOrder keeps a queue for each class, and evicts the oldest
+// extent of the class that is worth least. LRU is the absence of a policy: all runs are in class 0.
+//
+// To add a policy, derive from this class in a header of its own, name it in kvcore/eviction.hpp,
+// and make it in eviction_policy.cpp. Only classify() is required. No method may throw.
+class EvictionPolicy {
+ public:
+  virtual ~EvictionPolicy() = default;
+
+  // Below 32,768.
+  [[nodiscard]] virtual std::uint32_t classify(const Run& run) const noexcept = 0;
+  // The most that the classes above 0 may have of the cache. Their oldest extents fall to class 0.
+  [[nodiscard]] virtual std::uint32_t protected_percent() const noexcept { return 100; }
+
+  // --- For a policy that learns ---
+
+  // If true, every run has Notes, and the methods below are called.
+  [[nodiscard]] virtual bool learns() const noexcept { return false; }
+  // `since` is the run's Wait::since when it was classed. Without learning, a higher class is
+  // simply worth more.
+  [[nodiscard]] virtual float worth(std::uint32_t number, std::uint16_t /*since*/) const noexcept {
+    return static_cast<float>(number);
+  }
+  // May the newest extent of a class be worth less than the oldest?
+  [[nodiscard]] virtual bool may_prefer_old() const noexcept { return false; }
+  // A prompt of `blocks` blocks was found as far as the end of the run `last`.
+  virtual Usage admit(RunId /*last*/, Key /*key*/, std::uint32_t /*blocks*/,
+                      std::uint32_t kind) noexcept {
+    return {.kind = kind};
+  }
+  // A run of a sequence that ends at position `end` loses its last holder.
+  virtual void release(const Run& /*run*/, const Usage& /*usage*/, std::uint32_t /*end*/) noexcept {
+  }
+  // A run's blocks from position `from` on leave the last tier that had them.
+  virtual void evict(const Run& /*run*/, std::uint32_t /*from*/, Sum /*sum_before*/,
+                     std::uint64_t /*id*/) noexcept {}
+  virtual void resize(std::uint64_t /*device_blocks*/) noexcept {}
+};
+
+// Null for LRU.
+std::unique_ptr<EvictionPolicy> make_policy(const Pool<Run>& runs, const TreeOptions& options);
+
+}  // namespace kvcore
