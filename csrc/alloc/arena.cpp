@@ -84,18 +84,22 @@ void Arena::mark_idle(Blocks blocks, std::uint32_t size_class, bool is_idle) noe
   }
 }
 
-void Arena::move(std::span<const Renumbering> moves, std::uint32_t size_class) noexcept {
+void Arena::place(BlockId block, std::uint32_t references, std::uint32_t size_class) noexcept {
   SizeClass& sized = classes_[size_class];
-  for (const Renumbering& each : moves) {
+  const auto id = static_cast<std::uint32_t>(block);
+  if (!sized.free.contains(id)) open_slab(id / sized.per_slab, size_class);
+  sized.free.erase(id, id + 1);
+  count_taken({&block, 1}, size_class);
+  for (std::uint32_t i = 1; i < references; ++i) retain({&block, 1}, size_class);
+}
+
+void Arena::move(std::span<const NewId> moves, std::uint32_t size_class) noexcept {
+  for (const NewId& each : moves) {
     if (each.is_idle) mark_idle({&each.source, 1}, size_class, false);
     for (std::uint32_t i = 0; i < each.references; ++i) free({&each.source, 1}, size_class);
   }
-  for (const Renumbering& each : moves) {
-    const auto id = static_cast<std::uint32_t>(each.target);
-    if (!sized.free.contains(id)) open_slab(id / sized.per_slab, size_class);
-    sized.free.erase(id, id + 1);
-    count_taken({&each.target, 1}, size_class);
-    for (std::uint32_t i = 1; i < each.references; ++i) retain({&each.target, 1}, size_class);
+  for (const NewId& each : moves) {
+    place(each.target, each.references, size_class);
     if (each.is_idle) mark_idle({&each.target, 1}, size_class, true);
   }
 }

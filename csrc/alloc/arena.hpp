@@ -72,15 +72,18 @@ class Arena {
   }
 
   // An allocated block that takes another id, with its references.
-  struct Renumbering {
+  struct NewId {
     BlockId source = 0;
     BlockId target = 0;  // free, or the source of another
     std::uint32_t references = 0;
     bool is_idle = false;
   };
-  void move(std::span<const Renumbering> moves, std::uint32_t size_class) noexcept;
+  void move(std::span<const NewId> moves, std::uint32_t size_class) noexcept;
 
   // --- Allocating ---
+
+  // Allocates this very block. It must be free, or in a slab that serves no class.
+  void place(BlockId block, std::uint32_t references, std::uint32_t size_class) noexcept;
 
   // Needs available(size_class, domain) >= out.size().
   void allocate(std::span<BlockId> out, std::uint32_t size_class = 0,

@@ -43,26 +43,14 @@ void Tree::check_run(RunId id, const Run& run) const {
   audit(!plain_ || extents_[run.extent].holds == 0 || run.parent == kRoot ||
             extents_[parent.extent].holds > 0,
         "run ", id, " is held but its parent could be evicted");
-}
-
-void Tree::check_notes(RunId id, const Run& run) const {
-  std::uint32_t priority = kDefaultPriority;
   audit(run.notes || !observer_.is_on(), "run ", id, " has no notes");
-  if (const Notes* notes = run.notes.get(); notes != nullptr && !notes->claims.empty()) {
-    const ActiveClaim first = notes->claims.front();
-    priority = std::max(first.priority, run.has_plain_use ? kDefaultPriority : 0);
-    audit(first.until > now_, "run ", id, " has a claim that has expired");
-    audit(first.until == kForever || (notes->timer && (*notes->timer)->first == first.until &&
-                                      (*notes->timer)->second == id),
-          "the claim on run ", id, " would never expire");
-  }
-  audit(run.priority == priority, "run ", id, " has a priority that nobody claimed");
+  claims_.check(id);
   if (run.notes) observer_.check(id);
   audit(!observer_.announcer().is_on() || run.notes->announced == presence(id),
         "the events are wrong about run ", id);
 }
 
-void Tree::check(const Tally& holds, const Tally& anchors, const Tally& pins,
+void Tree::check(const Tally& holds, const Tally& anchors,
                  const std::function<void(const Extent&)>& visit) const {
   const auto in = [](const Tally& tally, ExtentId id) {
     return tally.contains(id) ? tally.at(id) : 0;
@@ -70,13 +58,11 @@ void Tree::check(const Tally& holds, const Tally& anchors, const Tally& pins,
   std::unordered_map<RunId, std::uint32_t> children;
   std::uint64_t extents = 0;
   std::uint64_t replica_blocks = 0;
-  std::uint64_t pinned_blocks = 0;
   std::deque<std::uint32_t> counted_below(below_.size());
   std::map<std::pair<const Tenant*, std::uint32_t>, std::uint64_t> tenant_blocks;
   runs_.for_each([&](RunId id, const Run& run) {
     if (id == kRoot) return;
     check_run(id, run);
-    check_notes(id, run);
     ++children[run.parent];
     std::uint32_t on_device = 0;
     std::uint32_t replicas = 0;
@@ -93,9 +79,7 @@ void Tree::check(const Tally& holds, const Tally& anchors, const Tally& pins,
       audit(extent.anchors > 0 || extent.traits.state != State::kArriving, "extent ", at,
             " waits for no transfer");
       audit(!is_useless(at), "extent ", at, " should have been freed");
-      audit(extent.pins == in(pins, at), "extent ", at, " miscounts its pins");
       const std::uint64_t size = lanes_.units(extent.traits.group, run.length());
-      pinned_blocks += extent.pins > 0 ? size : 0;
       if (!plain_) ++counted_below[index_below(run.parent, extent.traits)];
       if (run.notes && run.notes->tenant != nullptr) {
         tenant_blocks[{run.notes->tenant, extent.traits.tier}] += size;
@@ -113,7 +97,6 @@ void Tree::check(const Tally& holds, const Tally& anchors, const Tally& pins,
   });
   audit(extents == extents_.size(), "an extent belongs to no run");
   audit(replica_blocks == replica_blocks_, "the tree miscounts its replicas");
-  audit(pinned_blocks == pinned_blocks_, "the tree miscounts its pinned blocks");
   audit(counted_below == below_, "a run miscounts its children's extents");
   for (const auto& [holding, blocks] : tenant_blocks) {
     audit(holding.first->tiers[holding.second].blocks == blocks,

@@ -266,21 +266,4 @@ void Tree::evict(std::span<BlockId> out) noexcept {
   }
 }
 
-void Tree::reset() noexcept {
-  ++epoch_;
-  if (observer_.announcer().is_on()) observer_.announcer().clear();
-  clear(kAny);
-}
-
-void Tree::clear(std::uint32_t tier) noexcept {
-  extents_.for_each([&](ExtentId id, const Extent& extent) {
-    if (extent.is_idle() && (tier == kAny || extent.traits.tier == tier)) discard(id);
-  });
-}
-
-void Tree::forget(RunId fragment) noexcept {
-  runs_[fragment].epoch = epoch_ - 1;
-  sweep(fragment);
-}
-
 }  // namespace kvcore

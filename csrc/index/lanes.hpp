@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -12,6 +13,13 @@
 namespace kvcore {
 
 inline constexpr std::uint32_t kMaxLanes = 2 * kMaxGroups;
+
+using Demand = std::array<std::uint64_t, kMaxGroups>;  // blocks, for each group
+
+// Prefix lengths, in blocks, that later prompts are likely to share, and for which a sequence keeps
+// its windows and states: where it left the paths of the tree; the end of its latest turn, without
+// and with its last token; and the end of the range that it gave the highest priority.
+using Landmarks = std::array<std::uint32_t, 4>;
 
 // One range of a group's blocks. A window with sinks has two lanes, and any other group one.
 // To go on after `n` blocks, a sequence needs blocks [first(n), last(n)) of every lane. A state

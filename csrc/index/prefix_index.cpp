@@ -185,7 +185,7 @@ void PrefixIndex::check() const {
     state_->tree.tally(holder.hold, {holder.blocks.data()}, holds);
   });
   std::uint64_t blocks = 0;
-  state_->tree.check(holds, {}, {}, [&](const Extent& extent) {
+  state_->tree.check(holds, {}, [&](const Extent& extent) {
     for (const BlockId block : extent.blocks.view()) {
       audit(state_->ids.contains(block), "block ", block, " is indexed but not recorded");
     }

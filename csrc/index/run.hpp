@@ -12,6 +12,7 @@
 #include "containers/buffer.hpp"
 #include "containers/pool.hpp"
 #include "index/fingerprint.hpp"
+#include "index/key.hpp"
 #include "kvcore/eviction.hpp"
 #include "kvcore/tiers.hpp"
 #include "kvcore/types.hpp"
@@ -83,6 +84,9 @@ struct Run {
   std::uint16_t reusable = 0;
 
   [[nodiscard]] std::uint32_t length() const noexcept { return end - begin; }
+  // A fragment is the unfinished last block of a trimmed sequence: a child of the root that no key
+  // finds. Its mark goes on with the number of slots that were written.
+  [[nodiscard]] bool is_fragment() const noexcept { return mark_text().starts_with(kFragmentMark); }
   [[nodiscard]] std::string_view mark_text() const noexcept {
     return mark ? std::string_view(*mark) : std::string_view();
   }
@@ -130,7 +134,6 @@ struct Extent {
   ExtentId next = kNone;
   std::uint32_t holds = 0;    // by tables, which have only device blocks
   std::uint32_t anchors = 0;  // by transfers; these leave it its place in the eviction order
-  std::uint32_t pins = 0;     // those of the holds that count against the budget
   Links links;
   Traits traits;
   // When it entered the eviction order: the epoch of its run's Wait, and the tree's clock.

@@ -48,7 +48,7 @@ void RunObserver::add(Run& run, std::uint32_t clock) {
     notes.owner = runs_[run.parent].notes->owner;
     notes.tenant = runs_[run.parent].notes->tenant;
     if (notes.tenant != nullptr) ++notes.tenant->runs;
-  } else if (quotas_.are_set() && !run.mark_text().starts_with(kFragmentMark)) {
+  } else if (quotas_.are_set() && !run.is_fragment()) {
     notes.tenant = quotas_.join(run.mark_text());
   }
 }
@@ -83,7 +83,7 @@ void RunObserver::record(RunEvent::Type type, const Run& run, std::uint32_t tier
 }
 
 void RunObserver::evict(const Run& run, std::uint32_t from, std::uint32_t tier) noexcept {
-  if (!has_ids_ || run.mark_text().starts_with(kFragmentMark)) return;
+  if (!has_ids_ || run.is_fragment()) return;
   Notes& notes = *run.notes;
   const bool is_whole = from == run.begin;
   const Sum before = from - run.begin < run.end - from

@@ -40,6 +40,11 @@ class RunObserver {
     if (Tenant* tenant = run.notes->tenant) quotas_.count(*tenant, tier, blocks);
   }
 
+  // A sequence that ends at position `end` is about to let go of the run.
+  void release(const Run& run, const Usage& usage, std::uint32_t end, bool is_last) noexcept {
+    run.notes->kind = static_cast<std::uint8_t>(usage.kind);
+    if (learner_ != nullptr && is_last) learner_->release(run, usage, end);
+  }
   void record(RunEvent::Type type, const Run& run, std::uint32_t tier) noexcept;
   // The run's blocks from `from` on are about to be evicted. If that is not all, they leave the
   // run.

@@ -176,16 +176,6 @@ Stretch Tree::stretch(ExtentId id) const {
           .blocks = {blocks.begin(), blocks.end()}};
 }
 
-std::uint32_t Tree::spare_extents(RunId run, std::uint32_t group) const noexcept {
-  std::uint32_t count = 0;
-  for_each_extent(run, [&](ExtentId id) {
-    const Traits& traits = extents_[id].traits;
-    count +=
-        traits.tier == kDevice && traits.group == group && traits.state == State::kReady ? 1 : 0;
-  });
-  return runs_[run].epoch == epoch_ ? count - 1 : count;
-}
-
 bool Tree::has_equal(ExtentId id, std::uint32_t first_tier) const noexcept {
   const Traits& own = extents_[id].traits;
   for (ExtentId at = runs_[extents_[id].run].extent; at != kNone; at = extents_[at].next) {
@@ -213,7 +203,7 @@ std::uint64_t Tree::presence(RunId id) const noexcept {
     if (traits.group != lanes_[0].group || traits.state == State::kFailed) return;
     tiers |= std::uint64_t{1} << traits.tier;
   });
-  return runs_[id].epoch == epoch_ && !is_fragment(id) && !runs_[id].in_segment ? tiers : 0;
+  return runs_[id].epoch == epoch_ && !runs_[id].is_fragment() && !runs_[id].in_segment ? tiers : 0;
 }
 
 RunHandle Tree::handle(RunId run) const noexcept {
@@ -225,46 +215,6 @@ RunId Tree::find(RunHandle handle) const noexcept {
   const auto generation = static_cast<std::uint32_t>(handle >> 32U);
   const bool exists = generation % 2 == 1 && runs_.contains(Handle<Run>{&runs_, run, generation});
   return exists && run != kRoot && runs_[run].epoch == epoch_ ? run : kNone;
-}
-
-std::vector<ExtentId> Tree::held() const {
-  std::vector<ExtentId> found;
-  extents_.for_each([&](ExtentId id, const Extent& extent) {
-    if (extent.holds > 0) found.push_back(id);
-  });
-  std::ranges::stable_sort(found, std::greater(),
-                           [this](ExtentId id) { return runs_[extents_[id].run].begin; });
-  return found;
-}
-
-RunInfo Tree::describe(ExtentId id) const noexcept {
-  const Extent& extent = extents_[id];
-  const Run& run = runs_[extent.run];
-  RunInfo info{.handle = handle(extent.run),
-               .age = clock_ - run.used,
-               .hits = run.hits,
-               .length = run.length(),
-               .depth = run.begin,
-               .tier = extent.traits.tier,
-               .codec = extent.traits.codec,
-               .domain = extent.traits.domain,
-               .group = extent.traits.group,
-               .units = units(extent.traits, run.length())};
-  info.priority = run.priority;
-  if (const Notes* notes = run.notes.get()) {
-    info.id = notes->id;
-    info.inserted = observer_.is_on() ? clock_ - notes->inserted : 0;
-    info.kind = notes->kind;
-    if (!notes->claims.empty()) info.expires = notes->claims.front().until;
-  }
-  for_each_extent(extent.run, [&](ExtentId each) {
-    const Traits& traits = extents_[each].traits;
-    if (extents_[each].holds > 0) info.age = 0;
-    if (traits.state == State::kFailed || traits.group != info.group) return;
-    info.tiers |= std::uint64_t{1} << traits.tier;
-    info.replicas += traits.replica ? 1 : 0;
-  });
-  return info;
 }
 
 }  // namespace kvcore

@@ -2,7 +2,6 @@
 #include "index/tree.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <new>
 #include <utility>
 
@@ -55,7 +54,7 @@ void Tree::reserve_run() {
 
 void Tree::destroy_run(RunId id) noexcept {
   if (const Run& run = runs_[id]; run.notes) {
-    if (run.notes->timer) timers_.erase(*run.notes->timer);
+    claims_.remove(*run.notes);
     observer_.remove(run);
   }
   runs_.destroy(id);
@@ -79,7 +78,7 @@ RunId Tree::split(RunId run, std::uint32_t position) {
   extents_.reserve(extents);
   reserve_run();
   auto notes = tail.notes ? std::make_unique<Notes>(*tail.notes) : nullptr;
-  if (notes && notes->timer) notes->timer = timers_.emplace((*notes->timer)->first, kNone);
+  if (notes) claims_.copy_timer(*notes);
 
   const RunId head_id = runs_.make();
   if (notes && notes->timer) (*notes->timer)->second = head_id;
@@ -111,7 +110,6 @@ RunId Tree::split(RunId run, std::uint32_t position) {
                       .run = head_id,
                       .holds = extent.holds,
                       .anchors = extent.anchors,
-                      .pins = extent.pins,
                       .traits = extent.traits,
                       .since = extent.since,
                       .entered = extent.entered};
@@ -293,24 +291,6 @@ RunId Tree::add_run(RunId parent, Buffer<Token> tokens, std::string_view mark) {
   ++runs_[parent].children;
   link(id);
   return id;
-}
-
-RunId Tree::add_fragment(std::uint32_t filled) {
-  Buffer<Token> tokens;
-  std::fill_n(tokens.extend(block_size_), block_size_, 0);
-  const RunId id =
-      add_run(kRoot, std::move(tokens), compose(kFragmentMark, filled, " ", ++fragments_));
-  runs_[id].reusable = lanes_.windows();
-  return id;
-}
-
-std::uint32_t Tree::filled(RunId run) const noexcept {
-  const std::string_view mark = runs_[run].mark_text();
-  std::uint32_t slots = block_size_;
-  if (is_fragment(run)) {
-    std::from_chars(mark.data() + kFragmentMark.size(), mark.data() + mark.size(), slots);
-  }
-  return slots;
 }
 
 void Tree::remove_if_empty(RunId id) noexcept {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "index/children.hpp"
+#include "index/claims.hpp"
 #include "index/eviction_order.hpp"
 #include "index/key.hpp"
 #include "index/run.hpp"
@@ -62,7 +63,9 @@ struct Want {
   }
 };
 
-// The path-compressed radix tree over blocks. It trusts its callers and has no lock.
+// The path-compressed radix tree over blocks. It keeps the runs, their extents, and the count of
+// each extent's holders. An extent that nobody holds waits in the eviction order, and its blocks
+// are handed to the sink when it leaves. The tree trusts its callers and has no lock.
 //
 // Splitting a run can throw but changes nothing that a caller can see. So callers first split() at
 // the positions they need, and then make their changes with the calls that cannot throw.
@@ -89,14 +92,16 @@ class Tree {
   // extent is alone.
   [[nodiscard]] bool is_plain() const noexcept { return plain_; }
   [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
+  [[nodiscard]] EvictionOrder& order() noexcept { return order_; }
   [[nodiscard]] const EvictionOrder& order() const noexcept { return order_; }
+  [[nodiscard]] Claims& claims() noexcept { return claims_; }
   [[nodiscard]] std::uint32_t cached() const noexcept { return order_.cached(kDevice); }
   [[nodiscard]] std::uint32_t replica_blocks() const noexcept { return replica_blocks_; }
   [[nodiscard]] std::uint32_t runs() const noexcept { return runs_.size() - 1; }
   [[nodiscard]] std::uint32_t epoch() const noexcept { return epoch_; }
   [[nodiscard]] const Run& run(RunId id) const noexcept { return runs_[id]; }
   [[nodiscard]] const Extent& extent(ExtentId id) const noexcept { return extents_[id]; }
-  [[nodiscard]] std::uint32_t pinned_blocks() const noexcept { return pinned_blocks_; }
+  [[nodiscard]] std::uint32_t clock() const noexcept { return clock_; }  // admissions
   [[nodiscard]] RunObserver& observer() noexcept { return observer_; }
   [[nodiscard]] const RunObserver& observer() const noexcept { return observer_; }
   void tick() noexcept { ++clock_; }
@@ -127,11 +132,11 @@ class Tree {
     }
   }
 
-  // For a pool whose blocks change their ids.
-  template <class Renumber>
-  void for_each_device_extent(Renumber renumber) noexcept {
+  // `visit` may change the blocks' ids, for a pool that renumbers them.
+  template <class Visit>
+  void for_each_device_extent(Visit visit) {
     extents_.for_each([&](ExtentId id, const Extent& extent) {
-      if (extent.traits.tier == kDevice) renumber(extents_[id]);
+      if (extent.traits.tier == kDevice) visit(id, extents_[id]);
     });
   }
   void resize(std::uint32_t device_blocks) noexcept;
@@ -144,8 +149,6 @@ class Tree {
   [[nodiscard]] ExtentId choose(RunId run, const Want& want) const noexcept;
   [[nodiscard]] Stretch stretch(ExtentId id) const;
 
-  // How many of the run's device extents could leave it with no loss to the cache.
-  [[nodiscard]] std::uint32_t spare_extents(RunId run, std::uint32_t group) const noexcept;
   // Is there a copy as good as this one, in its tier or from `first_tier` on, that is no replica?
   [[nodiscard]] bool has_equal(ExtentId id, std::uint32_t first_tier) const noexcept;
 
@@ -167,9 +170,6 @@ class Tree {
   [[nodiscard]] RunHandle handle(RunId run) const noexcept;
   // kNone if the run has gone, or is from before a reset.
   [[nodiscard]] RunId find(RunHandle handle) const noexcept;
-  // The extents that tables hold, deepest first.
-  [[nodiscard]] std::vector<ExtentId> held() const;
-  [[nodiscard]] RunInfo describe(ExtentId id) const noexcept;
 
   // --- tree.cpp ---
 
@@ -190,15 +190,9 @@ class Tree {
   // These may leave a run with neither extent nor child, which the caller must fill or
   // remove_if_empty(). The child of `parent` on the key's path, up to `end` at most.
   RunId descend(RunId parent, Key key, std::uint32_t end);
-  // A run of one block that no key finds: the unfinished last block of a trimmed sequence.
-  RunId add_fragment(std::uint32_t filled);
+  // A new child, whatever children there are.
+  RunId add_run(RunId parent, Buffer<Token> tokens, std::string_view mark);
   void remove_if_empty(RunId id) noexcept;
-
-  [[nodiscard]] bool is_fragment(RunId run) const noexcept {
-    return runs_[run].mark_text().starts_with(kFragmentMark);
-  }
-  // Slots written in each of its blocks; below the block size only for a fragment.
-  [[nodiscard]] std::uint32_t filled(RunId run) const noexcept;
 
   // To call when a holder's tokens have moved: its runs stop keeping the old storage alive.
   void let_go_of_old_tokens(Hold hold) noexcept;
@@ -239,30 +233,14 @@ class Tree {
   // that the blocks of a path keep their order. There must be that many. They skip the sink.
   void evict(std::span<BlockId> out) noexcept;
 
+  // --- forgetting.cpp ---
+
   // Frees all cached blocks. Held ones are never found again, and are freed with their last hold.
   void reset() noexcept;
   // Frees the idle extents of one tier, or of kAny.
   void clear(std::uint32_t tier) noexcept;
-  // As reset(), for one fragment.
-  void forget(RunId fragment) noexcept;
-
-  // --- retention.cpp ---
-
-  // A prompt of `blocks` blocks is admitted, of which some tier has `found`.
-  [[nodiscard]] Usage observe(Key key, std::uint32_t blocks, const Found& found,
-                              std::uint32_t kind);
-  // A sequence is about to be released: what it claims of a range, and what it lets go of.
-  void claim(Hold range, const Claim& wanted) noexcept;
-  void note_release(Hold hold, Path path, const Usage& usage) noexcept;
-  void advance(double now) noexcept;
-
-  // The units of `found` that no pin has yet.
-  [[nodiscard]] std::uint32_t unpinned(const Found& found) const noexcept;
-  void count_pin(Hold hold, Path path, bool is_added) noexcept;
-
-  // Puts a tier's runs in the order of their scores.
-  void rank(std::uint32_t tier, std::span<const RunInfo> runs, std::span<const double> scores);
-
+  // As reset(), for one run that has no children.
+  void forget(RunId leaf) noexcept;
   // The highest run that only prompts beginning with the key's first `blocks` blocks use, or kNone.
   [[nodiscard]] RunId own_branch(Key key, std::uint32_t blocks) const noexcept;
   // As reset(), for the runs that pass the test and all below them. Returns their blocks.
@@ -274,7 +252,7 @@ class Tree {
   // each extent.
   using Tally = std::unordered_map<ExtentId, std::uint32_t>;
   void tally(Hold hold, Path path, Tally& counts) const;
-  void check(const Tally& holds, const Tally& anchors, const Tally& pins,
+  void check(const Tally& holds, const Tally& anchors,
              const std::function<void(const Extent&)>& visit) const;
 
  private:
@@ -292,7 +270,6 @@ class Tree {
   [[nodiscard]] bool is_useless(ExtentId id) const noexcept;
 
   void link(RunId id) noexcept;
-  RunId add_run(RunId parent, Buffer<Token> tokens, std::string_view mark);
   RunId add_run(RunId parent, Key key, std::uint32_t end);
   void extend(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits);
   bool lengthen(RunId id, Key key, Blocks blocks, const Traits& traits);
@@ -334,9 +311,6 @@ class Tree {
            below_[index_below(extent.run, extent.traits)] == 0;
   }
 
-  void claim(RunId id, const Claim& wanted);
-  void reprioritise(RunId id) noexcept;
-  void check_notes(RunId id, const Run& run) const;
   void check_run(RunId id, const Run& run) const;
 
   std::uint32_t block_size_;
@@ -347,17 +321,14 @@ class Tree {
   Pool<Run> runs_;
   Pool<Extent> extents_;
   Children children_{runs_};
-  std::uint32_t clock_ = 0;  // admissions
+  std::uint32_t clock_ = 0;
   RunObserver observer_;
   EvictionOrder order_;
+  Claims claims_{runs_, extents_, order_};
   std::deque<std::uint32_t> below_;
-  Timers timers_;  // runs, by when their priority expires
-  double now_ = std::numeric_limits<double>::lowest();
-  std::uint32_t pinned_blocks_ = 0;
   std::uint32_t pools_;  // tiers times groups
   std::uint32_t replica_blocks_ = 0;
   std::uint32_t epoch_ = 0;
-  std::uint64_t fragments_ = 0;
 };
 
 }  // namespace kvcore

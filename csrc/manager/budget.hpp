@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <unordered_map>
 
@@ -9,9 +8,8 @@
 
 namespace kvcore {
 
-using Demand = std::array<std::uint64_t, kMaxGroups>;  // blocks, for each group
-
-// What a call needs against what it can have. It changes nothing.
+// The blocks that a call needs, against those that it can have. It only counts, and changes
+// nothing.
 class Budget {
  public:
   // Any unit serves any need.

@@ -1,164 +1,124 @@
-// The audit of the invariants that records.hpp states, and of who owns each block.
+#include "manager/check.hpp"
+
 #include <algorithm>
 #include <vector>
 
 #include "containers/fail.hpp"
-#include "manager/core.hpp"
 
 namespace kvcore {
 
-void Core::check_lane(const Sequence& seq, std::uint32_t number) const {
-  const Lane& lane = lanes_[number];
-  const Table& table = seq.tables[number];
-  const std::uint32_t size = options_.block_size;
-  const std::uint32_t valid = seq.computed + seq.loading;
-  const std::uint32_t blocks = blocks_for(lane.is_state() ? valid : seq.frontier() + seq.loading);
-  audit(table.end() == std::max(lane.last(blocks), lane.is_full() ? seq.reserved : 0),
-        "a table has ", table.end(), " blocks for ", seq.frontier(), " slots and a reservation of ",
-        seq.reserved);
-  audit(table.hold.begin == table.base && table.base >= lane.begin &&
-            (lane.is_state() ? table.base == lane.first(blocks)
-                             : table.base <= lane.first(valid / size)),
-        "a table starts at ", table.base, ", which does not serve ", valid, " tokens");
-  audit(table.hold.end <= lane.last(blocks_for(valid)), "a block is indexed before it is computed");
-  audit(seq.epoch != tree_.epoch() || lane.is_state() ||
-            table.hold.end >= lane.last(std::min(seq.computed / size, seq.publish_limit)),
+void Sequence::check_lane(std::uint32_t number) const {
+  const Lane& lane = lanes()[number];
+  const BlockTable& table = tables_[number];
+  const std::uint32_t size = block_size();
+  const std::uint32_t valid = computed_ + loading_;
+  const std::uint32_t blocks = pool_->blocks_for(lane.is_state() ? valid : frontier() + loading_);
+  audit(table.end() == std::max(lane.last(blocks), lane.is_full() ? reserved_ : 0), "a table has ",
+        table.end(), " blocks for ", frontier(), " slots and a reservation of ", reserved_);
+  audit(table.hold().begin == table.base() && table.base() >= lane.begin &&
+            (lane.is_state() ? table.base() == lane.first(blocks)
+                             : table.base() <= lane.first(valid / size)),
+        "a table starts at ", table.base(), ", which does not serve ", valid, " tokens");
+  audit(table.hold().end <= lane.last(pool_->blocks_for(valid)),
+        "a block is indexed before it is computed");
+  audit(!is_current() || lane.is_state() ||
+            table.hold().end >= lane.last(std::min(computed_ / size, publish_limit_)),
         "a computed block was not published");
 
   // The blocks that it may write to without looking.
-  for (std::uint32_t at = std::max(table.base, seq.owns_frontier ? seq.frontier() / size : blocks);
+  for (std::uint32_t at = std::max(table.base(), owns_frontier_ ? frontier() / size : blocks);
        at < table.end(); ++at) {
-    audit(at >= table.hold.end && arena_.references(table.path()[at], table.group) == 1 &&
-              !has_row_on(seq, number, at, true),
-          "block ", table.path()[at], " would be written to while others can read it");
+    audit(!table.is_shared(*pool_, at) && !has_row_on(number, at, true), "block ", table.at(at),
+          " would be written to while others can read it");
   }
 
-  for (RunId id = table.hold.run; id != kRoot; id = tree_.run(id).parent) {
-    const Run& run = tree_.run(id);
+  for (RunId id = table.hold().run; id != kRoot; id = pool_->tree().run(id).parent) {
+    const Run& run = pool_->tree().run(id);
     const std::size_t begin = std::size_t{run.begin} * size;
     const std::size_t end = std::min<std::size_t>(std::size_t{run.end} * size, valid);
-    audit(std::equal(seq.tokens.data() + begin, seq.tokens.data() + end, run.tokens.data()),
+    audit(std::equal(tokens_.ids.data() + begin, tokens_.ids.data() + end, run.tokens.data()),
           "a sequence holds run ", id, ", which has other tokens");
     // Truncation may have removed media from the rest of its last block.
-    audit(end < begin + size || run.mark_text() == seq.marks.at(run.begin), "a sequence holds run ",
-          id, ", which has another scope");
-    if (run.begin < table.base) continue;
-    const Traits& traits = tree_.extent(tree_.extent_on(id, table.path())).traits;
-    audit(traits.state == State::kReady || begin >= seq.computed, "run ", id,
+    audit(end < begin + size || run.mark_text() == tokens_.marks.at(run.begin),
+          "a sequence holds run ", id, ", which has another scope");
+    if (run.begin < table.base()) continue;
+    const Traits& traits = table.extent(pool_->tree(), id).traits;
+    audit(traits.state == State::kReady || begin >= computed_, "run ", id,
           " counts as computed before it has arrived");
-    audit(traits.fidelity <= seq.loss.at(run.begin), "a sequence takes run ", id,
+    audit(traits.fidelity <= loss_.at(run.begin), "a sequence takes run ", id,
           " for more exact than it is");
   }
 
-  for (const Row* row = seq.newest.get(); row != nullptr && !lane.is_state();
-       row = row->older.get()) {
-    audit(row->borrowed(number) <= blocks &&
-              (row->borrowed(number) <= lane.first(row->start / size) ||
-               row->borrowed(number) < row->blocks || table.base <= lane.first(row->start / size)),
-          "a row borrows what its sequence lacks");
+  for (const Row* row = newest_.get(); row != nullptr && !lane.is_state(); row = row->older.get()) {
+    audit(
+        row->borrowed(number) <= blocks &&
+            (row->borrowed(number) <= lane.first(row->start / size) ||
+             row->borrowed(number) < row->blocks || table.base() <= lane.first(row->start / size)),
+        "a row borrows what its sequence lacks");
   }
 }
 
-void Core::check_sequence(const Sequence& seq) const {
-  audit(seq.computed <= seq.tokens.size(), "a sequence has computed more than it knows");
-  audit(!seq.gaps || seq.gaps->positions.size() <= seq.tokens.size(),
+void Sequence::check() const {
+  audit(computed_ <= tokens_.size(), "a sequence has computed more than it knows");
+  audit(!tokens_.gaps || tokens_.gaps->positions.size() <= tokens_.size(),
         "a sequence has positions for tokens that it lacks");
-  audit((seq.loading > 0) == (std::ranges::count(loading_, &seq) == 1), "a load was forgotten");
-  audit(seq.loading == 0 ||
-            (!seq.in_step() && seq.computed % options_.block_size == 0 && !seq.owns_frontier),
+  audit(loading_ == 0 || (!in_step() && computed_ % block_size() == 0 && !owns_frontier_),
         "a sequence could write to blocks that it is loading");
-  audit(seq.want.worst != Fidelity::kExact || seq.loss.begin == kNone,
+  audit(want_.worst != Fidelity::kExact || !loss_.is_any(),
         "a sequence that insists on exact KV has other");
-  audit(!seq.owns_frontier || seq.is_ordinary_from(seq.frontier()),
+  audit(!owns_frontier_ || tokens_.is_ordinary_from(frontier()),
         "a sequence would compute slots that are to be copied");
-  for (const Insert& insert : seq.inserts ? *seq.inserts : std::span<const Insert>()) {
+  for (const Insert& insert : tokens_.inserts ? *tokens_.inserts : std::span<const Insert>()) {
     const auto [begin, end] = insert.slots;
-    audit(end < seq.tokens.size() &&
-              (begin == end ||
-               (seq.hit_limit <= begin && seq.publish_limit <= begin / options_.block_size)),
+    audit(end < tokens_.size() &&
+              (begin == end || (hit_limit_ <= begin && publish_limit_ <= begin / block_size())),
           "composed KV could pass for a prefix");
   }
-  for (std::uint32_t lane = 0; lane < lanes_.size(); ++lane) check_lane(seq, lane);
+  for (std::uint32_t lane = 0; lane < lanes().size(); ++lane) check_lane(lane);
 
-  std::uint32_t frontier = seq.frontier();
-  for (const Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) {
-    audit(row->seq == &seq, "a sequence lists another's row");
+  std::uint32_t next = frontier();
+  for (const Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+    audit(row->seq == this, "a sequence lists another's row");
     if (row->voided) continue;
-    audit(row->end == frontier, "a sequence's open rows do not follow each other");
-    frontier = row->start;
+    audit(row->end == next, "a sequence's open rows do not follow each other");
+    next = row->start;
   }
-  audit(frontier == seq.computed, "a sequence has scheduled slots that are in no row");
+  audit(next == computed_, "a sequence has scheduled slots that are in no row");
 }
 
-void Core::check() const {
+void check_pool(const BlockPool& pool,
+                const std::function<void(const VisitTable&)>& for_each_table) {
+  const Arena& arena = pool.arena();
+  const std::span<const Tier> tiers = pool.tiers();
   // For each tier, size class and block.
   std::vector<std::vector<std::vector<std::uint32_t>>> counts;
-  for (const Tier& tier : tiers_) {
+  for (const Tier& tier : tiers) {
     tier.arena.check();
     counts.emplace_back();
     for (std::uint32_t size_class = 0; size_class < tier.per_slab.size(); ++size_class) {
       counts.back().emplace_back(tier.arena.id_bound(size_class));
     }
   }
-  if (options_.null_block) std::fill_n(counts[kDevice][0].begin(), arena_.per_slab(0), 1);
-  const auto refer = [&](std::uint32_t group, BlockId block) {
-    ++counts[kDevice][group].at(static_cast<std::size_t>(block));
-  };
+  if (pool.options().null_block) std::fill_n(counts[kDevice][0].begin(), arena.per_slab(0), 1);
   Tree::Tally holds;
   Tree::Tally anchors;
-  transfers_.tally(anchors);
-  const auto tally = [&](const Table& table) {
-    tree_.tally(table.hold, table.path(), holds);
-    for (const BlockId block : table.range(table.hold.end, table.end())) refer(table.group, block);
-  };
-
-  Tree::Tally pins;
-  pins_.for_each([&](std::uint32_t, const Pin& pin) {
-    pin.tables.for_each(tally);
-    pin.tables.for_each([&](const Table& table) { tree_.tally(table.hold, table.path(), pins); });
+  pool.transfers().tally(anchors);
+  for_each_table([&](const BlockTable& table) {
+    pool.tree().tally(table.hold(), table.path(), holds);
+    for (const BlockId block : table.range(table.hold().end, table.end()))
+      ++counts[kDevice][table.group()].at(static_cast<std::size_t>(block));
   });
-  audit(tree_.pinned_blocks() <= options_.pin_budget, "the pins are over their budget");
 
-  std::size_t linked = 0;
-  sequences_.for_each([&](std::uint32_t, const Sequence& seq) {
-    check_sequence(seq);
-    seq.tables.for_each(tally);
-    if (seq.away) seq.away->arriving.for_each(tally);
-    for (const Row* row = seq.newest.get(); row != nullptr; row = row->older.get()) ++linked;
-  });
-  steps_.for_each([&](std::uint32_t, const Step& step) {
-    for (const Copy& copy : step.copies) tally(copy.source);
-    for (const Move& move : step.moves) tally(move.source);
-    for (const Row& row : step.rows) {
-      linked -= row.seq == nullptr ? 0 : 1;
-      for (std::uint32_t lane = 0; lane < lanes_.with_tokens(); ++lane) {
-        audit(row.seq != nullptr || (row.voided && row.borrowed(lane) == 0),
-              "a row lost its sequence");
-        if (row.borrowed(lane) == row.blocks) continue;
-        const Table& table = row.table(lane);
-        const std::uint32_t first =
-            std::max(row.borrowed(lane), lanes_[lane].first(row.start / options_.block_size));
-        audit(table.hold.begin <= first && table.end() == lanes_[lane].last(row.blocks),
-              "a row does not hold the blocks that its sequence let go");
-        tally(table);
-      }
-      for (const Row::States& states : row.states()) {
-        tally(states.input);
-        for (const Row::Output& output : states.outputs) refer(states.input.group, output.block);
-      }
-    }
-  });
-  audit(linked == 0, "the steps and the sequences disagree about the open rows");
-
-  audit(tree_.replica_blocks() <= options_.replica_budget, "the replicas are over their budget");
-  std::vector<std::uint32_t> idle_in_slab(arena_.slabs());
-  std::vector<std::uint64_t> idle_in_tier(tiers_.size());
-  tree_.check(holds, anchors, pins, [&](const Extent& extent) {
+  audit(pool.tree().replica_blocks() <= pool.options().replica_budget,
+        "the replicas are over their budget");
+  std::vector<std::uint32_t> idle_in_slab(arena.slabs());
+  std::vector<std::uint64_t> idle_in_tier(tiers.size());
+  pool.tree().check(holds, anchors, [&](const Extent& extent) {
     const Traits& traits = extent.traits;
-    const Tier& tier = tiers_[traits.tier];
-    const bool is_loading_fragment = extent.holds > 0 && tree_.is_fragment(extent.run);
+    const Tier& tier = tiers[traits.tier];
+    const bool is_loading_fragment = extent.holds > 0 && pool.tree().run(extent.run).is_fragment();
     if (extent.is_idle())
-      idle_in_tier[traits.tier] += lanes_.units(traits.group, extent.blocks.size());
+      idle_in_tier[traits.tier] += pool.lanes().units(traits.group, extent.blocks.size());
     audit(traits.codec == tier.exact_codec || traits.fidelity == Fidelity::kQuantized,
           "a quantized extent passes for better");
     for (const BlockId block : extent.blocks.view()) {
@@ -171,24 +131,25 @@ void Core::check() const {
             " is not in its extent's domain");
     }
   });
-  for (std::uint32_t slab = 0; lanes_.groups() > 1 && slab < arena_.slabs(); ++slab) {
+  for (std::uint32_t slab = 0; pool.lanes().groups() > 1 && slab < arena.slabs(); ++slab) {
     std::uint32_t used = 0;
-    for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
+    for (std::uint32_t group = 0; group < pool.lanes().groups(); ++group) {
       const auto own =
           std::span(counts[kDevice][group])
-              .subspan(std::size_t{slab} * arena_.per_slab(group), arena_.per_slab(group));
+              .subspan(std::size_t{slab} * arena.per_slab(group), arena.per_slab(group));
       used += static_cast<std::uint32_t>(std::ssize(own) - std::ranges::count(own, 0U));
     }
-    audit(arena_.held_in(slab) == used - idle_in_slab[slab], "slab ", slab,
+    audit(arena.held_in(slab) == used - idle_in_slab[slab], "slab ", slab,
           " miscounts its held blocks");
   }
-  for (std::uint32_t tier = 0; tier < tiers_.size(); ++tier) {
-    audit(cached_in(tier) == idle_in_tier[tier], "tier ", tier, " miscounts its cached blocks");
+  for (std::uint32_t tier = 0; tier < tiers.size(); ++tier) {
+    audit(pool.cached_in(tier) == idle_in_tier[tier], "tier ", tier,
+          " miscounts its cached blocks");
   }
-  for (const Tier& tier : tiers_) {
+  for (const Tier& tier : tiers) {
     for (std::uint32_t size_class = 0; size_class < tier.per_slab.size(); ++size_class) {
       for (BlockId block = 0; const std::uint32_t found :
-                              counts[static_cast<std::size_t>(&tier - tiers_.data())][size_class]) {
+                              counts[static_cast<std::size_t>(&tier - tiers.data())][size_class]) {
         const std::uint32_t counted = tier.arena.is_allocated(block, size_class)
                                           ? tier.arena.references(block, size_class)
                                           : 0;
@@ -198,6 +159,62 @@ void Core::check() const {
       }
     }
   }
+}
+
+namespace {
+
+// Checks a row, and shows `visit` the tables with which it holds blocks itself.
+void check_row(const BlockPool& pool, const Row& row, const VisitTable& visit) {
+  const Lanes& lanes = pool.lanes();
+  for (std::uint32_t lane = 0; lane < lanes.with_tokens(); ++lane) {
+    audit(row.seq != nullptr || (row.voided && row.borrowed(lane) == 0), "a row lost its sequence");
+    if (row.borrowed(lane) == row.blocks) continue;
+    const BlockTable& table = row.table(lane);
+    const std::uint32_t first =
+        std::max(row.borrowed(lane), lanes[lane].first(row.start / pool.block_size()));
+    audit(table.hold().begin <= first && table.end() == lanes[lane].last(row.blocks),
+          "a row does not hold the blocks that its sequence let go");
+    visit(table);
+  }
+  for (const Row::States& states : row.states()) {
+    visit(states.input);
+    BlockTable outputs(states.input.group(), 0);
+    outputs.reserve(states.outputs.size());
+    for (const Row::Output& output : states.outputs) outputs.extend({&output.block, 1});
+    visit(outputs);
+  }
+}
+
+}  // namespace
+
+void check_all(const BlockPool& pool, Sequences& sequences, const Steps& steps, const Loads& loads,
+               const Pins& pins) {
+  pins.check();
+  std::size_t linked = 0;
+  std::size_t loading = 0;
+  check_pool(pool, [&](const VisitTable& visit) {
+    pins.for_each_table(visit);
+    sequences.for_each([&](const Sequence& seq) {
+      seq.check();
+      seq.tables().for_each(visit);
+      loading += seq.loading() > 0 ? 1 : 0;
+      for (const Row* row = seq.newest().get(); row != nullptr; row = row->older.get()) ++linked;
+    });
+    loads.for_each([&](const Sequence& seq, const BlockTables& pieces) {
+      audit(seq.loading() > 0 && loading-- > 0, "a load has outlived its end");
+      pieces.for_each(visit);
+    });
+    steps.for_each([&](const Step& step) {
+      for (const Copy& copy : step.copies) visit(copy.source);
+      for (const Move& move : step.moves) visit(move.source);
+      for (const Row& row : step.rows) {
+        linked -= row.seq == nullptr ? 0 : 1;
+        check_row(pool, row, visit);
+      }
+    });
+  });
+  audit(loading == 0, "a load was forgotten");
+  audit(linked == 0, "the steps and the sequences disagree about the open rows");
 }
 
 }  // namespace kvcore

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "manager/core.hpp"
+#include "manager/renumbering.hpp"
 
 namespace kvcore {
 namespace {
@@ -54,9 +54,8 @@ class Layout {
     }
   }
 
-  [[nodiscard]] std::vector<Arena::Renumbering> moves(const Arena& arena,
-                                                      std::uint32_t group) const {
-    std::vector<Arena::Renumbering> found;
+  [[nodiscard]] std::vector<Arena::NewId> moves(const Arena& arena, std::uint32_t group) const {
+    std::vector<Arena::NewId> found;
     for (std::size_t place = 0; place < uses_.size(); ++place) {
       const BlockId block = blocks_[place];
       if (uses_[place] == Use::kFree || std::cmp_equal(block, place)) continue;
@@ -75,33 +74,28 @@ class Layout {
 
 }  // namespace
 
-std::vector<std::vector<BlockCopy>> Core::compact() {
-  check_can_renumber("be compacted");
-  std::vector<std::vector<BlockCopy>> copies(lanes_.groups());
-  std::vector<std::vector<Arena::Renumbering>> moves(lanes_.groups());
-  std::vector<std::vector<BlockId>> moved_to(lanes_.groups());
-  for (std::uint32_t group = 0; group < lanes_.groups(); ++group) {
-    if (arena_.per_slab(group) == 1) continue;
-    Layout layout(arena_, group);
-    tree_.for_each_device_extent([&](const Extent& extent) {
+std::vector<std::vector<BlockCopy>> Renumbering::compact() {
+  NewIds ids = prepare("be compacted");
+  Arena& arena = pool_.arena();
+  std::vector<std::vector<BlockCopy>> copies(ids.size());
+  std::vector<std::vector<Arena::NewId>> moves(ids.size());
+  for (std::uint32_t group = 0; group < ids.size(); ++group) {
+    if (arena.per_slab(group) == 1) continue;
+    Layout layout(arena, group);
+    pool_.tree().for_each_device_extent([&](ExtentId, const Extent& extent) {
       if (extent.is_idle() && extent.traits.group == group) layout.mark_idle(extent.blocks.view());
     });
     layout.pack(Use::kHeld);
     layout.pack(Use::kIdle);
-    moves[group] = layout.moves(arena_, group);
-    moved_to[group].assign(arena_.id_bound(group), -1);
-    for (const Arena::Renumbering& move : moves[group]) {
+    moves[group] = layout.moves(arena, group);
+    for (const Arena::NewId& move : moves[group]) {
       copies[group].push_back({move.source, move.target});
-      moved_to[group][static_cast<std::size_t>(move.source)] = move.target;
+      ids[group][static_cast<std::size_t>(move.source)] = move.target;
     }
   }
 
-  for (std::uint32_t group = 0; group < lanes_.groups(); ++group) arena_.move(moves[group], group);
-  renumber([&](std::uint32_t group, BlockId block) {
-    const BlockId target =
-        moves[group].empty() ? -1 : moved_to[group][static_cast<std::size_t>(block)];
-    return target < 0 ? block : target;
-  });
+  for (std::uint32_t group = 0; group < ids.size(); ++group) arena.move(moves[group], group);
+  apply(ids);
   return copies;
 }
 

@@ -24,7 +24,7 @@ StepShape GroupRows::shape() const noexcept {
   const Lane& lane = lanes_[lane_];
   StepShape shape = step_.shape;
   shape.copies = static_cast<std::uint32_t>(std::ranges::count(
-      step_.copies, lane.group, [](const Copy& copy) { return copy.source.group; }));
+      step_.copies, lane.group, [](const Copy& copy) { return copy.source.group(); }));
   if (lane.is_full() && stripe_.is_whole()) return shape;
   shape.width = lane.is_state() ? std::min(shape.rows, 1U) : 0;
   shape.blocks = 0;
@@ -60,8 +60,8 @@ std::span<const GroupRow> GroupRows::list() {
       }
     } else if (!row.states().empty()) {
       const Row::States& states = row.states()[lane_ - lanes_.with_tokens()];
-      seen->first = states.input.blocks.data();
-      seen->blocks = states.input.blocks.size();
+      seen->first = states.input.ids().data();
+      seen->blocks = static_cast<std::uint32_t>(states.input.ids().size());
       seen->outputs = states.outputs;
     }
     ++seen;

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "manager/records.hpp"
+#include "manager/sequence.hpp"
 
 namespace kvcore {
 
@@ -44,6 +44,8 @@ struct GroupRow {
   [[nodiscard]] std::uint32_t count() const noexcept { return tokens; }
 };
 
+// A step's rows as one group's kernels see them: a window lists only its sinks and the blocks in
+// reach, and a recurrent group only the state that the row starts from.
 class GroupRows {
  public:
   GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group, Stripe stripe);

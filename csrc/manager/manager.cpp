@@ -1,4 +1,5 @@
-// The manager's lock, and what must happen outside it.
+// The manager is its parts behind one lock. This file passes each call to the part or the function
+// that does it, and does what must happen outside the lock: the clock, the Scorer and listeners.
 #include "kvcore/manager.hpp"
 
 #include <algorithm>
@@ -9,7 +10,16 @@
 #include <variant>
 
 #include "containers/fail.hpp"
-#include "manager/core.hpp"
+#include "manager/admission.hpp"
+#include "manager/check.hpp"
+#include "manager/dropping.hpp"
+#include "manager/lookup.hpp"
+#include "manager/placement.hpp"
+#include "manager/prune.hpp"
+#include "manager/renumbering.hpp"
+#include "manager/scoring.hpp"
+#include "manager/stats.hpp"
+#include "manager/step_tables.hpp"
 
 namespace kvcore {
 namespace {
@@ -29,7 +39,31 @@ bool expires(const Retention& retention) noexcept {
 struct BlockManager::State {
   using Discarded = std::variant<SequenceId, StepId, TransferId>;
 
-  explicit State(const ManagerOptions& options) : core(options) {}
+  explicit State(const ManagerOptions& options) : pool(options) {}
+
+  void release(SequenceId id) {
+    Sequence& seq = sequences.at(id);
+    const Sequence::Rollback rollback = seq.prepare_rollback(0, 0);
+    priorities.release(seq);
+    loads.cancel(seq);
+    seq.end(rollback);
+    sequences.remove(id);
+    --handles;
+  }
+  // These do nothing for a handle that is stale.
+  void release_discarded(SequenceId id) {
+    if (sequences.contains(id)) release(id);
+  }
+  void release_discarded(StepId id) {
+    if (!steps.contains(id)) return;
+    steps.remove(id);
+    --handles;
+  }
+  void release_discarded(TransferId id) noexcept {
+    if (!pool.transfers().contains(id)) return;
+    loads.cancel(id);
+    --handles;
+  }
 
   void discard(Discarded id) noexcept {
     try {
@@ -61,28 +95,29 @@ struct BlockManager::State {
   // Releases them in order. If one runs out of memory, those before it are stale by the next try.
   void release_discarded() {
     const std::scoped_lock lock(discarded_mutex);
-    for (const Discarded& entry : discarded) {
-      std::visit(
-          [this](auto id) {
-            if (!core.contains(id)) return;
-            core.release(id);
-            --handles;
-          },
-          entry);
-    }
+    for (const Discarded& entry : discarded)
+      std::visit([this](auto id) { release_discarded(id); }, entry);
     discarded.clear();
     has_discarded.store(false, std::memory_order_relaxed);
   }
 
   [[nodiscard, gnu::noinline]] double read_clock() const {
-    const double now = core.options().clock ? core.options().clock() : steady_seconds();
+    const double now = pool.options().clock ? pool.options().clock() : steady_seconds();
     if (!std::isfinite(now))
       fail(ErrorKind::kArgument, "the clock gave ", now, ", which is no time");
     return now;
   }
 
   std::mutex mutex;
-  Core core;
+  // Each part uses only those before it.
+  BlockPool pool;
+  Sequences sequences{pool};
+  Loads loads{pool};
+  Pins pins{pool};
+  Priorities priorities{pool};
+  Scoring scoring{pool};
+  Steps steps{pool, sequences, loads};
+
   std::size_t handles = 0;  // sequences, steps and transfers that callers have
   std::size_t discard_room = 0;
   std::atomic<bool> is_timed = false;
@@ -92,7 +127,7 @@ struct BlockManager::State {
   std::vector<Discarded> discarded;
 };
 
-// The only way to the core.
+// The only way to the state.
 class BlockManager::Locked {
  public:
   explicit Locked(const BlockManager& manager)
@@ -100,10 +135,29 @@ class BlockManager::Locked {
         is_timed_(state_.is_timed.load(std::memory_order_relaxed)),
         now_(is_timed_ ? state_.read_clock() : 0),
         lock_(state_.mutex) {
-    if (is_timed_) state_.core.advance(now_);
+    if (is_timed_ && now_ > state_.pool.tree().claims().now()) {
+      state_.pool.tree().claims().advance(now_);
+      state_.pins.expire();
+    }
     if (state_.has_discarded.load(std::memory_order_acquire)) state_.release_discarded();
   }
-  Core* operator->() const noexcept { return &state_.core; }
+  State* operator->() const noexcept { return &state_; }
+
+  Sequence& operator[](SequenceId id) const { return state_.sequences.at(id); }
+  Step& operator[](StepId id) const { return state_.steps.at(id); }
+  [[nodiscard]] AllocationPlan plan(SequenceIds victims) const {
+    return {state_.pool, state_.sequences, victims};
+  }
+  [[nodiscard]] Renumbering renumbering() const noexcept {
+    return {state_.pool, state_.sequences, state_.steps, state_.loads, state_.pins};
+  }
+  // Throws if there are no events.
+  [[nodiscard]] Announcer& announcer() const {
+    if (state_.pool.options().events == 0) {
+      fail(ErrorKind::kState, "this manager records no events; make it with events=BLOCKS");
+    }
+    return state_.pool.tree().observer().announcer();
+  }
 
  private:
   State& state_;
@@ -116,272 +170,284 @@ BlockManager::BlockManager(const ManagerOptions& options)
     : state_(std::make_unique<State>(options)) {}
 BlockManager::~BlockManager() = default;
 
-// Before a call that may evict. `demand` is given the core, and says about how many blocks of
+// Before a call that may evict. `estimate` is given the parts, and says about how many blocks of
 // `tier` the call takes.
-template <class Demand>
-void BlockManager::consult(Demand demand, std::uint32_t tier) {
+template <class Estimate>
+void BlockManager::consult(Estimate estimate, std::uint32_t tier) {
   Scorer* const scorer = options().scorer.get();
   if (scorer == nullptr || state_->is_consulting.exchange(true)) return;
   const auto end = [](State* state) { state->is_consulting = false; };
   const std::unique_ptr<State, decltype(end)> at_exit(state_.get());
-  const Core::Round round = [&] {
-    const Locked core(*this);
-    return core->begin_round(demand(core), tier);
+  const Scoring::Round round = [&] {
+    const Locked state(*this);
+    return state->scoring.begin_round(estimate(state), tier);
   }();
   if (!round.events.empty()) scorer->observe(round.events);
   for (const std::vector<RunInfo>& runs : round.tiers) {
     if (runs.empty()) continue;
     const std::vector<double> scores = scorer->score(runs);
-    Locked(*this)->end_round(runs, scores);
+    Locked(*this)->scoring.end_round(runs, scores);
   }
 }
 
+// --- Sequences ---
+
 SequenceId BlockManager::admit(Tokens tokens, const AdmitOptions& options) {
   if (options.retention && expires(*options.retention)) state_->is_timed = true;
-  const Locked core(*this);
-  return state_->issue([&] { return core->admit(tokens, options); });
-}
-
-Match BlockManager::lookup(Tokens tokens, const AdmitOptions& options) {
-  return Locked(*this)->lookup(tokens, options);
+  const Locked state(*this);
+  return state->issue([&] {
+    return kvcore::admit(state->pool, state->sequences, state->priorities,
+                         read_prompt(state->pool, tokens, options), options);
+  });
 }
 
 SequenceId BlockManager::compose(std::span<const Part> parts, const AdmitOptions& options,
                                  std::uint32_t recompute) {
   if (options.retention && expires(*options.retention)) state_->is_timed = true;
-  const Locked core(*this);
-  return state_->issue([&] { return core->compose(parts, options, recompute); });
+  const Locked state(*this);
+  return state->issue([&] {
+    return kvcore::admit(state->pool, state->sequences, state->priorities,
+                         read_parts(state->pool, parts, options, recompute), options);
+  });
+}
+
+Match BlockManager::lookup(Tokens tokens, const AdmitOptions& options) {
+  const Locked state(*this);
+  Match match = kvcore::lookup(state->pool, tokens, options);
+  // So that it refuses what admit() would.
+  static_cast<void>(state->priorities.read(options, static_cast<std::uint32_t>(tokens.size())));
+  return match;
 }
 
 SequenceId BlockManager::fork(SequenceId seq) {
-  const Locked core(*this);
-  return state_->issue([&] { return core->fork(core->at(seq)); });
+  const Locked state(*this);
+  state->sequences.prepare_add();
+  return state->issue([&] { return state->sequences.add(state[seq].fork()); });
 }
 
 void BlockManager::append(SequenceId seq, Tokens tokens, std::span<const Media> media) {
-  const Locked core(*this);
-  core->append(core->at(seq), tokens, media);
+  Locked(*this)[seq].append(tokens, media);
 }
 
 void BlockManager::truncate(SequenceId seq, std::uint32_t length) {
-  const Locked core(*this);
-  core->truncate(core->at(seq), length);
+  const Locked state(*this);
+  Sequence::Truncation truncation = state[seq].prepare_truncation(length);
+  state->loads.cancel(state[seq]);
+  state[seq].truncate(length, std::move(truncation));
 }
 
-std::uint32_t BlockManager::resume(SequenceId seq) {
-  const Locked core(*this);
-  return core->resume(core->at(seq));
-}
-
-void BlockManager::release(SequenceId seq) {
-  const Locked core(*this);
-  core->release(seq);
-  --state_->handles;
-}
-
-Progress BlockManager::progress(SequenceId seq) {
-  const Locked core(*this);
-  const Sequence& found = core->at(seq);
-  const std::uint32_t length = found.tokens.size();
-  return {.length = length,
-          .computed = found.computed,
-          .scheduled = found.scheduled,
-          .loading = found.loading,
-          .pending = length - std::min(length, found.frontier() + found.loading),
-          .pruned = found.gaps ? found.gaps->dropped : 0,
-          .lossy = found.loss.begin != kNone};
-}
-
-Origin BlockManager::origin(SequenceId seq) {
-  const Locked core(*this);
-  return core->origin(core->at(seq));
-}
+std::uint32_t BlockManager::resume(SequenceId seq) { return Locked(*this)[seq].resume(); }
+void BlockManager::release(SequenceId seq) { Locked(*this)->release(seq); }
+Progress BlockManager::progress(SequenceId seq) { return Locked(*this)[seq].progress(); }
+Origin BlockManager::origin(SequenceId seq) { return Locked(*this)[seq].origin(); }
 
 std::vector<Token> BlockManager::tokens(SequenceId seq) {
-  const Locked core(*this);
-  const Tokens tokens = core->at(seq).tokens.view();
+  const Locked state(*this);
+  const Tokens tokens = state[seq].tokens().ids.view();
   return {tokens.begin(), tokens.end()};
 }
 
 std::vector<std::int64_t> BlockManager::positions(SequenceId seq) {
-  const Locked core(*this);
-  const Sequence& found = core->at(seq);
-  std::vector<std::int64_t> positions(found.tokens.size());
-  for (std::uint32_t i = 0; i < positions.size(); ++i) positions[i] = found.position_of(i);
+  const Locked state(*this);
+  const TokenList& tokens = state[seq].tokens();
+  std::vector<std::int64_t> positions(tokens.size());
+  for (std::uint32_t i = 0; i < positions.size(); ++i) positions[i] = tokens.position_of(i);
   return positions;
 }
 
 std::vector<Splice> BlockManager::splices(SequenceId seq) {
-  const Locked core(*this);
+  const Locked state(*this);
   std::vector<Splice> splices;
-  if (const auto& inserts = core->at(seq).inserts) {
+  if (const auto& inserts = state[seq].tokens().inserts) {
     for (const Insert& insert : *inserts) splices.push_back(insert.slots);
   }
   return splices;
 }
 
+std::vector<BlockId> BlockManager::block_table(SequenceId seq, std::uint32_t group) {
+  const Locked state(*this);
+  const BlockTables& tables = state[seq].tables();
+  state->pool.check_group(group);
+  std::vector<BlockId> blocks;
+  tables.for_each([&](const BlockTable& table) {
+    // The lane of the sinks comes after that of their window.
+    if (table.group() == group)
+      blocks.insert(blocks.begin(), table.ids().begin(), table.ids().end());
+  });
+  return blocks;
+}
+
 Pruned BlockManager::prune(SequenceId seq, std::span<const std::int32_t> keep, bool renumber,
                            SequenceIds victims) {
   consult([&](const Locked&) { return keep.size() / options().block_size; });
-  const Locked core(*this);
-  return core->prune(core->at(seq), keep, renumber, victims);
-}
-
-std::vector<BlockId> BlockManager::block_table(SequenceId seq, std::uint32_t group) {
-  const Locked core(*this);
-  return core->block_table(core->at(seq), group);
+  const Locked state(*this);
+  AllocationPlan plan = state.plan(victims);
+  return kvcore::prune(state->pool, plan, state[seq], keep, renumber);
 }
 
 std::uint64_t BlockManager::footprint(std::uint32_t length, std::uint32_t count) {
-  return Locked(*this)->footprint(length, count);
+  return Locked(*this)->pool.capacity().footprint(length, count);
 }
 
 std::uint64_t BlockManager::reserve(SequenceId seq, std::uint32_t length, SequenceIds victims) {
-  consult([&](const Locked& core) { return core->shortfall(core->at(seq), length); });
-  const Locked core(*this);
-  return core->reserve(core->at(seq), length, victims);
+  consult([&](const Locked& state) { return state[seq].shortfall(length); });
+  const Locked state(*this);
+  AllocationPlan plan = state.plan(victims);
+  return kvcore::reserve(state->pool, plan, state[seq], length);
 }
 
 std::uint32_t BlockManager::reclaim(std::uint32_t blocks, SequenceIds victims) {
-  return Locked(*this)->reclaim(blocks, victims);
+  return Locked(*this).plan(victims).reclaim(blocks);
 }
 
+// --- Steps ---
+
 StepId BlockManager::step() {
-  const Locked core(*this);
-  return state_->issue([&] { return core->step(); });
+  const Locked state(*this);
+  return state->issue([&] { return state->steps.make(); });
 }
 
 std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const std::int32_t> counts,
                                 SequenceIds victims, SequenceIds sources) {
-  consult([&](const Locked& core) {
+  consult([&](const Locked& state) {
     std::uint64_t blocks = 0;
     for (std::size_t i = 0; i < seqs.size() && !counts.empty(); ++i) {
-      const Sequence& seq = core->at(seqs[i]);
+      const Sequence& seq = state[seqs[i]];
       const auto count = static_cast<std::uint64_t>(std::max(counts[i % counts.size()], 0));
-      blocks += core->shortfall(seq, seq.frontier() + count);
+      blocks += seq.shortfall(seq.frontier() + count);
     }
     return blocks;
   });
-  const Locked core(*this);
-  return core->add(core->at(step), seqs, counts, victims, sources);
+  const Locked state(*this);
+  return state->steps.add(state[step], seqs, counts, victims, sources);
 }
 
 StepShape BlockManager::shape(StepId step, View view) {
-  const Locked core(*this);
-  return core->shape(core->at(step), view);
+  const Locked state(*this);
+  return shape_of(state->pool, state[step], view);
 }
 
 void BlockManager::write_tables(StepId step, const TableBuffers& buffers) {
-  const Locked core(*this);
-  core->write_tables(core->at(step), buffers);
+  const Locked state(*this);
+  kvcore::write_tables(state->pool, state[step], buffers, state->sequences.totals().has_gaps);
 }
 
 void BlockManager::commit(StepId step, const Sampled& sampled) {
-  const Locked core(*this);
-  core->commit(core->at(step), sampled);
+  const Locked state(*this);
+  state->steps.commit(state[step], sampled);
 }
 
 void BlockManager::abort(StepId step) {
-  const Locked core(*this);
-  core->abort(core->at(step));
+  const Locked state(*this);
+  state->steps.abort(state[step]);
 }
 
+// --- Tiers ---
+
 std::uint64_t BlockManager::load(SequenceId seq, std::uint32_t limit, SequenceIds victims) {
-  consult([&](const Locked& core) {
-    const Sequence& found = core->at(seq);
-    return options().tiers.empty() ? 0
-                                   : core->shortfall(found, std::min(found.tokens.size(), limit));
+  consult([&](const Locked& state) {
+    const std::uint32_t length = std::min(state[seq].tokens().size(), limit);
+    return state->pool.has_tiers() ? state[seq].shortfall(length) : 0;
   });
-  const Locked core(*this);
-  return core->load(core->at(seq), limit, victims);
+  const Locked state(*this);
+  AllocationPlan plan = state.plan(victims);
+  return state->loads.begin(plan, state[seq], limit);
 }
 
 std::vector<std::uint64_t> BlockManager::loaded(SequenceId seq) {
-  const Locked core(*this);
-  const Away* away = core->at(seq).away.get();
-  std::vector<std::uint64_t> tokens = away != nullptr ? away->loaded : std::vector<std::uint64_t>();
-  tokens.resize(options().tiers.size() + 1);
+  const Locked state(*this);
+  std::vector<std::uint64_t> tokens(state->pool.tiers().size());
+  std::ranges::transform(state[seq].hits().by_tier(), tokens.begin(), &TierHits::all);
   return tokens;
 }
 
 std::vector<Transfer> BlockManager::transfers() {
-  const Locked core(*this);
-  state_->expect_handles(core->stats().transfers);
-  std::vector<Transfer> ready = core->transfers();
-  state_->handles += ready.size();
+  const Locked state(*this);
+  state->expect_handles(state->pool.transfers().size());
+  std::vector<Transfer> ready = state->loads.transfers();
+  state->handles += ready.size();
   return ready;
 }
 
 // Workers ask this, so it leaves the clock and the discarded handles to the engine's calls.
 bool BlockManager::is_current(TransferId transfer) {
   const std::scoped_lock lock(state_->mutex);
-  return state_->core.is_current(transfer);
+  return state_->pool.transfers().is_current(transfer);
 }
 
-std::uint32_t BlockManager::blocking() { return Locked(*this)->blocking(); }
+std::uint32_t BlockManager::blocking() { return Locked(*this)->pool.transfers().blocking(); }
 
 void BlockManager::finish(TransferId transfer, std::uint32_t arrived) {
-  const Locked core(*this);
-  core->finish(transfer, arrived);
-  --state_->handles;
+  const Locked state(*this);
+  state->loads.finish(transfer, arrived);
+  --state->handles;
 }
 
 std::vector<RunInfo> BlockManager::runs(std::uint32_t tier, std::uint64_t blocks, bool with_held) {
-  return Locked(*this)->runs(tier, blocks, with_held);
+  return runs_in(Locked(*this)->pool, tier, blocks, with_held);
 }
 
 std::vector<RunInfo> BlockManager::runs(SequenceId seq) {
-  const Locked core(*this);
-  return core->runs(core->at(seq));
+  const Locked state(*this);
+  return runs_of(state->pool, state[seq]);
 }
 
 std::uint64_t BlockManager::demote(std::span<const RunHandle> runs, std::uint32_t tier,
                                    std::uint32_t codec) {
-  consult([&](const Locked& core) { return core->units_of(runs, false); }, tier);
-  return Locked(*this)->move(runs, {.kind = TransferKind::kDemote, .tier = tier, .codec = codec});
+  consult([&](const Locked& state) { return units_of(state->pool, runs, false); }, tier);
+  return copy_runs(Locked(*this)->pool, runs,
+                   {.kind = TransferKind::kDemote, .tier = tier, .codec = codec});
 }
 
 std::uint64_t BlockManager::promote(std::span<const RunHandle> runs, std::uint32_t tier,
                                     std::uint32_t domain) {
-  consult([&](const Locked& core) { return core->units_of(runs, true); }, tier);
-  return Locked(*this)->move(runs,
-                             {.kind = TransferKind::kPromote, .tier = tier, .domain = domain});
+  consult([&](const Locked& state) { return units_of(state->pool, runs, true); }, tier);
+  return copy_runs(Locked(*this)->pool, runs,
+                   {.kind = TransferKind::kPromote, .tier = tier, .domain = domain});
 }
 
 std::uint64_t BlockManager::replicate(std::span<const RunHandle> runs, std::uint32_t domain) {
-  consult([&](const Locked& core) { return core->units_of(runs, false); });
-  return Locked(*this)->move(runs, {.kind = TransferKind::kReplicate, .domain = domain});
+  consult([&](const Locked& state) { return units_of(state->pool, runs, false); });
+  return copy_runs(Locked(*this)->pool, runs, {.kind = TransferKind::kReplicate, .domain = domain});
 }
 
 std::uint64_t BlockManager::prefetch(Tokens tokens, const AdmitOptions& options,
                                      std::uint32_t tier) {
-  consult([&](const Locked& core) { return core->footprint(tokens.size(), 1); }, tier);
-  return Locked(*this)->prefetch(tokens, options, tier);
+  consult([&](const Locked& state) { return state->pool.capacity().footprint(tokens.size(), 1); },
+          tier);
+  return kvcore::prefetch(Locked(*this)->pool, tokens, options, tier);
 }
 
 Location BlockManager::restore(std::uint32_t tier, std::uint32_t codec, Fidelity fidelity,
                                const Prefix& prefix, std::uint32_t start, std::uint32_t group,
                                bool evict) {
-  if (evict) {
-    consult([&](const Locked& core) { return core->footprint(prefix.tokens.size(), 1); }, tier);
-  }
-  return Locked(*this)->restore(tier, codec, fidelity, prefix, start, group, evict);
+  const auto estimate = [&](const Locked& state) {
+    return state->pool.capacity().footprint(prefix.tokens.size(), 1);
+  };
+  if (evict) consult(estimate, tier);
+  return kvcore::restore(Locked(*this)->pool, tier, codec, fidelity, prefix, start, group, evict);
 }
 
 Prefix BlockManager::prefix(Tokens tokens, const AdmitOptions& options) {
-  return Locked(*this)->prefix(tokens, options);
+  return prefix_of(Locked(*this)->pool, tokens, options);
 }
 
-void BlockManager::clear(std::uint32_t tier) { Locked(*this)->clear(tier); }
-std::vector<CacheEvent> BlockManager::events() { return Locked(*this)->announcer().drain(); }
-std::vector<CacheEvent> BlockManager::snapshot() { return Locked(*this)->announcer().snapshot(); }
+void BlockManager::clear(std::uint32_t tier) {
+  const Locked state(*this);
+  state->pool.check_place(tier);
+  if (tier == kDevice) fail(ErrorKind::kArgument, "only a lower tier can be cleared; see reset()");
+  state->pool.tree().clear(tier);
+}
+
+// --- What is kept ---
 
 Pinned BlockManager::pin(Tokens tokens, const AdmitOptions& options, double ttl) {
   if (ttl != kForever) state_->is_timed = true;
-  return Locked(*this)->pin(tokens, options, ttl);
+  return Locked(*this)->pins.pin(tokens, options, ttl);
 }
 
-bool BlockManager::unpin(PinId pin) { return Locked(*this)->unpin(pin); }
+bool BlockManager::unpin(PinId pin) { return Locked(*this)->pins.unpin(pin); }
+std::vector<std::string> BlockManager::kinds() { return Locked(*this)->priorities.kinds(); }
 
 std::uint64_t BlockManager::drop(const Label& salt, const Label& adapter) {
   const Marks marks({.salt = salt, .adapter = adapter}, 0, 1);
@@ -401,39 +467,69 @@ std::uint64_t BlockManager::drop(Tokens tokens, const AdmitOptions& options) {
 }
 
 std::uint64_t BlockManager::drop(const Prefix& dropped) {
-  const auto [blocks, head] = Locked(*this)->drop(dropped);
+  const auto [blocks, head] = [&] {
+    const Locked state(*this);
+    return kvcore::drop(state->pool, state->sequences, state->loads, state->pins, dropped);
+  }();
   if (options().on_drop) options().on_drop(dropped, head);
   return blocks;
 }
 
 void BlockManager::reset() {
-  Locked(*this)->reset();
+  {
+    const Locked state(*this);
+    kvcore::reset(state->pool, state->sequences, state->loads, state->pins);
+  }
   if (options().on_drop) options().on_drop({}, 0);
 }
 
+// --- The whole cache ---
+
 std::vector<BlockCopy> BlockManager::resize(std::uint32_t num_blocks, SequenceIds victims) {
-  consult([&](const Locked& core) {
-    const std::uint64_t capacity = core->stats().capacity;
-    return capacity - std::min<std::uint64_t>(capacity, num_blocks);
+  consult([&](const Locked& state) {
+    const std::uint32_t units = state->pool.capacity().units();
+    return units - std::min(units, num_blocks);
   });
-  return Locked(*this)->resize(num_blocks, victims);
+  return Locked(*this).renumbering().resize(num_blocks, victims);
+}
+
+std::vector<std::vector<BlockCopy>> BlockManager::compact() {
+  return Locked(*this).renumbering().compact();
+}
+
+std::vector<CacheEvent> BlockManager::events() { return Locked(*this).announcer().drain(); }
+std::vector<CacheEvent> BlockManager::snapshot() { return Locked(*this).announcer().snapshot(); }
+std::uint32_t BlockManager::available() { return Locked(*this)->pool.available(); }
+
+Stats BlockManager::stats() {
+  const Locked state(*this);
+  return kvcore::stats(state->pool, state->sequences, state->pins);
+}
+
+std::vector<TierStats> BlockManager::tier_stats() {
+  const Locked state(*this);
+  return kvcore::tier_stats(state->pool, state->sequences.totals());
+}
+
+std::vector<GroupStats> BlockManager::group_stats() {
+  return kvcore::group_stats(Locked(*this)->pool);
 }
 
 AllStats BlockManager::all_stats() {
-  const Locked core(*this);
-  return {core->stats(), core->tier_stats(), core->group_stats()};
+  const Locked state(*this);
+  return {kvcore::stats(state->pool, state->sequences, state->pins),
+          kvcore::tier_stats(state->pool, state->sequences.totals()),
+          kvcore::group_stats(state->pool)};
 }
 
-std::vector<std::vector<BlockCopy>> BlockManager::compact() { return Locked(*this)->compact(); }
-std::vector<GroupStats> BlockManager::group_stats() { return Locked(*this)->group_stats(); }
-std::vector<std::string> BlockManager::kinds() { return Locked(*this)->kinds(); }
-std::vector<TierStats> BlockManager::tier_stats() { return Locked(*this)->tier_stats(); }
+void BlockManager::check() {
+  const Locked state(*this);
+  check_all(state->pool, state->sequences, state->steps, state->loads, state->pins);
+}
+
 void BlockManager::discard(TransferId transfer) noexcept { state_->discard(transfer); }
 void BlockManager::discard(SequenceId seq) noexcept { state_->discard(seq); }
 void BlockManager::discard(StepId step) noexcept { state_->discard(step); }
-std::uint32_t BlockManager::available() { return Locked(*this)->available(); }
-Stats BlockManager::stats() { return Locked(*this)->stats(); }
-const ManagerOptions& BlockManager::options() const noexcept { return state_->core.options(); }
-void BlockManager::check() { Locked(*this)->check(); }
+const ManagerOptions& BlockManager::options() const noexcept { return state_->pool.options(); }
 
 }  // namespace kvcore

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "index/tree.hpp"
-#include "manager/budget.hpp"
 #include "manager/tier.hpp"
 #include "manager/transfers.hpp"
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "manager/group_rows.hpp"
-#include "manager/records.hpp"
+#include "manager/sequence.hpp"
 
 namespace kvcore {
 

@@ -47,7 +47,6 @@ struct Tier {
   std::uint32_t exact_codec;            // or kNone
   Arena arena;
   TierStats totals;
-  std::uint64_t scored_until = 0;  // of totals.evicted_blocks, when a Scorer is next asked
 };
 
 // The device, then the lower tiers. Throws if the options are impossible.

@@ -1,6 +1,7 @@
 #include "manager/transfers.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <new>
 #include <utility>
 
@@ -51,6 +52,15 @@ auto spans_of(const Location& source, std::uint64_t source_size, const Location&
         {source.blocks[begin], target.blocks[begin], static_cast<std::int32_t>(end - begin)});
   }
   return spans;
+}
+
+// The slots that were written in each of a run's blocks.
+std::uint32_t filled(const Run& run, std::uint32_t block_size) noexcept {
+  if (!run.is_fragment()) return block_size;
+  const std::string_view mark = run.mark_text();
+  std::uint32_t slots = 0;
+  std::from_chars(mark.data() + kFragmentMark.size(), mark.data() + mark.size(), slots);
+  return slots;
 }
 
 }  // namespace
@@ -173,16 +183,17 @@ Transfer Transfers::describe(std::uint32_t index) const {
   const Hold range = planned.target.range;
   const std::uint32_t group = planned.source.traits.group;
   const bool is_state = tree_.lanes().kind_of(group) == GroupKind::kRecurrent;
-  Transfer transfer{.id = planned_.handle<TransferId>(index),
-                    .kind = planned.kind,
-                    .blocking = planned.is_blocking(),
-                    .urgent = !planned.anchors_source,
-                    .fidelity = planned.target.traits.fidelity,
-                    .group = group,
-                    .source = locate(from, planned.source),
-                    .target = locate(to, planned.target),
-                    .filled = is_state ? tree_.block_size() : tree_.filled(range.run),
-                    .start = range.begin};
+  Transfer transfer{
+      .id = planned_.handle<TransferId>(index),
+      .kind = planned.kind,
+      .blocking = planned.is_blocking(),
+      .urgent = !planned.anchors_source,
+      .fidelity = planned.target.traits.fidelity,
+      .group = group,
+      .source = locate(from, planned.source),
+      .target = locate(to, planned.target),
+      .filled = is_state ? tree_.block_size() : filled(tree_.run(range.run), tree_.block_size()),
+      .start = range.begin};
   if (to.options.persistent) transfer.prefix = tree_.prefix(range.run);
 
   const auto units = [&](const Tier& tier, const Location& at) {

@@ -383,8 +383,8 @@ class BlockManager {
  private:
   struct State;
   class Locked;
-  template <class Demand>
-  void consult(Demand demand, std::uint32_t tier = kDevice);
+  template <class Estimate>
+  void consult(Estimate estimate, std::uint32_t tier = kDevice);
   std::unique_ptr<State> state_;
 };
 

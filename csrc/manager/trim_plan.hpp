@@ -6,23 +6,23 @@
 #include <utility>
 #include <vector>
 
-#include "alloc/arena.hpp"
 #include "manager/budget.hpp"
-#include "manager/records.hpp"
+#include "manager/sequence.hpp"
 
 namespace kvcore {
 
-// Works out, without changing anything, where a call's blocks will come from: which of its writes
-// need a copy, and how far each victim must be trimmed.
-class Room {
+// The part of an AllocationPlan that looks at holders. It works out, without changing anything,
+// which of a call's writes need a copy, and how far each victim must be trimmed so that exactly the
+// missing blocks become available.
+class TrimPlan {
  public:
   struct Cut {
     Sequence* victim;
     std::uint32_t keep;  // blocks
   };
 
-  Room(const Arena& arena, const Tree& tree, Budget budget)
-      : arena_(arena), tree_(tree), budget_(std::move(budget)) {}
+  TrimPlan(const BlockPool& pool, Budget budget)
+      : arena_(pool.arena()), tree_(pool.tree()), budget_(std::move(budget)) {}
 
   [[nodiscard]] Budget& budget() noexcept { return budget_; }
 
@@ -30,14 +30,14 @@ class Room {
   void write(Sequence& seq, std::uint32_t lane, std::uint32_t position, const Step& step);
 
   // The caller will let go of positions [begin, end) of `table`, which have the same holders.
-  void give_up(const Table& table, std::uint32_t holders, std::uint32_t begin, std::uint32_t end);
+  void give_up(const BlockTable& table, std::uint32_t holders, std::uint32_t begin,
+               std::uint32_t end);
 
   // Returns the units that are missing even after every cut. Victims must be distinct and outside
   // open steps.
   std::uint64_t plan(std::span<Sequence* const> victims);
 
   // The plan.
-  [[nodiscard]] const Demand& demand() const noexcept { return budget_.demand(); }
   [[nodiscard]] std::uint64_t trimmed() const noexcept { return trimmed_; }
   [[nodiscard]] std::span<const Cut> cuts() const noexcept { return cuts_; }
   [[nodiscard]] bool writes_in_place(const Sequence& seq, std::uint32_t lane,
@@ -69,9 +69,10 @@ class Room {
   };
 
   void spare_copy(Writers& writers) noexcept;
-  void trim(const Table& table);
+  void trim(const BlockTable& table);
   void trim_lanes(const Sequence& victim);
-  void let_go(const Table& table, std::uint32_t holders, std::uint32_t begin, std::uint32_t end);
+  void let_go(const BlockTable& table, std::uint32_t holders, std::uint32_t begin,
+              std::uint32_t end);
 
   const Arena& arena_;
   const Tree& tree_;

@@ -1,4 +1,5 @@
-// Writing a step's tables.
+#include "manager/step_tables.hpp"
+
 #include <algorithm>
 #include <cstring>
 #include <functional>
@@ -6,7 +7,6 @@
 #include <type_traits>
 
 #include "containers/fail.hpp"
-#include "manager/core.hpp"
 #include "manager/spliced_rows.hpp"
 
 namespace kvcore {
@@ -112,7 +112,7 @@ void write_tokens(std::span<const Row> rows, bool has_gaps, const TableBuffers& 
   write_vector(to[Field::kInputIds], [&](auto out) {
     for (const Row& row : rows) {
       if (row.end - row.start == 1 && !row.voided) [[likely]] {
-        out.put(row.start < row.seq->tokens.size() ? row.seq->tokens[row.start] : -1);
+        out.put(row.start < row.seq->tokens().size() ? row.seq->tokens().ids[row.start] : -1);
         continue;
       }
       const Tokens known = row.inputs();
@@ -292,10 +292,10 @@ void write_copies(std::span<const Copy> copies, const TableBuffers& to) {
   const TableBuffer& buffer = to[Field::kCopies];
   auto copy = copies.begin();
   for (std::size_t i = 0; buffer.data != nullptr && i < buffer.rows; ++i) {
-    while (copy != copies.end() && copy->source.group != to.view.group) ++copy;
+    while (copy != copies.end() && copy->source.group() != to.view.group) ++copy;
     write_matrix_row(buffer, i, [&](auto out) {
       if (copy != copies.end()) {
-        out.put(copy->source.blocks[0]);
+        out.put(copy->source.ids()[0]);
         out.put(copy++->target);
       }
       out.pad(-1);
@@ -313,7 +313,7 @@ void write_moves(const Step& step, std::uint32_t block_size, const TableBuffers&
   for (const Move& move : step.moves) {
     for (std::uint32_t i = 0; i < move.slots.end - move.slots.begin; ++i) {
       write_matrix_row(buffer, index++, [&](auto out) {
-        out.put(slot(move.source.blocks.data(), move.first + i));
+        out.put(slot(move.source.ids().data(), move.first + i));
         out.put(slot(step.rows[move.row].ids(), move.slots.begin + i));
         out.put(move.shift);
         out.pad(-1);
@@ -323,14 +323,12 @@ void write_moves(const Step& step, std::uint32_t block_size, const TableBuffers&
   while (index < buffer.rows) write_matrix_row(buffer, index++, [](auto out) { out.pad(-1); });
 }
 
-}  // namespace
-
-Stripe Core::stripe_of(View view) const {
-  check_group(view.group);
-  const std::uint32_t size = options_.block_size;
+Stripe stripe_of(const BlockPool& pool, View view) {
+  pool.check_group(view.group);
+  const std::uint32_t size = pool.block_size();
   if (view.domain == View::kWhole) [[likely]]
     return {size, size};
-  const auto [heads, positions] = options_.stripes;
+  const auto [heads, positions] = pool.options().stripes;
   if (view.domain >= heads * positions) {
     fail(ErrorKind::kArgument, "there is no domain ", view.domain,
          "; the manager's stripes make domains 0 to ", (heads * positions) - 1);
@@ -338,36 +336,40 @@ Stripe Core::stripe_of(View view) const {
   return {size, size / positions, view.domain % positions * (size / positions)};
 }
 
-StepShape Core::shape(const Step& step, View view) const {
-  const Stripe stripe = stripe_of(view);
-  if (!step.moves.empty()) return SplicedRows(step, options_.block_size).shape;
-  if (lanes_.are_plain() && stripe.is_whole()) return step.shape;
-  return GroupRows(step, lanes_, view.group, stripe).shape();
+}  // namespace
+
+StepShape shape_of(const BlockPool& pool, const Step& step, View view) {
+  const Stripe stripe = stripe_of(pool, view);
+  if (!step.moves.empty()) return SplicedRows(step, pool.block_size()).shape;
+  if (pool.lanes().are_plain() && stripe.is_whole()) return step.shape;
+  return GroupRows(step, pool.lanes(), view.group, stripe).shape();
 }
 
-void Core::write_tables(Step& step, const TableBuffers& buffers) const {
-  const Stripe stripe = stripe_of(buffers.view);
+void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers, bool has_gaps) {
+  const Stripe stripe = stripe_of(pool, buffers.view);
   const std::uint32_t group = buffers.view.group;
-  if (transfers_.blocking() > 0 && transfers_.has_overdue(step.serial)) {
+  if (pool.transfers().blocking() > 0 && pool.transfers().has_overdue(step.serial)) {
     fail(ErrorKind::kState,
          "this step may write to blocks that are still to be copied to a lower tier; run the "
          "manager's transfers until none is blocking, then ask for the tables");
   }
   const std::uint32_t size = stripe.size;
   std::optional<GroupRows> seen;
-  if (!lanes_.are_plain() || !stripe.is_whole()) seen.emplace(step, lanes_, group, stripe);
+  if (!pool.lanes().are_plain() || !stripe.is_whole())
+    seen.emplace(step, pool.lanes(), group, stripe);
   std::optional<SplicedRows> spliced;
   if (!step.moves.empty()) spliced.emplace(step, size);
   const StepShape shape = seen ? seen->shape() : step.shape;
-  validate(buffers, spliced ? spliced->shape : shape, std::int64_t{arena_.id_bound(group)} * size);
+  validate(buffers, spliced ? spliced->shape : shape,
+           std::int64_t{pool.arena().id_bound(group)} * size);
   if (const TableBuffer& positions = buffers[Field::kPositions];
-      has_gaps_ && positions.data != nullptr) {
+      has_gaps && positions.data != nullptr) {
     for (const Row& row : step.rows)
       validate(Field::kPositions, positions, {}, row.position_of(row.end));
   }
   const std::span<const GroupRow> listed = seen ? seen->list() : std::span<const GroupRow>();
   // One for each group of the whole, and then of each domain.
-  const std::size_t index = (std::size_t{buffers.view.domain + 1} * lanes_.groups()) + group;
+  const std::size_t index = (std::size_t{buffers.view.domain + 1} * pool.lanes().groups()) + group;
   if (index >= step.written.size()) step.written.resize(index + 1);
   WrittenTable& written = step.written[index];
   if (const TableBuffer& table = buffers[Field::kBlockTable];
@@ -380,7 +382,7 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
     written.lines.resize(std::max(written.lines.size(), table.rows));
   }
 
-  spliced ? write_tokens(*spliced, buffers) : write_tokens(step.rows, has_gaps_, buffers);
+  spliced ? write_tokens(*spliced, buffers) : write_tokens(step.rows, has_gaps, buffers);
   write_moves(step, size, buffers);
   write_copies(step.copies, buffers);
   const auto write = [&]<class R>(std::span<const R> rows, bool has_slots) {
@@ -390,7 +392,7 @@ void Core::write_tables(Step& step, const TableBuffers& buffers) const {
   };
   if (spliced) return write(std::span<const GroupRow>(spliced->stretches), true);
   if (!seen) return write(std::span<const Row>(step.rows), true);
-  const bool is_recurrent = lanes_.kind_of(group) == GroupKind::kRecurrent;
+  const bool is_recurrent = pool.lanes().kind_of(group) == GroupKind::kRecurrent;
   if (is_recurrent) write_outputs(listed, buffers);
   if (!stripe.is_whole()) write_striped_slots(listed, stripe, buffers);
   write(listed, !is_recurrent && stripe.is_whole());

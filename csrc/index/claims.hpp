@@ -1,0 +1,51 @@
+#pragma once
+
+#include <limits>
+
+#include "index/eviction_order.hpp"
+#include "index/run.hpp"
+
+namespace kvcore {
+
+// The priorities that requests have claimed for runs, and the times at which those expire. A run's
+// priority is always that of its highest claim that has not expired, or else the default.
+class Claims {
+ public:
+  Claims(Pool<Run>& runs, const Pool<Extent>& extents, EvictionOrder& order)
+      : runs_(runs), extents_(extents), order_(order) {}
+
+  [[nodiscard]] double now() const noexcept { return now_; }
+  void advance(double now) noexcept;
+
+  // Without the memory for it, there is no claim.
+  void add(RunId id, const Claim& wanted) noexcept {
+    if (wanted.priority != kDefaultPriority || wanted.duration != kForever) {
+      return add_special(id, wanted);
+    }
+    runs_[id].has_plain_use = true;
+    if (runs_[id].priority < kDefaultPriority) reprioritise(id);
+  }
+
+  // The head of a run that is being split has copied its notes, and needs a timer of its own. Once
+  // the head has an id, the caller writes that to the timer.
+  void copy_timer(Notes& notes) {
+    if (notes.timer) notes.timer = timers_.emplace((*notes.timer)->first, kNone);
+  }
+  void remove(const Notes& notes) noexcept {
+    if (notes.timer) timers_.erase(*notes.timer);
+  }
+
+  void check(RunId id) const;
+
+ private:
+  void add_special(RunId id, const Claim& wanted) noexcept;
+  void reprioritise(RunId id) noexcept;
+
+  Pool<Run>& runs_;
+  const Pool<Extent>& extents_;
+  EvictionOrder& order_;
+  Timers timers_;  // runs, by when their priority expires
+  double now_ = std::numeric_limits<double>::lowest();
+};
+
+}  // namespace kvcore

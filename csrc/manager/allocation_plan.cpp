@@ -1,0 +1,90 @@
+#include "manager/allocation_plan.hpp"
+
+#include <numeric>
+
+namespace kvcore {
+
+TrimPlan& AllocationPlan::trimming() {
+  if (!trimming_) {
+    const Lanes& lanes = pool_.lanes();
+    trimming_ =
+        std::make_unique<TrimPlan>(pool_, lanes.groups() == 1 ? Budget(lanes, pool_.available())
+                                                              : Budget(lanes, pool_.arena()));
+  }
+  return *trimming_;
+}
+
+std::uint64_t AllocationPlan::prepare() {
+  const std::uint32_t groups = pool_.lanes().groups();
+  // With one group of size 1, any available block serves any need, so counting them is enough.
+  if (trimming_ || !pool_.lanes().are_plain() || demand_[0] > pool_.available()) {
+    Budget& budget = trimming().budget();
+    for (std::uint32_t group = 0; group < groups; ++group) budget.need(group, demand_[group]);
+    if (const std::uint64_t missing = plan_trimming()) return missing;
+    demand_ = budget.demand();
+  }
+  blocks_.reserve(std::reduce(demand_.begin(), demand_.begin() + groups));
+  return 0;
+}
+
+std::uint64_t AllocationPlan::plan_trimming() {
+  std::vector<Sequence*> idle;
+  for (const SequenceId id : trimming_->budget().missing() > 0 ? victims_ : SequenceIds()) {
+    Sequence& victim = sequences_.at(id);
+    if (involve(victim) && !victim.in_step() && victim.loading() == 0) idle.push_back(&victim);
+  }
+  const std::uint64_t missing = trimming_->plan(idle);
+  for (const auto& [victim, keep] : trimming_->cuts()) victim->prepare_cut(keep);
+  return missing;
+}
+
+void AllocationPlan::trim() noexcept {
+  if (!trimming_) return;
+  for (const auto& [victim, keep] : trimming_->cuts()) victim->trim(keep);
+  sequences_.totals().counts.trimmed_blocks += trimming_->trimmed();
+}
+
+void AllocationPlan::allocate() noexcept {
+  for (std::uint32_t group = 0; group < pool_.lanes().groups(); ++group) {
+    next_[group] = blocks_.size();
+    blocks_.extend(demand_[group]);
+  }
+  if (blocks_.size() > 0 && pool_.options().domains == 1) pool_.allocate(demand_, blocks_.data());
+}
+
+void AllocationPlan::free_rest() noexcept {
+  if (pool_.options().domains > 1) return;
+  for (std::uint32_t group = 0, end = 0; group < pool_.lanes().groups(); ++group) {
+    end += static_cast<std::uint32_t>(demand_[group]);
+    pool_.arena().free(blocks_.view().first(end).subspan(next_[group]), group);
+  }
+}
+
+std::uint32_t AllocationPlan::reclaim(std::uint32_t units) {
+  trimming_ = std::make_unique<TrimPlan>(pool_, Budget(pool_.lanes(), 0));
+  trimming_->budget().need_units(units);
+  plan_trimming();
+  const std::uint32_t before = pool_.available();
+  trim();
+  return pool_.available() - before;
+}
+
+std::uint64_t reserve(BlockPool& pool, AllocationPlan& plan, Sequence& seq, std::uint32_t length) {
+  pool.capacity().check_fits(length, "sequence");
+  plan.involve(seq);
+  const std::uint32_t blocks = pool.blocks_for(length);
+  std::uint32_t full = 0;  // lanes; those come first
+  for (; full < pool.lanes().size() && pool.lanes()[full].is_full(); ++full) {
+    const BlockTable& table = seq.tables()[full];
+    plan.need(table.group(), blocks - std::min(blocks, table.end()));
+    seq.prepare_table(full, blocks);
+  }
+  if (const std::uint64_t missing = plan.prepare()) return missing;
+
+  plan.apply();
+  for (std::uint32_t lane = 0; lane < full; ++lane) plan.assign(seq, lane, blocks);
+  if (full > 0) seq.reserve(blocks);
+  return 0;
+}
+
+}  // namespace kvcore

@@ -1,0 +1,156 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "containers/buffer.hpp"
+#include "manager/block_pool.hpp"
+
+namespace kvcore {
+
+// One lane's block ids for the positions [base(), end()) of a sequence, and the claim on them.
+//
+// The blocks of hold() are in the tree, where the table counts as a holder. Those after it are
+// private, and the table has a reference to each in the arena. Only a table made by copy_ids() has
+// ids before hold().begin, and it has no claim on those.
+//
+// A call that is not noexcept prepares, and changes nothing that a caller of the manager can see.
+// A table does not let go of its blocks when it is destroyed; its owner must call release().
+class BlockTable {
+ public:
+  BlockTable() = default;
+  BlockTable(std::uint8_t group, std::uint32_t position) noexcept : group_(group) {
+    restart(position);
+  }
+
+  [[nodiscard]] std::uint8_t group() const noexcept { return group_; }
+  [[nodiscard]] std::uint32_t base() const noexcept { return base_; }
+  [[nodiscard]] std::uint32_t end() const noexcept { return base_ + ids_.size(); }
+  [[nodiscard]] const Hold& hold() const noexcept { return hold_; }
+  [[nodiscard]] Hold held_from(std::uint32_t position) const noexcept {
+    return {hold_.run, std::max(position, hold_.begin), hold_.end};
+  }
+  [[nodiscard]] Blocks ids() const noexcept { return ids_.view(); }
+  [[nodiscard]] BlockId at(std::uint32_t position) const noexcept { return ids_[position - base_]; }
+  [[nodiscard]] Blocks range(std::uint32_t from, std::uint32_t to) const noexcept {
+    return {ids_.data() + (from - base_), to - from};
+  }
+  [[nodiscard]] Path path() const noexcept { return {ids_.data(), base_, group_}; }
+  // The extent that it holds of a run.
+  [[nodiscard]] const Extent& extent(const Tree& tree, RunId run) const noexcept {
+    return tree.extent(tree.extent_on(run, path()));
+  }
+  // Could anybody else read the block at this position?
+  [[nodiscard]] bool is_shared(const BlockPool& pool, std::uint32_t position) const noexcept {
+    return position < hold_.end || pool.arena().references(at(position), group_) > 1;
+  }
+
+  // --- Growing ---
+
+  void reserve(std::size_t blocks) { ids_.reserve(blocks); }
+  // For a table that holds nothing of the tree: its ids now begin at `position`.
+  void restart(std::uint32_t position) noexcept {
+    base_ = position;
+    hold_ = {.run = kRoot, .begin = position, .end = position};
+  }
+  // Takes over a reference to each of these private blocks. Needs room.
+  void extend(Blocks blocks) noexcept { ids_.append(blocks); }
+  // Becomes a holder of these blocks of the tree, which count a hit. Needs room.
+  void extend(Tree& tree, const Hold& range, Blocks blocks) noexcept;
+
+  // For an empty table: first it reads the ids of its lane's part of a hit, and then it holds them.
+  // Runs from position `new_from` on count a hit.
+  void read(Tree& tree, const Tree::Found& part);
+  void acquire(Tree& tree, const Tree::Found& part, std::uint32_t new_from) noexcept {
+    hold_ = tree.acquire(part, new_from);
+  }
+
+  // --- Sharing ---
+
+  // A table with the ids of positions [from, to), and no claim on them until share().
+  [[nodiscard]] BlockTable copy_ids(std::uint32_t from, std::uint32_t to) const;
+  // Claims positions [from, to) as `owner` does. They come just before any that it has already.
+  void share(BlockPool& pool, const BlockTable& owner, std::uint32_t from,
+             std::uint32_t to) noexcept;
+  // Gives the tree its private blocks up to position `to`, so that later prompts can hit them. If
+  // it throws, the tree may have taken some.
+  void publish(Tree& tree, Key key, std::uint32_t to, const Traits& traits, RunId before) {
+    tree.publish(hold_, key, path(), to, traits, before);
+  }
+  // For its last block in the tree, or a private one. `source`, which has the id of that block
+  // alone, takes over the claim on it, and this table gets `target` in its place.
+  void replace(const Tree& tree, BlockTable& source, BlockId target) noexcept;
+  // Takes its last extent, which is one block, out of the tree. That block becomes private.
+  void unpublish(BlockPool& pool) noexcept;
+
+  // --- Shrinking ---
+
+  // Prepares any call that begins or ends a hold at `position`.
+  void split(Tree& tree, std::uint32_t position) const {
+    if (hold_.begin < position && position < hold_.end) tree.split(hold_.run, position);
+  }
+  // Lets go of the positions from `from` on.
+  void cut(BlockPool& pool, std::uint32_t from) noexcept;
+  void release(BlockPool& pool) noexcept { cut(pool, 0); }
+  // Lets go of the positions before `base`.
+  void slide(BlockPool& pool, std::uint32_t base) noexcept;
+  // Lets go of the private blocks [from, to). Those after them take their positions.
+  void erase(BlockPool& pool, std::uint32_t from, std::uint32_t to) noexcept;
+  // Leaves the references to its private blocks from position `from` on to the caller.
+  void disown(std::uint32_t from) noexcept { ids_.truncate(from - base_); }
+
+  // `new_id` gives a block's new id from its group and its old id.
+  template <class NewId>
+  void renumber(const NewId& new_id) noexcept {
+    for (BlockId& block : std::span(ids_.data(), ids_.size())) block = new_id(group_, block);
+  }
+
+ private:
+  Buffer<BlockId> ids_;
+  std::uint32_t base_ = 0;
+  Hold hold_;
+  std::uint8_t group_ = 0;
+};
+
+// A table for each lane.
+class BlockTables {
+ public:
+  BlockTables() = default;
+  // With room for `blocks` in each full lane.
+  BlockTables(const Lanes& lanes, std::uint32_t blocks);
+
+  [[nodiscard]] std::uint32_t size() const noexcept {
+    return static_cast<std::uint32_t>(others_.size()) + 1;
+  }
+  BlockTable& operator[](std::uint32_t lane) noexcept {
+    return lane == 0 ? first_ : others_[lane - 1];
+  }
+  const BlockTable& operator[](std::uint32_t lane) const noexcept {
+    return lane == 0 ? first_ : others_[lane - 1];
+  }
+  template <class Visit>
+  void for_each(Visit visit) {
+    visit(first_);
+    std::ranges::for_each(others_, visit);
+  }
+  template <class Visit>
+  void for_each(Visit visit) const {
+    visit(first_);
+    std::ranges::for_each(others_, visit);
+  }
+
+  // As those of BlockTable, for a whole hit.
+  void read(Tree& tree, const Tree::Found& hit);
+  void acquire(Tree& tree, const Tree::Found& hit, std::uint32_t new_from) noexcept;
+  // Says that a later hit may well need the windows' blocks that they hold.
+  void mark_reusable(Tree& tree) const noexcept;
+  // Do they hold a run that a drop or a reset has covered?
+  [[nodiscard]] bool are_stale(const Tree& tree) const noexcept;
+
+ private:
+  BlockTable first_;
+  std::vector<BlockTable> others_;
+};
+
+}  // namespace kvcore

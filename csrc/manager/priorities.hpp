@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "manager/sequence.hpp"
+
+namespace kvcore {
+
+// Carries what a request says of its blocks' worth, and what its admission shows, to the eviction
+// order. Both take effect when the sequence is released. It keeps the names of the kinds of
+// request.
+class Priorities {
+ public:
+  explicit Priorities(BlockPool& pool) : pool_(pool) {}
+
+  [[nodiscard]] const std::vector<std::string>& kinds() const noexcept { return kinds_; }
+
+  // Throws if the retention is impossible for a prompt of `length` tokens. It has no usage yet.
+  [[nodiscard]] Wishes read(const AdmitOptions& options, std::uint32_t length) const;
+  // Tells the policy of a new sequence, which may cache `blocks` blocks and has found `hit`.
+  [[nodiscard]] Usage admit(const Sequence& seq, std::uint32_t blocks, const Tree::Found& hit,
+                            const std::string& kind);
+  // Just before a sequence's release. It may throw only before it has changed anything.
+  void release(const Sequence& seq);
+
+ private:
+  std::uint32_t kind_named(const std::string& name);
+
+  BlockPool& pool_;
+  std::vector<std::string> kinds_ = {""};
+};
+
+}  // namespace kvcore

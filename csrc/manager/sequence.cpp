@@ -1,0 +1,283 @@
+// A sequence's life outside steps.
+#include "manager/sequence.hpp"
+
+#include <new>
+
+#include "containers/fail.hpp"
+
+namespace kvcore {
+namespace {
+
+constexpr std::uint32_t kAnswerRoom = 1024;  // tokens
+
+// What is left of the inserts after a truncation to `length` tokens.
+std::shared_ptr<const std::vector<Insert>> inserts_within(const TokenList& tokens,
+                                                          std::uint32_t length) {
+  const auto& inserts = tokens.inserts;
+  if (!inserts || inserts->empty() || inserts->back().slots.end < length) return inserts;
+  const auto gone =
+      std::ranges::find_if(*inserts, [=](const Insert& it) { return it.slots.end >= length; });
+  if (gone->slots.begin < length) {
+    fail(ErrorKind::kArgument, "length is ", length, ", but slots ", gone->slots.begin, " to ",
+         gone->slots.end, " are copied from a segment, and the last token must be computed");
+  }
+  return std::make_shared<const std::vector<Insert>>(inserts->begin(), gone);
+}
+
+// The same for the gaps. What comes next follows the last token that is left.
+std::shared_ptr<const Gaps> gaps_within(const TokenList& tokens, std::uint32_t length) {
+  if (!tokens.gaps || length > tokens.gaps->positions.size()) return tokens.gaps;
+  Gaps gaps = *tokens.gaps;
+  gaps.positions.resize(length);
+  gaps.next = gaps.positions.back() + 1;
+  if (tokens.inserts) gaps.dropped = static_cast<std::uint64_t>(gaps.next) - length;
+  return std::make_shared<const Gaps>(std::move(gaps));
+}
+
+}  // namespace
+
+Sequence::Sequence(BlockPool& pool, Totals& totals, TokenList&& tokens, const AdmitOptions& options,
+                   std::uint32_t exact)
+    : tables_(pool.lanes(), pool.blocks_for(tokens.size()) + pool.blocks_for(kAnswerRoom)),
+      tokens_(std::move(tokens)),
+      pool_(&pool),
+      totals_(&totals),
+      publish_limit_(options.store ? kMaxCount : 0),
+      max_hit_(options.max_hit),
+      hit_limit_(exact),
+      want_(pool.want_of(options)) {
+  if (options.store && exact < kMaxCount) publish_limit_ = exact / block_size();
+  if (!lanes().are_plain())
+    publish_limit_ = std::min(publish_limit_, pool.options().history / block_size());
+}
+
+Progress Sequence::progress() const noexcept {
+  return {.length = tokens_.size(),
+          .computed = computed_,
+          .scheduled = scheduled_,
+          .loading = loading_,
+          .pending = tokens_.size() - std::min(tokens_.size(), frontier() + loading_),
+          .pruned = tokens_.dropped(),
+          .lossy = loss_.is_any()};
+}
+
+Origin Sequence::origin() const {
+  const Marks& marks = tokens_.marks;
+  const std::uint32_t end = pool_->blocks_for(tokens_.size());
+  Origin origin{
+      .store = publish_limit_ >= end, .current = is_current(), .segment = marks.is_segment()};
+  for (std::uint32_t at = 0; at < end; at = marks.next_after(at, end))
+    decode(marks.at(at), origin.scope);
+  return origin;
+}
+
+// `max_hit` limits what it takes from others, and not what it has had itself.
+Tree::Found Sequence::find_hit(const Want& want, std::uint32_t limit) const noexcept {
+  const std::uint32_t most = std::max({max_hit_, reached_, computed_});
+  return pool_->find_hit(tokens_.key(), tokens_.size(), std::min({most, hit_limit_, limit}), want);
+}
+
+void Sequence::check_not_segment(const char* call) const {
+  if (!tokens_.marks.is_segment()) return;
+  fail(ErrorKind::kState, "cannot ", call, " a segment, whose tokens are its key; admit another");
+}
+
+void Sequence::mark_turn() noexcept {
+  landmarks_[1] = (tokens_.size() - 1) / block_size();
+  landmarks_[2] = tokens_.size() / block_size();
+}
+
+// A sequence that grows at all is likely to go on, so it gets room for an answer.
+void Sequence::prepare_tokens(std::size_t length) {
+  if (tokens_.ids.has_room(length)) return;
+  const std::size_t most = pool_->capacity().max_length();
+  tokens_.ids.reserve(std::max(length, std::min(length + kAnswerRoom, most)));
+  tables_.for_each(
+      [&](const BlockTable& each) { pool_->tree().let_go_of_old_tokens(each.hold()); });
+}
+
+void Sequence::start(const Tree::Found& hit, Wishes&& wishes, bool is_counted) noexcept {
+  tables_.acquire(pool_->tree(), hit, 0);
+  note_fidelity(0);
+  computed_ = hit.end * block_size();
+  epoch_ = pool_->tree().epoch();
+  stamp_ = pool_->new_stamp();
+  wishes_ = std::move(wishes);
+  if (!lanes().are_plain()) {
+    landmarks_ = {hit.known, 0, 0, wishes_.dearest_end / block_size()};
+    mark_turn();
+  }
+  totals_->has_gaps |= tokens_.gaps != nullptr;
+  if (!is_counted) return hits_.stop();
+  ++totals_->counts.admitted;
+  totals_->counts.prompt_tokens += tokens_.size();
+  totals_->by_tier[kDevice].all += computed_;
+  hits_.follow(*totals_, computed_);
+}
+
+Sequence Sequence::fork() {
+  if (in_step()) {
+    fail(ErrorKind::kState,
+         "cannot fork a sequence that is in an open step; commit or abort first");
+  }
+  const std::uint32_t blocks = pool_->blocks_for(computed_);
+  const std::uint32_t used = blocks == 0 ? 0 : lanes().size();  // it may be loading a later window
+  Sequence child;
+  child.pool_ = pool_;
+  child.totals_ = totals_;
+  child.tokens_ = {.gaps = tokens_.gaps, .inserts = tokens_.inserts, .marks = tokens_.marks};
+  child.prepare_tokens(tokens_.size());
+  child.tokens_.ids.append(tokens_.ids.view());
+  child.tables_ = BlockTables(lanes(), 0);
+  for (std::uint32_t lane = 0; lane < used; ++lane)
+    child.tables_[lane] = tables_[lane].copy_ids(tables_[lane].base(), lanes()[lane].last(blocks));
+
+  for (std::uint32_t lane = 0; lane < used; ++lane) {
+    BlockTable& table = child.tables_[lane];
+    table.share(*pool_, tables_[lane], table.base(), table.end());
+  }
+  child.computed_ = computed_;
+  child.stamp_ = pool_->new_stamp();
+  child.epoch_ = epoch_;
+  child.publish_limit_ = publish_limit_;
+  child.max_hit_ = max_hit_;
+  child.hit_limit_ = hit_limit_;
+  child.reached_ = reached_;
+  child.landmarks_ = landmarks_;
+  child.want_ = want_;
+  child.wishes_ = wishes_;
+  child.loss_ = loss_;
+  child.loss_.cut(blocks);
+  child.hits_.stop();
+  owns_frontier_ = false;
+  return child;
+}
+
+void Sequence::append(Tokens tokens, std::span<const Media> media) {
+  check_not_segment("append to");
+  const std::size_t length = tokens_.size() + tokens.size();
+  if (length > kMaxLength) pool_->capacity().refuse_length(length, "sequence");
+  copy_tokens(tokens, nullptr);
+  Marks marks;
+  if (!media.empty()) {
+    marks = tokens_.marks;
+    marks.add(media, tokens_.size(), length, block_size());
+  }
+  if (tokens.empty()) return;
+  pool_->capacity().check_fits(length, "sequence");
+  prepare_tokens(length);
+
+  // The slots of a row that samples may hold drafts, or a token that is now not the next.
+  const Row* first_sampling = nullptr;
+  for (const Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+    if (row->samples && !row->voided) first_sampling = row;
+  }
+  if (first_sampling != nullptr) roll_back(prepare_rollback(first_sampling->start, computed_));
+  tokens_.ids.append(tokens);
+  if (tokens.size() >= block_size() && tokens.size() > 1) mark_turn();
+  if (!media.empty()) tokens_.marks = std::move(marks);
+}
+
+Sequence::Truncation Sequence::prepare_truncation(std::uint32_t length) {
+  check_not_segment("truncate");
+  if (length == 0 || length > tokens_.size()) {
+    fail(ErrorKind::kArgument, "length is ", length, " but must be from 1 to the sequence's ",
+         tokens_.size(), " tokens");
+  }
+  auto inserts = inserts_within(tokens_, length);
+  return {.rollback = prepare_rollback(length - 1, computed_),
+          .hoped = std::min(computed_, length - 1),
+          .gaps = gaps_within(tokens_, length),
+          .inserts = std::move(inserts)};
+}
+
+void Sequence::truncate(std::uint32_t length, Truncation&& truncation) noexcept {
+  reserved_ = 0;
+  if (length <= fragment_end_) drop_fragment();
+  roll_back(truncation.rollback);
+  tokens_.ids.truncate(length);
+  tokens_.gaps = std::move(truncation.gaps);
+  tokens_.inserts = std::move(truncation.inserts);
+  reached_ = std::min(reached_, length - 1);
+  trail_end_ = std::min(trail_end_, length / block_size());
+  if (tokens_.marks.truncate(length)) {
+    // The scope still claims the whole range, whatever tokens now come in its place.
+    publish_limit_ = std::min(publish_limit_, length / block_size());
+    hit_limit_ = std::min(hit_limit_, length);
+  }
+  try {
+    if (!lanes().are_plain() && computed_ < truncation.hoped) resume();
+  } catch (const std::bad_alloc&) {
+    return;  // a cache may miss
+  }
+}
+
+std::uint32_t Sequence::resume() {
+  if (!may_move()) return 0;
+  const Tree::Found hit = find_hit(want_);
+  const std::uint32_t computed = hit.end * block_size();
+  if (computed <= computed_) return 0;
+  BlockTables tables(lanes(), std::max(hit.end, tables_[0].end()));
+  tables.read(pool_->tree(), hit);
+
+  tables.acquire(pool_->tree(), hit, computed_ / block_size());
+  for (std::uint32_t lane = lanes().size(); lane-- > 0;) {
+    // Blocks beyond the hit are reserved ones, and move to the new table.
+    BlockTable& old = tables_[lane];
+    if (lanes()[lane].is_full() && old.end() > hit.end) {
+      tables[lane].extend(old.range(hit.end, old.end()));
+      old.disown(hit.end);
+    }
+    old.release(*pool_);
+  }
+  tables_ = std::move(tables);
+  note_fidelity(0);
+  stamp_ = pool_->new_stamp();
+  epoch_ = pool_->tree().epoch();
+  owns_frontier_ = false;
+  const std::uint32_t gained = computed - std::exchange(computed_, computed);
+  totals_->counts.resumed_tokens += gained;
+  totals_->by_tier[kDevice].all += gained;
+  hits_.follow(*totals_, computed_);
+  return gained;
+}
+
+void Sequence::end(const Rollback& rollback) noexcept {
+  drop_fragment();
+  tokens_.ids = {};  // first, so that its last run inherits the storage and need not copy
+  reserved_ = 0;
+  roll_back(rollback);
+  for (Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+    row->voided = true;  // an empty row at the very start outlives any rollback
+    row->seq = nullptr;
+  }
+}
+
+void Sequence::disown() noexcept {
+  drop_fragment();
+  epoch_ = pool_->tree().epoch() - 1;
+}
+
+void Sequence::begin_prune(std::uint32_t first) noexcept {
+  const bool is_lossy = loss_.is_any();
+  reserved_ = 0;
+  cut(first);
+  if (is_lossy) inherit_loss(first);
+}
+
+// The KV from the first new block on depends on tokens that have gone, so it is nobody's prefix.
+void Sequence::end_prune(TokenList&& tokens, std::uint32_t computed, Blocks blocks) noexcept {
+  const std::uint32_t first = tables_[0].end();
+  tables_[0].extend(blocks);
+  tokens_ = std::move(tokens);
+  pool_->tree().let_go_of_old_tokens(tables_[0].hold());
+  computed_ = computed;
+  stamp_ = pool_->new_stamp();
+  publish_limit_ = std::min(publish_limit_, first);
+  hit_limit_ = std::min(hit_limit_, first * block_size());
+  static_cast<void>(tokens_.marks.truncate(std::max(first * block_size(), 1U)));  // its salt stays
+  drop_fragment();
+  totals_->has_gaps = true;
+}
+
+}  // namespace kvcore

@@ -1,0 +1,290 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "manager/block_table.hpp"
+#include "manager/loss.hpp"
+#include "manager/step.hpp"
+#include "manager/token_list.hpp"
+#include "manager/totals.hpp"
+
+namespace kvcore {
+
+// The priority that a request asks for its blocks from position `begin` up to the next such entry.
+struct ClaimFrom {
+  std::uint32_t begin;
+  Claim claim;
+};
+
+// What the eviction order is told of a sequence when it is released.
+struct Wishes {
+  Usage usage;
+  std::shared_ptr<const std::vector<ClaimFrom>> claims;  // null if it asked for no priority
+  std::uint32_t dearest_end = 0;  // the end, in tokens, of the range with its highest priority
+};
+
+// One request's tokens, its block table in each lane, and how many of the tokens have their KV.
+// Only its own methods change it. Those named prepare_... do all that may run out of memory for the
+// transition that follows, and change nothing that a caller of the manager can see.
+//
+// Invariants:
+//   computed <= the tokens
+//   its rows that are not voided cover the slots [computed, frontier), oldest first
+//   the tables cover the frontier; blocks wholly beyond it are reserved, and nobody else's
+//   a window's table starts no later than `computed` needs; a state's has the one after `computed`
+//   every full computed block below `publish_limit` is in the tree, if the sequence is current
+//   `publish_limit` and `hit_limit` end before the first slot that is copied from a segment
+//   while it is loading it has no row, `computed` is whole blocks, and the tables cover the load
+class Sequence {
+ public:
+  // It falls back to `limit` tokens: rows that reach further are voided.
+  struct Rollback {
+    Sequence* seq;
+    std::uint32_t limit;
+    std::uint32_t computed;
+    std::uint32_t frontier;
+  };
+  struct Truncation {
+    Rollback rollback;
+    std::uint32_t hoped;  // what it would have computed, if windows and states could go back
+    std::shared_ptr<const Gaps> gaps;
+    std::shared_ptr<const std::vector<Insert>> inserts;
+  };
+  // Its unfinished last blocks and its states, as a lower tier has had them since it was trimmed.
+  struct Fragment {
+    RunId run = kNone;
+    std::uint32_t end = 0;  // tokens
+  };
+
+  Sequence() = default;
+  // It has no blocks yet. Only its first `exact` tokens may be hit or cached.
+  Sequence(BlockPool& pool, Totals& totals, TokenList&& tokens, const AdmitOptions& options,
+           std::uint32_t exact);
+
+  [[nodiscard]] const TokenList& tokens() const noexcept { return tokens_; }
+  [[nodiscard]] const BlockTables& tables() const noexcept { return tables_; }
+  [[nodiscard]] std::uint32_t computed() const noexcept { return computed_; }
+  [[nodiscard]] std::uint32_t frontier() const noexcept { return computed_ + scheduled_; }
+  [[nodiscard]] std::uint32_t loading() const noexcept { return loading_; }  // tokens
+  [[nodiscard]] RowRef newest() const noexcept { return newest_; }  // the rest follow by Row::older
+  [[nodiscard]] bool in_step() const noexcept { return newest_.step != nullptr; }
+  // Unique, and renewed whenever its block ids change other than by growing.
+  [[nodiscard]] std::uint64_t stamp() const noexcept { return stamp_; }
+  // While this is true, add() skips the checks for copy-on-write, states and segments.
+  [[nodiscard]] bool owns_frontier() const noexcept { return owns_frontier_; }
+  // False once a drop or a reset has covered its KV. It then neither publishes nor hits.
+  [[nodiscard]] bool is_current() const noexcept { return epoch_ == pool_->tree().epoch(); }
+  [[nodiscard]] std::uint32_t publish_limit() const noexcept { return publish_limit_; }  // blocks
+  [[nodiscard]] const Want& want() const noexcept { return want_; }
+  [[nodiscard]] const Loss& loss() const noexcept { return loss_; }
+  [[nodiscard]] const Wishes& wishes() const noexcept { return wishes_; }
+  [[nodiscard]] const HitCount& hits() const noexcept { return hits_; }
+  [[nodiscard]] Fragment fragment() const noexcept {
+    return {fragment_ == 0 ? kNone : pool_->tree().find(fragment_), fragment_end_};
+  }
+  [[nodiscard]] Progress progress() const noexcept;
+  [[nodiscard]] Origin origin() const;
+
+  // The longest cached prefix that it may take, of `limit` tokens at most.
+  [[nodiscard]] Tree::Found find_hit(const Want& want,
+                                     std::uint32_t limit = kMaxCount) const noexcept;
+  // May its tables be swapped for cached blocks?
+  [[nodiscard]] bool may_move() const noexcept {
+    return !in_step() && loading_ == 0 && (is_current() || computed_ == 0);
+  }
+  // Does it still have all that it needs to go on from an earlier token?
+  [[nodiscard]] bool can_fall_to(std::uint32_t tokens) const noexcept;
+  // Does one of its open rows, or one of its voided rows, rely on the block at `position`?
+  [[nodiscard]] bool has_row_on(std::uint32_t lane, std::uint32_t position,
+                                bool voided_only) const noexcept;
+  // Is a recurrent lane's state after so many tokens worth caching?
+  [[nodiscard]] bool is_checkpoint(const Lane& lane, std::uint32_t tokens) const noexcept;
+  // About the units that its tables lack for `length` tokens.
+  [[nodiscard]] std::uint64_t shortfall(std::uint64_t length) const noexcept;
+
+  // Returns false if it was already listed in the call with this number.
+  bool list_in(std::uint64_t call) noexcept { return std::exchange(call_, call) != call; }
+
+  // --- Outside steps (sequence.cpp) ---
+
+  void prepare_start(const Tree::Found& hit) { tables_.read(pool_->tree(), hit); }
+  void start(const Tree::Found& hit, Wishes&& wishes, bool is_counted) noexcept;
+  // The child holds its blocks from here on, so nothing may fail before the caller has stored it.
+  [[nodiscard]] Sequence fork();
+  void append(Tokens tokens, std::span<const Media> media);
+  [[nodiscard]] Truncation prepare_truncation(std::uint32_t length);
+  void truncate(std::uint32_t length, Truncation&& truncation) noexcept;
+  // Moves to cached blocks, if they reach beyond `computed`. Returns the tokens gained.
+  std::uint32_t resume();
+  // It lets go of everything. `rollback` is one to 0 tokens.
+  void end(const Rollback& rollback) noexcept;
+  // A drop or a reset has covered it.
+  void disown() noexcept;
+  // For a prune. It first lets go of its blocks from position `first` on, and then gets others.
+  void begin_prune(std::uint32_t first) noexcept;
+  void end_prune(TokenList&& tokens, std::uint32_t computed, Blocks blocks) noexcept;
+  template <class NewId>
+  void renumber(const NewId& new_id) noexcept {
+    tables_.for_each([&](BlockTable& table) { table.renumber(new_id); });
+    stamp_ = pool_->new_stamp();
+  }
+
+  // --- Gaining and losing blocks (sequence_blocks.cpp) ---
+
+  void prepare_table(std::uint32_t lane, std::size_t blocks) { tables_[lane].reserve(blocks); }
+  void extend(std::uint32_t lane, Blocks blocks) noexcept { tables_[lane].extend(blocks); }
+  // Its full lanes keep so many blocks, which they must have, even beyond its frontier.
+  void reserve(std::uint32_t blocks) noexcept { reserved_ = std::max(reserved_, blocks); }
+  void end_reservation() noexcept;
+  // Prepares any transition that lets go of its blocks from position `keep` on. `ending` is a row
+  // that will be gone by then.
+  void prepare_cut(std::uint32_t keep, const Row* ending = nullptr);
+  [[nodiscard]] Rollback prepare_rollback(std::uint32_t limit, std::uint32_t computed,
+                                          const Row* ending = nullptr);
+  void roll_back(const Rollback& rollback) noexcept;
+  // As a victim, it keeps only so many blocks.
+  void trim(std::uint32_t keep) noexcept;
+  // Its windows let go of what they no longer need.
+  void slide() noexcept;
+
+  // --- In steps (sequence_rows.cpp) ---
+
+  // For a new row with slots that was not sure to own its blocks, before it is linked.
+  void begin_row(const Row& row) noexcept;
+  // Copy-on-write. The claim on the block of `source` passes to that, and `target` takes its place.
+  void move_to_copy(std::uint32_t lane, BlockTable& source, BlockId target) noexcept;
+  // It will write to a shared block after all. Returns whether that had to leave the tree.
+  bool write_in_place(std::uint32_t lane, std::uint32_t position) noexcept;
+  // The row is to be copied from a segment that is not exact.
+  void inherit_loss(std::uint32_t position) noexcept {
+    loss_.add(Fidelity::kDerived, position, position);
+  }
+  void link(RowRef at, const Row& row) noexcept {
+    newest_ = at;
+    scheduled_ += row.count();
+  }
+  void unlink(const Step& step, const Row& row) noexcept {
+    RowRef* link = &newest_;
+    while (link->step != &step) link = &link->get()->older;
+    *link = row.older;
+  }
+  void prepare_tokens(std::size_t length);
+  void add_sampled(Tokens sampled) noexcept {
+    if (sampled.size() == 1) [[likely]]
+      return tokens_.ids.push(sampled[0]);
+    tokens_.ids.append(sampled);
+  }
+  // All of its oldest row was computed.
+  void complete(const Row& row) noexcept {
+    computed_ = row.end;
+    scheduled_ -= row.count();
+  }
+  // After a row's commit: caches the blocks that have filled, keeps the right state, and slides.
+  void publish(Row& row) noexcept;
+
+  // --- With lower tiers (sequence_tiers.cpp) ---
+
+  // Is the lane's last block a piece of the fragment, if it is trimmed at so many tokens?
+  [[nodiscard]] bool has_piece(const Lane& lane, std::uint32_t tokens) const noexcept;
+  void prepare_load() { hits_.prepare_load(pool_->tiers().size()); }
+  // It is to load up to token `tokens`. It lets go of its blocks from position `from` on, and
+  // leaves those in `reserved` to the caller. Returns what it had computed.
+  std::uint32_t begin_load(std::uint32_t from, std::uint32_t tokens,
+                           std::span<const Buffer<BlockId>> reserved) noexcept;
+  void extend(std::uint32_t lane, const Hold& range, Blocks blocks) noexcept {
+    tables_[lane].extend(pool_->tree(), range, blocks);
+  }
+  // Its tables now reach `tokens`, or less if the load is not whole. `pieces` is the fidelity of
+  // its last block.
+  void await_load(std::uint32_t tokens, bool is_whole, Fidelity pieces,
+                  std::span<const Buffer<BlockId>> reserved) noexcept;
+  // The load's blocks before position `keep` have arrived, and it lets go of the others.
+  void end_load(std::uint32_t keep, bool used_fragment) noexcept;
+  void count_load(std::uint32_t tier, std::uint32_t tokens) noexcept {
+    hits_.add_load(*totals_, tier, tokens);
+    hits_.follow(*totals_, computed_);
+  }
+
+  void check() const;  // check.cpp
+
+ private:
+  [[nodiscard]] const Lanes& lanes() const noexcept { return pool_->lanes(); }
+  [[nodiscard]] std::uint32_t block_size() const noexcept { return pool_->block_size(); }
+  [[nodiscard]] Traits traits_at(std::uint32_t lane, std::uint32_t position) const noexcept;
+  void check_not_segment(const char* call) const;
+  void check_lane(std::uint32_t number) const;
+  // Sets `computed`, and returns what it was.
+  std::uint32_t fall_to(std::uint32_t tokens) noexcept {
+    reached_ = std::max(reached_, computed_);
+    return std::exchange(computed_, tokens);
+  }
+  void mark_turn() noexcept;
+  std::uint32_t hand_over(std::uint32_t lane, std::uint32_t from) noexcept;
+  void cut(std::uint32_t keep) noexcept;
+  void forget_tokens();
+  bool publish(std::uint32_t lane, std::uint32_t end) noexcept;
+  void keep_states(Row& row) noexcept;
+  void note_fidelity(std::uint32_t from) noexcept;
+  void save_tail(std::uint32_t keep) noexcept;
+  void drop_fragment() noexcept;
+
+  // A decode step reads only the fields down to `tokens_`.
+  BlockTables tables_;
+  std::uint32_t computed_ = 0;
+  std::uint32_t scheduled_ = 0;
+  RowRef newest_;
+  std::uint64_t call_ = 0;
+  std::uint64_t stamp_ = 0;
+  bool owns_frontier_ = false;
+  TokenList tokens_;
+
+  BlockPool* pool_ = nullptr;
+  Totals* totals_ = nullptr;
+  std::uint32_t epoch_ = 0;  // the tree's, when its KV began
+  std::uint32_t publish_limit_ = 0;
+  std::uint32_t reserved_ = 0;   // blocks, of each full lane
+  std::uint32_t max_hit_ = 0;    // tokens that its caller lets it take from others
+  std::uint32_t hit_limit_ = 0;  // tokens; the cache has no right KV for later ones
+  std::uint32_t reached_ = 0;    // the most of its present tokens that were computed and lost
+  std::uint32_t loading_ = 0;
+  Landmarks landmarks_{};
+  // How far a recurrent lane has published, which spares its next checkpoint the way from the root.
+  // The sequence does not hold that run, so it may have gone.
+  RunHandle trail_ = 0;
+  std::uint32_t trail_end_ = 0;
+  RunHandle fragment_ = 0;
+  std::uint32_t fragment_end_ = 0;
+  Want want_;
+  Loss loss_;
+  Wishes wishes_;
+  HitCount hits_;
+};
+
+const BlockTable& Row::table(std::uint32_t lane) const noexcept {
+  return borrowed(lane) < blocks ? own->parts[lane].table : seq->tables()[lane];
+}
+
+const BlockId* Row::ids() const noexcept {
+  if (!own && seq != nullptr) return seq->tables()[0].ids().data();
+  return blocks == 0 ? nullptr : table(0).ids().data();
+}
+
+std::uint64_t Row::stamp(std::uint32_t lane) const noexcept {
+  return borrowed(lane) == blocks && seq != nullptr ? seq->stamp() : 0;
+}
+
+std::int64_t Row::position_of(std::uint32_t slot) const noexcept {
+  return seq == nullptr ? slot : seq->tokens().position_of(slot);
+}
+
+Tokens Row::inputs() const noexcept {
+  if (voided) return own ? own->inputs.view() : Tokens();
+  const std::uint32_t known = std::min(end, seq->tokens().size());
+  return known > start ? seq->tokens().ids.view().subspan(start, known - start) : Tokens();
+}
+
+}  // namespace kvcore

@@ -1,0 +1,126 @@
+// What happens to a sequence when it gets a row, and when that is committed.
+#include <new>
+
+#include "manager/sequence.hpp"
+
+namespace kvcore {
+
+bool Sequence::has_row_on(std::uint32_t lane, std::uint32_t position,
+                          bool voided_only) const noexcept {
+  for (const Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+    if (row->borrowed(lane) > position && (row->voided || !voided_only)) return true;
+  }
+  return false;
+}
+
+bool Sequence::is_checkpoint(const Lane& lane, std::uint32_t tokens) const noexcept {
+  const std::uint32_t blocks = tokens / block_size();
+  return tokens % block_size() == 0 && blocks <= publish_limit_ &&
+         ((lane.checkpoint > 0 && blocks % lane.checkpoint == 0) ||
+          std::ranges::count(landmarks_, blocks) > 0);
+}
+
+void Sequence::begin_row(const Row& row) noexcept {
+  if (row.start == 0) epoch_ = pool_->tree().epoch();
+  hits_.stop();
+  owns_frontier_ = row.states().empty() && tokens_.is_ordinary_from(row.end);
+}
+
+void Sequence::move_to_copy(std::uint32_t lane, BlockTable& source, BlockId target) noexcept {
+  hand_over(lane, source.base());
+  tables_[lane].replace(pool_->tree(), source, target);
+  stamp_ = pool_->new_stamp();
+  totals_->counts.copied_blocks += lanes().units(source.group(), 1);
+}
+
+bool Sequence::write_in_place(std::uint32_t lane, std::uint32_t position) noexcept {
+  owns_frontier_ = false;  // the block may still be the source of this step's copies
+  if (position >= tables_[lane].hold().end) return false;
+  tables_[lane].unpublish(*pool_);
+  return true;
+}
+
+void Sequence::publish(Row& row) noexcept {
+  const bool has_filled =
+      computed_ >= pool_->blocks_for(row.start + 1) * std::uint64_t{block_size()};
+  for (std::uint32_t lane = 0; has_filled && is_current() && lane < lanes().with_tokens(); ++lane) {
+    const std::uint32_t end =
+        lanes()[lane].last(std::min(computed_ / block_size(), publish_limit_));
+    if (tables_[lane].hold().end < end) publish(lane, end);
+  }
+  if (lanes().are_plain()) return;
+  if (!row.states().empty()) keep_states(row);
+  if (has_filled) slide();
+}
+
+Traits Sequence::traits_at(std::uint32_t lane, std::uint32_t position) const noexcept {
+  const BlockTable& table = tables_[lane];
+  const std::uint32_t domain = pool_->arena().domain_of(table.at(position), table.group());
+  return {.domain = static_cast<std::uint16_t>(domain),
+          .group = table.group(),
+          .fidelity = loss_.at(position)};
+}
+
+// Gives the tree a lane's blocks up to position `end`. Returns whether it could.
+bool Sequence::publish(std::uint32_t lane, std::uint32_t end) noexcept {
+  Tree& tree = pool_->tree();
+  BlockTable& table = tables_[lane];
+  const Hold& hold = table.hold();
+  const std::uint32_t from = hold.end;
+  try {
+    // An extent has one domain and one fidelity.
+    while (hold.end < end) {
+      const std::uint32_t at = hold.end;
+      const Blocks alike = table.range(at, std::min(end, loss_.change_after(at)));
+      const Traits traits = tree.is_plain() ? Traits() : traits_at(lane, at);
+      const RunId known = at > 0 && hold.run == kRoot ? tree.find(trail_) : kNone;
+      const RunId before = known == kNone
+                               ? kRoot
+                               : tree.split(known, std::min({trail_end_, at, tree.run(known).end}));
+      table.publish(tree, tokens_.key(), at + pool_->tiers()[kDevice].same_domain(traits, alike),
+                    traits, before);
+    }
+    if (lanes()[lane].is_state())
+      std::tie(trail_, trail_end_) = std::pair(tree.handle(hold.run), end);
+    if (lanes().windows() == 0 || from >= end) return true;
+    // Of a window, later hits need only the blocks that lead up to a landmark.
+    if (!lanes()[lane].is_window()) tree.mark_reusable(hold, table.group());
+    for (const std::uint32_t landmark : landmarks_) {
+      if (!lanes()[lane].is_window() || landmark <= from || landmark > hold.end) continue;
+      const std::uint32_t begin = std::max(table.base(), lanes()[lane].first(landmark));
+      tree.mark_reusable(tree.split(hold.run, begin, landmark), table.group());
+    }
+  } catch (const std::bad_alloc&) {
+    publish_limit_ = std::min(publish_limit_, hold.end);  // a cache may miss
+  }
+  return hold.end >= end;
+}
+
+// Of the states that a row has written, it goes on from the one at `computed`, and caches the
+// checkpoints before that. The row has let go of its inputs.
+void Sequence::keep_states(Row& row) noexcept {
+  if (computed_ <= row.start) return;
+  for (std::uint32_t lane = lanes().with_tokens(); lane < lanes().size(); ++lane) {
+    const std::uint32_t index = lane - lanes().with_tokens();
+    BlockTable& table = tables_[lane];
+    for (Row::Output& output : row.own->states[index].outputs) {
+      const std::uint32_t end = row.start + output.after;
+      const bool is_kept = is_current() && is_checkpoint(lanes()[lane], end);
+      if (end > computed_ || (end < computed_ && !is_kept)) continue;
+      table.release(*pool_);
+      table.restart(pool_->blocks_for(end) - 1);
+      table.extend({&output.block, 1});
+      output.block = Row::Output::kTaken;
+      if (!is_kept || !publish(lane, table.end())) continue;
+      // Later rows that start from it must now hold it as the tree does.
+      for (Row* later = newest_.get(); later != nullptr; later = later->older.get()) {
+        BlockTable* input = later->states().empty() ? nullptr : &later->own->states[index].input;
+        if (input == nullptr || !std::ranges::equal(input->ids(), table.ids())) continue;
+        pool_->arena().free(table.ids(), table.group());
+        input->share(*pool_, table, table.base(), table.end());
+      }
+    }
+  }
+}
+
+}  // namespace kvcore

@@ -1,0 +1,16 @@
+// Recurrent states. A row starts from one and writes others. At its commit the sequence keeps the
+// one that it goes on from, and caches the checkpoints.
+#pragma once
+
+#include "manager/allocation_plan.hpp"
+
+namespace kvcore {
+
+// Decides after which of its tokens a new row writes a state, and asks the plan for those.
+void plan_states(BlockPool& pool, AllocationPlan& plan, Row& row);
+// Gives the row its input and its outputs, before it is linked.
+void assign_states(BlockPool& pool, AllocationPlan& plan, Row& row) noexcept;
+// Frees the outputs that no sequence has taken.
+void free_outputs(BlockPool& pool, const Step& step) noexcept;
+
+}  // namespace kvcore

@@ -1,0 +1,134 @@
+// The records of an open step. Steps makes and ends them, and a Sequence changes its own rows.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kvcore/tables.hpp"
+#include "manager/block_table.hpp"
+
+namespace kvcore {
+
+class Sequence;
+struct Step;
+struct Row;
+
+struct RowRef {
+  Step* step = nullptr;
+  std::uint32_t index = 0;
+
+  [[nodiscard]] Row* get() const noexcept;
+};
+
+// Slots [start, end) of a sequence. A row can touch each lane's blocks before position `blocks`, so
+// they must stay held. Those before borrowed() are still in the sequence's table, which holds them
+// for it. The row takes over the others as the sequence lets them go. It holds its states itself.
+//
+// A row is voided when its sequence falls back behind it. The forward pass may still run it, so it
+// keeps its blocks, but its commit changes nothing.
+struct Row {
+  struct Part {
+    BlockTable table;  // all its ids, once it borrows fewer than all
+    std::uint32_t borrowed = 0;
+  };
+  struct Output {
+    static constexpr BlockId kTaken = -1;
+    std::uint32_t after = 0;  // the state is written after so many of the row's tokens
+    BlockId block = kTaken;
+  };
+  struct States {
+    BlockTable input;
+    std::vector<Output> outputs;
+    bool in_place = false;  // the last output is the input
+  };
+  struct Own {
+    std::vector<Part> parts;     // none, or one for each lane with tokens
+    std::vector<States> states;  // for each of the others, unless the row is empty
+    Buffer<Token> inputs;        // its known tokens, once it is voided
+  };
+
+  Sequence* seq = nullptr;   // null after the sequence's release
+  RowRef older;              // the sequence's row in the step before
+  std::unique_ptr<Own> own;  // null as long as it has nothing of its own
+  std::uint32_t start = 0;
+  std::uint32_t end = 0;
+  std::uint32_t blocks = 0;
+  std::uint32_t gain = 0;  // the tokens that it samples, during a commit
+  bool samples = false;
+  bool copied = false;  // in some lane, its first block is the target of a copy
+  bool voided = false;
+
+  Own& make_own() {
+    if (!own) own = std::make_unique<Own>();
+    return *own;
+  }
+  [[nodiscard]] std::span<const States> states() const noexcept {
+    return own ? std::span<const States>(own->states) : std::span<const States>();
+  }
+  [[nodiscard]] std::uint32_t borrowed(std::uint32_t lane) const noexcept {
+    return own && !own->parts.empty() ? own->parts[lane].borrowed : blocks;
+  }
+  [[nodiscard]] std::uint32_t count() const noexcept { return end - start; }
+  [[nodiscard]] static std::uint32_t skipped() noexcept { return 0; }  // as in GroupRow
+
+  // The tokens whose KV is sure to be right whether the row runs or not. Its copy may never be
+  // made, which takes the head of that block; a state that it writes over stands for all.
+  [[nodiscard]] std::uint32_t intact(std::uint32_t block_size) const noexcept {
+    if (std::ranges::any_of(states(), &States::in_place)) return 0;
+    return copied ? start - (start % block_size) : end;
+  }
+
+  // These look at the sequence, and so are defined in sequence.hpp.
+
+  // The table that has its ids, which needs `blocks` to be above 0.
+  [[nodiscard]] inline const BlockTable& table(std::uint32_t lane) const noexcept;
+  [[nodiscard]] inline const BlockId* ids() const noexcept;  // of the first lane
+  // The sequence's stamp, or 0 if the row's ids are no longer the sequence's.
+  [[nodiscard]] inline std::uint64_t stamp(std::uint32_t lane = 0) const noexcept;
+  [[nodiscard]] inline std::int64_t position_of(std::uint32_t slot) const noexcept;
+  // The tokens of its slots, as far as they are known.
+  [[nodiscard]] inline Tokens inputs() const noexcept;
+};
+
+// A shared block that the engine must copy before a row writes to it.
+struct Copy {
+  BlockTable source;  // one block
+  BlockId target = 0;
+};
+
+// Slots of a row that the engine must copy from a segment.
+struct Move {
+  BlockTable source;  // all the segment's blocks
+  std::uint32_t row = 0;
+  Splice slots;
+  std::uint32_t first = 0;
+  std::int64_t shift = 0;
+};
+
+// What the step last wrote to a dense block table, so that it need only write the difference.
+struct WrittenTable {
+  struct Line {
+    std::uint64_t stamp = 0;    // the sequence's; 0 matches none
+    std::uint32_t skipped = 0;  // its first blocks, which are not listed
+    std::uint32_t filled = 0;   // entries [0, filled) are its ids
+    std::size_t padded = 0;     // entries [filled, padded) are padding
+  };
+  std::uint64_t id = 0;
+  BlockId pad = 0;
+  std::vector<Line> lines;
+};
+
+struct Step {
+  std::vector<Row> rows;
+  std::vector<Copy> copies;
+  std::vector<Move> moves;            // by row and slot
+  StepShape shape;                    // as if it computed those too
+  std::uint64_t serial = 0;           // transfers before this were planned before its last add()
+  std::vector<WrittenTable> written;  // for each view
+};
+
+inline Row* RowRef::get() const noexcept { return step == nullptr ? nullptr : &step->rows[index]; }
+
+}  // namespace kvcore

@@ -1,0 +1,12 @@
+// The arrays that a step gives to the kernels. These are the calls of BlockManager.
+#pragma once
+
+#include "manager/sequence.hpp"
+
+namespace kvcore {
+
+StepShape shape_of(const BlockPool& pool, const Step& step, View view);
+// Without `has_gaps`, no sequence's positions differ from its slots.
+void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers, bool has_gaps);
+
+}  // namespace kvcore
