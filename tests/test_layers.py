@@ -18,6 +18,22 @@ CPP = [
     "capi",
     "bindings",
 ]
+# The files of csrc/manager, by the component that they belong to, from the bottom up.
+MANAGER = [
+    ["prompt", "capacity", "tier", "transfers", "migration", "block_pool"],
+    ["lookup", "placement"],
+    ["block_table"],
+    ["pins"],
+    ["loss", "token_list", "totals", "step"],
+    ["sequence", "sequence_blocks", "sequence_rows", "sequence_tiers", "sequences"],
+    ["priorities", "scoring", "stats", "splices", "admission"],
+    ["group_rows", "spliced_rows", "step_tables"],
+    ["budget", "trim_plan", "allocation_plan"],
+    ["loads", "dropping", "prune"],
+    ["states", "steps", "new_rows"],
+    ["renumbering", "resize", "compact", "check"],
+    ["manager"],
+]
 PYTHON = ["policy", "storage", "cluster", "engine", "replay", "cli"]
 
 
@@ -46,6 +62,29 @@ def test_no_layer_uses_a_later_one(top, layers, pattern, uses):
         files = list((ROOT / top / layer).rglob(pattern))
         assert files
         assert [str(path) for path in files if uses(path) & set(layers[rank + 1 :])] == []
+
+
+def test_each_component_of_the_manager_uses_only_those_below_it():
+    order = [name for component in MANAGER for name in component]
+    files = list((ROOT / "csrc/manager").iterdir())
+    assert {path.stem for path in files} == set(order)
+    for path in files:
+        used = re.findall(r'#include "manager/(\w+)', path.read_text("utf-8"))
+        assert set(used) <= set(order[: order.index(path.stem) + 1]), path.name
+
+
+def test_nothing_reaches_into_another_components_state():
+    """So the compiler sees to it that only `Sequence` writes its own, which is all private."""
+    for folder in ("index", "manager"):
+        for path in (ROOT / "csrc" / folder).iterdir():
+            text = path.read_text("utf-8")
+            assert not re.search(r"\bfriend\b(?!.* operator)|const_cast", text), path.name
+    text = (ROOT / "csrc/manager/sequence.hpp").read_text("utf-8")
+    public = text[text.index("class Sequence {") : text.index(" private:")]
+    assert not re.search(r"^  [\w:<>*, ]+ \w+_( = .*|\{\})?;", public, re.MULTILINE)
+    assert not re.search(
+        r"^  (\[\[nodiscard\]\] )?(?!const )[\w:<>]+[&*] \w+\(", public, re.MULTILINE
+    )
 
 
 def test_every_folder_is_a_layer():

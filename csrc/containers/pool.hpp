@@ -48,7 +48,8 @@ class Pool {
 
   void destroy(std::uint32_t index) noexcept {
     Entry& gone = entry(index);
-    gone.value = T{};
+    std::destroy_at(&gone.value);
+    new (&gone.value) T{};
     ++gone.generation;
     gone.next_free = free_;
     free_ = index;

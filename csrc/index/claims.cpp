@@ -9,7 +9,6 @@
 namespace kvcore {
 
 void Claims::advance(double now) noexcept {
-  if (now <= now_) return;  // time never runs backwards
   now_ = now;
   while (!timers_.empty() && timers_.begin()->first <= now) reprioritise(timers_.begin()->second);
 }

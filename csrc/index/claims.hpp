@@ -15,7 +15,7 @@ class Claims {
       : runs_(runs), extents_(extents), order_(order) {}
 
   [[nodiscard]] double now() const noexcept { return now_; }
-  void advance(double now) noexcept;
+  void advance(double now) noexcept;  // to a later time
 
   // Without the memory for it, there is no claim.
   void add(RunId id, const Claim& wanted) noexcept {

@@ -93,12 +93,18 @@ struct BlockManager::State {
   }
 
   // Releases them in order. If one runs out of memory, those before it are stale by the next try.
-  void release_discarded() {
+  [[gnu::noinline]] void release_discarded() {
     const std::scoped_lock lock(discarded_mutex);
     for (const Discarded& entry : discarded)
       std::visit([this](auto id) { release_discarded(id); }, entry);
     discarded.clear();
     has_discarded.store(false, std::memory_order_relaxed);
+  }
+
+  [[gnu::noinline]] void advance(double now) noexcept {
+    if (now <= pool.tree().claims().now()) return;  // time never runs backwards
+    pool.tree().claims().advance(now);
+    pins.expire();
   }
 
   [[nodiscard, gnu::noinline]] double read_clock() const {
@@ -135,10 +141,7 @@ class BlockManager::Locked {
         is_timed_(state_.is_timed.load(std::memory_order_relaxed)),
         now_(is_timed_ ? state_.read_clock() : 0),
         lock_(state_.mutex) {
-    if (is_timed_ && now_ > state_.pool.tree().claims().now()) {
-      state_.pool.tree().claims().advance(now_);
-      state_.pins.expire();
-    }
+    if (is_timed_) state_.advance(now_);
     if (state_.has_discarded.load(std::memory_order_acquire)) state_.release_discarded();
   }
   State* operator->() const noexcept { return &state_; }

@@ -164,7 +164,7 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
 
 std::uint64_t NewRows::prepare() {
   if (const std::uint64_t missing = plan_.prepare()) return missing;
-  reserve_more(step_.copies, writers_.size());
+  if (!writers_.empty()) reserve_more(step_.copies, writers_.size());
   for (auto& [row, lane, position, copy, copies] : writers_) {
     copies = !plan_.trimming().writes_in_place(*row->seq, lane, position);
     row->copied |= copies;
