@@ -81,7 +81,7 @@ def test_nothing_reaches_into_another_components_state():
             assert not re.search(r"\bfriend\b(?!.* operator)|const_cast", text), path.name
     text = (ROOT / "csrc/manager/sequence.hpp").read_text("utf-8")
     public = text[text.index("class Sequence {") : text.index(" private:")]
-    assert not re.search(r"^  [\w:<>*, ]+ \w+_( = .*|\{\})?;", public, re.MULTILINE)
+    assert not re.search(r"^  \w[\w:<>*, ]* \w+_( = .*|\{\})?;", public, re.MULTILINE)
     assert not re.search(
         r"^  (\[\[nodiscard\]\] )?(?!const )[\w:<>]+[&*] \w+\(", public, re.MULTILINE
     )

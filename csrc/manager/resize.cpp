@@ -7,20 +7,44 @@
 namespace kvcore {
 namespace {
 
-// Gives the blocks from `bound` on free ids below it.
-void move_down(const Arena& arena, std::uint32_t bound, std::span<BlockId> ids) noexcept {
-  BlockId target = 0;
-  for (BlockId& id : ids.subspan(bound)) {
-    if (!arena.is_allocated(id)) continue;
-    while (arena.is_allocated(target)) ++target;
-    id = target++;
+// Gives new ids to the blocks of the slabs that go, which are those beyond `keepers`. The room for
+// them has been made among the blocks of group 0, so that group is also packed into as few slabs as
+// it needs. Another group may then move into a slab that group 0 has left.
+void move_down(const Arena& arena, std::span<std::uint32_t> keepers,
+               std::span<std::vector<BlockId>> ids) noexcept {
+  std::uint32_t needed = (arena.allocated(0) + arena.per_slab(0) - 1) / arena.per_slab(0);
+  for (std::uint32_t group = 0; group < ids.size(); ++group) {
+    for (std::uint32_t id = 0; id < keepers.size() * arena.per_slab(group); ++id) {
+      std::uint32_t& keeper = keepers[id / arena.per_slab(group)];
+      if (keeper != kNone || !arena.is_allocated(static_cast<BlockId>(id), group)) continue;
+      if (group > 0 || needed > 0) keeper = group;
+      if (group == 0 && needed > 0) --needed;
+    }
+  }
+  for (std::uint32_t group = 0; group < ids.size(); ++group) {
+    const std::uint32_t per_slab = arena.per_slab(group);
+    const std::size_t bound = keepers.size() * per_slab;
+    std::size_t place = 0;  // it goes through the group's own slabs, and then through the others
+    for (std::uint32_t id = 0; BlockId& block : ids[group]) {
+      const bool stays = id < bound && keepers[id / per_slab] == group;
+      ++id;
+      if (stays || !arena.is_allocated(block, group)) continue;
+      for (;; ++place) {
+        block = static_cast<BlockId>(place % bound);
+        std::uint32_t& keeper = keepers[place % bound / per_slab];
+        if (place >= bound && keeper == kNone) keeper = kMaxGroups + group;
+        if (place < bound ? keeper == group && !arena.is_allocated(block, group)
+                          : keeper == kMaxGroups + group)
+          break;
+      }
+      ++place;
+    }
   }
 }
 
 }  // namespace
 
 std::vector<BlockCopy> Renumbering::resize(std::uint32_t num_blocks, SequenceIds victims) {
-  pool_.check_plain("resize");
   const Lanes& lanes = pool_.lanes();
   const Tier& device = pool_.tiers()[kDevice];
   const Arena& old = device.arena;
@@ -45,21 +69,28 @@ std::vector<BlockCopy> Renumbering::resize(std::uint32_t num_blocks, SequenceIds
   }
   Arena arena(slabs, device.per_slab, 1);
   std::vector<BlockCopy> copies;
-  copies.reserve(std::min(lost, num_blocks));
+  copies.reserve(lost > 0 ? num_blocks : 0);
+  std::vector<std::uint32_t> keepers(slabs, kNone);  // the group that keeps each slab
 
   // As many blocks are freed as the pool loses, so there is a lower id for each that is in use.
   plan.apply();
   plan.free_rest();
-  if (lost > 0) move_down(old, slabs, ids[0]);
+  if (lost > 0) move_down(old, keepers, ids);
   for (std::uint32_t group = 0; group < lanes.groups(); ++group) {
     for (BlockId block = 0; std::cmp_less(block, old.id_bound(group)); ++block) {
       if (!old.is_allocated(block, group)) continue;
       const BlockId target = lost > 0 ? ids[group][static_cast<std::size_t>(block)] : block;
       arena.place(target, old.references(block, group), group);
-      if (target != block) copies.push_back({block, target});
+      const auto size = static_cast<BlockId>(lanes.units(group, 1));
+      for (BlockId unit = 0; target != block && unit < size; ++unit)
+        copies.push_back({(block * size) + unit, (target * size) + unit});
     }
   }
   if (lost > 0) apply(ids);
+  pool_.tree().for_each_device_extent([&](ExtentId, const Extent& extent) {
+    if (extent.is_idle() && !lanes.are_plain())
+      arena.mark_idle(extent.blocks.view(), extent.traits.group, true);
+  });
   pool_.replace_arena(std::move(arena), capacity);
   return copies;
 }

@@ -394,15 +394,42 @@ def test_impossible_groups_are_refused_with_the_reason(call, error, message):
     assert isinstance(raised.value, error | kvcore.CapacityError)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_pool_with_groups_shrinks_and_grows_with_its_kv(seed):
+    rng, groups = random.Random(seed), [FULL, Group("window", 2, window=8), Group("recurrent", 3)]
+    manager, units = kvcore.BlockManager(240, 4, groups=groups), np.arange(240)
+    seqs = [manager.admit([number] * rng.randrange(5, 20)) for number in range(8)]
+    for seq in seqs:
+        compute(manager, seq)
+    for seq in seqs[:5]:
+        manager.release(seq)
+
+    def contents():
+        return [
+            units[: len(units) // 6 * 6].reshape(-1, group.size)[table].tolist()
+            for seq in seqs[5:]
+            for group, table in zip(groups, seq.block_tables, strict=True)
+        ]
+
+    before, size = contents(), rng.randrange(84, 100)
+    copies = manager.resize(size)
+    for source, target in copies:
+        units[target] = units[source]
+    units = units[:size]
+    assert len(copies) and contents() == before and manager.capacity == size // 6 * 6
+    manager.check()
+    assert len(manager.resize(600)) == 0 and manager.capacity == 600 and contents() == before
+    manager.check()
+
+
 def test_calls_that_groups_rule_out_are_refused_and_change_nothing():
     manager = kvcore.BlockManager(16, 4, groups=[FULL, WINDOW])
     seq, step = manager.admit(range(40)), manager.step()
     before = manager.stats()
     with pytest.raises(kvcore.CapacityError, match="a row of 40 tokens after 0 needs 20 blocks"):
         step.add(seq, 40)
-    for call in (lambda: manager.prune(seq, []), lambda: manager.resize(32)):
-        with pytest.raises(kvcore.StateError, match="one full group"):
-            call()
+    with pytest.raises(kvcore.StateError, match="one full group"):
+        manager.prune(seq, [])
     for group in (2, 99, -1):
         with pytest.raises(kvcore.ArgumentError, match="group"):
             step.tables(group=group)

@@ -357,7 +357,7 @@ class BlockManager {
   // Makes the ids run up to `num_blocks`. To shrink, it evicts and trims as add() does, and moves
   // what is left to lower ids: run the blocking transfers, then make the copies returned, and only
   // then give the memory up. No step may be open and no transfer may use the device. Not with
-  // domains.
+  // domains. With layer groups the ids are those of units, and the copies must be made in order.
   [[nodiscard]] std::vector<BlockCopy> resize(std::uint32_t num_blocks, SequenceIds victims = {});
 
   // Moves held blocks, and then cached ones, into as few slabs as will take them, so that the rest

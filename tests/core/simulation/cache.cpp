@@ -141,7 +141,8 @@ void Engine::resize() {
     return expect(!was_refused_ || blocks < before, "a pool may not grow");
   }
   if (blocks < before) wait_for_blocking();
-  copy_blocks(0, copies);
+  for (const auto& [source, target] : copies)
+    memory_.copy_unit(static_cast<std::size_t>(source), static_cast<std::size_t>(target));
   memory_.resize(kDevice, blocks);
   world_.options.num_blocks = blocks;
   max_length_ = static_cast<std::uint32_t>(manager().stats().max_length);

@@ -48,6 +48,13 @@ class Memory {
     tiers_[tier].owners.resize(units);
   }
 
+  void copy_unit(std::size_t source, std::size_t target) {
+    Tier& device = tiers_[kvcore::kDevice];
+    const std::size_t size = options_.block_size;
+    device.owners.at(target) = device.owners.at(source) + ((target - source) << 16U);
+    std::copy_n(&device.slots[source * size], size, &device.slots[target * size]);
+  }
+
   void lose_all() {
     for (Tier& tier : tiers_) std::ranges::fill(tier.owners, 0);
   }

@@ -43,11 +43,11 @@ struct World {
   ManagerOptions options;
   const bool is_plain;  // one full group of size 1
   const std::uint32_t first_num_blocks;
-  const std::uint32_t longest;          // sequence, in tokens
+  const std::uint32_t longest;    // sequence, in tokens
   std::uint32_t shortage_one_in;  // calls; 0 if memory never runs out
   bool is_recorded = false;
-  const std::uint32_t failure_one_in;   // transfers
-  std::vector<Document> documents;      // none if the manager can have no segments
+  const std::uint32_t failure_one_in;  // transfers
+  std::vector<Document> documents;     // none if the manager can have no segments
 
   std::unique_ptr<BlockManager> manager;
   Memory memory;
