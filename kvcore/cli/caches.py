@@ -7,15 +7,14 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
 
-import click
-
 import kvcore
 from kvcore.cli.eviction import EvictionOption
-from kvcore.cli.exits import Refusal
+from kvcore.cli.exits import Refusal, note
 from kvcore.cli.tiers import TierOption
-from kvcore.engine import LayerGroups
-from kvcore.engine.simulated import Clock, ModelShape, Roofline
+from kvcore.engine import LayerGroups, Scheduler
+from kvcore.engine.simulated import Clock, ModelShape, Roofline, SimulatedMover
 from kvcore.limits import MAX_REPLAY_BLOCKS
+from kvcore.policy import HotCold
 from kvcore.replay import Request, Trace
 from kvcore.replay.disk_index import DiskIndex
 from kvcore.replay.traces.errors import printable
@@ -35,6 +34,14 @@ class Cache(NamedTuple):
 
     def __str__(self) -> str:
         return f"{counted(self.manager.num_blocks, 'block')}, {printable(self.eviction.name)}"
+
+    def scheduler(self, roofline: Roofline, **options: Any) -> Scheduler:
+        """One whose transfers take the hardware's time. `options` are those of `Scheduler`."""
+        manager = self.manager
+        if manager.tiers or manager.domains > 1:
+            options["mover"] = mover = SimulatedMover(manager, roofline, self.clock)
+            options["placement"] = [*roofline.placement(), HotCold(costs=mover.links.costs())]
+        return Scheduler(manager, repack=lambda copies: None, **options)
 
 
 class Caches:
@@ -150,8 +157,7 @@ class Caches:
         unit = self._layout.unit
         index = DiskIndex(folder, trace, "x".join(map(str, [*unit.dims, unit.dtype])), manager)
         if index.damaged:
-            path = printable(str(index.path))
-            click.echo(f"Note: {path} cannot be read, so the disk tier starts empty", err=True)
+            note(f"{printable(str(index.path))} cannot be read, so the disk tier starts empty")
         return index
 
 

@@ -1,4 +1,4 @@
-"""How every command ends when it cannot finish."""
+"""How every command warns, and how it ends when it cannot finish."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ import click
 from kvcore.errors import Error, InvariantError
 
 _INTERRUPTED = 130
+
+
+def note(text: str) -> None:
+    click.echo(f"Note: {text}", err=True)
 
 
 class Refusal(click.ClickException):

@@ -9,11 +9,11 @@ from itertools import product
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from kvcore.cli.caches import Caches
+from kvcore.cli.eviction import EvictionOption
 from kvcore.cli.exits import Refusal
-from kvcore.cli.options import listed, together
+from kvcore.cli.options import given_options, listed, together
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cluster import Replication, Router, RouterIndex
 from kvcore.cluster.routing import MAX_LOAD_RATIO
@@ -38,13 +38,9 @@ class Fleets:
         replication = Replication(max_copies=self.max_copies) if self.max_copies else None
         return {"max_load_ratio": self.max_load_ratio, "replication": replication}
 
-    def check(self, context: click.Context) -> None:
+    def check(self, evictions: Sequence[EvictionOption]) -> None:
         """Refuses an option that would have no effect, or that a fleet cannot honour."""
-        given = {
-            parameter.name: parameter.opts[0]
-            for parameter in context.command.params
-            if context.get_parameter_source(parameter.name or "") is not ParameterSource.DEFAULT
-        }
+        given = given_options()
         for name in ("routing", *_ROUTER_OPTIONS):
             if name in given and not self.workers:
                 raise Refusal(f"{given[name]} is for a fleet; add --workers N")
@@ -55,7 +51,7 @@ class Fleets:
         for name in ("hardware", "plot_path", "disk_path"):
             if name in given:
                 raise Refusal(f"{given[name]} is for one engine; drop it or --workers")
-        for eviction in context.params["eviction"]:
+        for eviction in evictions:
             if eviction.foresees:
                 raise Refusal(
                     f"{eviction.name} must know a worker's requests to come, and those depend on "

@@ -13,11 +13,12 @@ import click
 
 from kvcore import BlockManager
 from kvcore.cli.eviction import EvictionOption, eviction_option
-from kvcore.cli.model_commands import blame, quiet_transformers
+from kvcore.cli.exits import note
+from kvcore.cli.model_commands import note_unused, quiet_transformers
 from kvcore.cli.options import MAX_COUNT, block_size_option, count_option, preemption_options
 from kvcore.cli.outputs import check_outputs, model_files
-from kvcore.cli.prompts import Prompt, read_prompts
-from kvcore.cli.tiers import TierOption, check_tiers, note_discarded, note_outages, tier_options
+from kvcore.cli.prompts import Prompt, blame, read_prompts
+from kvcore.cli.tiers import TierOption, check_tiers, tier_options
 from kvcore.cli.tokenizing import left_out, tokenize
 from kvcore.engine import Job
 from kvcore.engine.fit import blocks_needed, blocks_useful, check_fit, ruler_for
@@ -26,7 +27,7 @@ from kvcore.extras import require
 from kvcore.policy import ContextPolicy
 from kvcore.policy.context import CONTEXT_POLICIES
 from kvcore.replay.traces.errors import quoted
-from kvcore.storage import DiskTier, MemoryTier, SharedMemoryTier, TierSpec, ValkeyTier
+from kvcore.storage import DiskTier, MemoryTier, SharedMemoryTier, Storage, TierSpec, ValkeyTier
 
 if TYPE_CHECKING:
     from kvcore.engine.torch import Engine, Request
@@ -124,9 +125,8 @@ def generate_command(
         raise ArgumentError("--recompute all leaves nothing to compress; drop it or --extractor")
     prompts = read_prompts(path)
     if not any(prompt.documents for prompt in prompts) and (extractor_path or options["recompute"]):
-        click.echo('Note: --recompute and --extractor are for rows with "documents"', err=True)
-    if unused := sorted({field for prompt in prompts for field in prompt.unused}):
-        click.echo(f"Note: these fields are ignored: {', '.join(map(quoted, unused))}", err=True)
+        note('--recompute and --extractor are for rows with "documents"')
+    note_unused(prompts)
 
     require("torch", "torch", "transformers")
     from kvcore.engine.torch import Composition, Decoding, Engine, Runner, loading, model_identity
@@ -139,7 +139,7 @@ def generate_command(
     chosen = {name: options.pop(name) for name in (*names, "recompute")}
     decoding = Decoding(context=context, **chosen)
     if decoding.n > decoding.beams and decoding.temperature == 0:
-        click.echo("Note: without --temperature or --beams, all answers are the same", err=True)
+        note("without --temperature or --beams, all answers are the same")
     target = loading.find_device(device)
     spec, tokenizer = loading.load_spec(model), loading.load_tokenizer(model)
     spec.check_context(context)
@@ -150,15 +150,15 @@ def generate_command(
     ruler = ruler_for(layout.groups, block_size)
     inputs, jobs = [], []
     for prompt in prompts:
-        with blame(prompt):
-            inputs.append(Composition(**tokenize(prompt, tokenizer)._asdict()))
+        with blame(prompt.file, prompt.line):
+            prefix, documents, question = tokenize(prompt, tokenizer)
+            inputs.append(Composition(prefix=prefix, documents=documents, prompt=question))
             jobs.append(make_job(spec, inputs[-1], decoding))
             # What an extractor's segments take is known only once it is loaded.
             if blocks is not None and (extractor_path is None or not jobs[-1].documents):
                 _check_fit(ruler, jobs[-1], blocks)
     if lost := sorted({name for prompt in prompts for name in left_out(prompt, tokenizer)}):
-        names_lost = ", ".join(map(quoted, lost))
-        click.echo(f"Note: the model's chat template leaves out: {names_lost}", err=True)
+        note(f"the model's chat template leaves out: {', '.join(map(quoted, lost))}")
 
     weights, extractor = loading.load_model(model, dtype, target), None
     if extractor_path is not None:
@@ -174,11 +174,11 @@ def generate_command(
     specs = [_tier(option, disk_path, identity) for option in tiers]
     runner = Runner(weights, blocks, block_size, extractor=extractor)
     with Engine(runner, tiers=specs, eviction=eviction.new(), **options) as engine:
-        note_discarded(engine.mover)
-        note_outages(engine.mover)
+        if engine.mover:
+            _note_tiers(engine.mover.storage)
         requests = []
         for prompt, parts in zip(prompts, inputs, strict=True):
-            with blame(prompt):
+            with blame(prompt.file, prompt.line):
                 requests.append(engine.submit(parts, decoding))
 
         started = time.perf_counter()
@@ -194,10 +194,9 @@ def generate_command(
     summary = _summary(engine, requests, seconds)
     if (mover := engine.mover) and (mover.failures or mover.failed_probes):
         probes = f", and probes: {mover.failed_probes:,}" * bool(mover.failed_probes)
-        click.echo(
-            f"Note: failed transfers: {mover.failures:,}{probes}, which cost only hits; the last: "
-            f"{mover.last_error}",
-            err=True,
+        note(
+            f"failed transfers: {mover.failures:,}{probes}, which cost only hits; the last: "
+            f"{mover.last_error}"
         )
     if as_json:
         click.echo(json.dumps(summary))
@@ -235,6 +234,14 @@ def _tier(option: TierOption, disk_path: str | None, identity: str) -> TierSpec:
     if option.persistent and disk_path:
         return DiskTier(disk_path, identity=identity, **common)
     return MemoryTier(**common)
+
+
+def _note_tiers(storage: Storage) -> None:
+    for cause, count in storage.discarded.items():
+        note(f"blocks deleted from the disk tier, {cause}: {count:,}")
+    for name, store in storage.shared.items():
+        if store.outage is not None:
+            note(f"the tier {name} gives only misses for now: {store.outage}")
 
 
 def _check_fit(ruler: BlockManager, job: Job, blocks: int) -> None:
@@ -310,25 +317,17 @@ def _print_summary(summary: dict[str, Any], pruned: bool) -> None:
         "preemptions: {preemptions:,}".format(**summary, by_tier=f" ({by_tier})" * (len(hits) > 1)),
         err=True,
     )
+    of_all = f"of {summary['prompts']:,} prompts"
     if lossy := summary["lossy_prompts"]:
-        click.echo(
-            f"Note: {lossy:,} of {summary['prompts']:,} prompts were answered with lossy KV; "
-            "--exact prevents that",
-            err=True,
-        )
+        note(f"{lossy:,} {of_all} were answered with lossy KV; --exact prevents that")
     if approximate := summary["approximate_prompts"]:
         cause = "outgrew the context budget" if pruned else "were composed from documents' own KV"
         fix = "" if pruned else "; --recompute all prevents that"
-        click.echo(
-            f"Note: {approximate:,} of {summary['prompts']:,} prompts {cause}, so their answers "
-            f"are approximate{fix}",
-            err=True,
-        )
+        note(f"{approximate:,} {of_all} {cause}, so their answers are approximate{fix}")
     if rebuilt := summary["rebuilt_prompts"]:
-        click.echo(
-            f"Note: {rebuilt:,} of those were then preempted, and recomputed from the tokens that "
-            "were left; more --blocks prevent that",
-            err=True,
+        note(
+            f"{rebuilt:,} of those were then preempted, and recomputed from the tokens that "
+            "were left; more --blocks prevent that"
         )
 
 

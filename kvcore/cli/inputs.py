@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import click
-
-from kvcore.cli.exits import Refusal
+from kvcore.cli.exits import Refusal, note
 from kvcore.engine.simulated import ModelShape, load_model
 from kvcore.replay import WORKLOADS, Trace, read_trace
 from kvcore.replay.traces.columns import RECORDED
@@ -12,8 +10,8 @@ from kvcore.replay.traces.columns import RECORDED
 
 def named_model(name: str) -> ModelShape:
     model = load_model(name)
-    for note in model.notes:
-        click.echo(f"Note: the model: {note}", err=True)
+    for text in model.notes:
+        note(f"the model: {text}")
     return model
 
 
@@ -24,11 +22,9 @@ def check_one_trace(path: str | None, workload: str | None) -> None:
 
 def named_trace(path: str | None, workload: str | None, block_size: int) -> Trace:
     trace = WORKLOADS[workload or "chat"]() if path is None else read_trace(path)
-    notes, span = list(trace.notes), trace.requests[0].span
-    if trace.format == RECORDED and block_size % span:
-        notes.append(
-            f"recorded in blocks of {span} tokens; for the same hits, give --block-size {span}"
-        )
-    for note in notes:
-        click.echo(f"Note: {trace.name}: {note}", err=True)
+    for text in trace.notes:
+        note(f"{trace.name}: {text}")
+    if trace.format == RECORDED and block_size % (span := trace.requests[0].span):
+        fix = f"for the same hits, give --block-size {span}"
+        note(f"{trace.name}: recorded in blocks of {span} tokens; {fix}")
     return trace

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
+from kvcore.cli.exits import note
 from kvcore.cli.prompts import Prompt
-from kvcore.errors import ArgumentError
+from kvcore.replay.traces.errors import quoted
 
 
 def quiet_transformers() -> None:
@@ -20,10 +20,6 @@ def quiet_transformers() -> None:
         logging.disable_progress_bar()
 
 
-@contextmanager
-def blame(prompt: Prompt) -> Iterator[None]:
-    """Gives an `ArgumentError` the prompt's file and line."""
-    try:
-        yield
-    except ArgumentError as error:
-        raise prompt.refusal(error) from error
+def note_unused(prompts: Iterable[Prompt], *used: str) -> None:
+    if unused := sorted({field for prompt in prompts for field in prompt.unused} - {*used}):
+        note(f"these fields are ignored: {', '.join(map(quoted, unused))}")

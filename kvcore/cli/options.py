@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from kvcore.engine.simulated.device import device_names
 from kvcore.engine.simulated.model_presets import MODEL_PRESETS
@@ -15,6 +16,16 @@ from kvcore.replay import WORKLOADS, Slo
 
 Option = Callable[[Any], Any]
 MAX_COUNT = 2**31 - 1
+
+
+def given_options() -> dict[str, str]:
+    """The options that the user gave to the running command: for each name, its flag."""
+    context = click.get_current_context()
+    return {
+        name: (option.secondary_opts if context.params[name] is False else option.opts)[0]
+        for option in context.command.params
+        if context.get_parameter_source(name := option.name or "") is ParameterSource.COMMANDLINE
+    }
 
 
 def together(*options: Option) -> Option:

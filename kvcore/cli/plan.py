@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from kvcore.cli.eviction import EvictionOption, eviction_option
 from kvcore.cli.exits import Refusal
@@ -17,6 +16,7 @@ from kvcore.cli.inputs import check_one_trace, named_model, named_trace
 from kvcore.cli.options import (
     block_size_option,
     count_option,
+    given_options,
     hardware_options,
     load_options,
     model_option,
@@ -24,7 +24,7 @@ from kvcore.cli.options import (
 )
 from kvcore.cli.plan_text import format_plan
 from kvcore.cli.plan_tiers import Target, TierPlanner
-from kvcore.cli.tiers import TierOption, check_tiers, parse_tiers
+from kvcore.cli.tiers import TierOption, check_tiers, tier_option
 from kvcore.engine.simulated import Device, load_hardware
 from kvcore.replay import Slo
 from kvcore.replay.planning import Sizing, size_up, variants
@@ -92,14 +92,7 @@ def _share(context: click.Context, parameter: click.Parameter, value: str | None
     "--slo", metavar="SHARE", callback=_share, help="A target: the requests within both limits."
 )
 @trace_options
-@click.option(
-    "--tier",
-    "tiers",
-    metavar="NAME=SIZE[:CODEC]",
-    multiple=True,
-    callback=parse_tiers,
-    help="A tier to size, at its largest. There may be two.  [default: host=1TiB]",
-)
+@tier_option("A tier to size, at its largest. There may be two.  [default: host=1TiB]")
 @eviction_option(sweep=False)
 @load_options
 def plan_command(
@@ -132,8 +125,8 @@ def plan_command(
     With --hit-rate or --slo, also replays TRACE or --workload through the manager to find the
     cheapest tier sizes that meet the target. Exits with status 3 if none do.
     """
-    command = click.get_current_context()
-    _refuse_idle_options(command)
+    check_one_trace(path, workload)
+    _refuse_idle_options(path, workload, hit_rate, slo)
     limits = tiers or [_DEFAULT_LIMIT]
     check_tiers(limits, None, needs_path=False)
     for name in sorted(prices.keys() - {"device", *(tier.name for tier in limits)}):
@@ -166,7 +159,7 @@ def plan_command(
     }
     click.echo(json.dumps(plan) if as_json else format_plan(plan))
     if search is not None and not search["met"]:
-        command.exit(3)
+        click.get_current_context().exit(3)
 
 
 def _priced(sizing: Sizing, prices: Mapping[str, float], devices: int) -> dict[str, Any]:
@@ -178,18 +171,16 @@ def _priced(sizing: Sizing, prices: Mapping[str, float], devices: int) -> dict[s
     return fields
 
 
-def _refuse_idle_options(command: click.Context) -> None:
-    given = command.params
-    has_target = given["hit_rate"] or given["slo"]
-    check_one_trace(given["path"], given["workload"])
-    if has_target and given["path"] is None and given["workload"] is None:
+def _refuse_idle_options(
+    path: str | None, workload: str | None, hit_rate: float | None, slo: float | None
+) -> None:
+    has_target = hit_rate or slo
+    if has_target and path is None and workload is None:
         raise Refusal("a target needs requests; give a trace or --workload")
-    if given["path"] is not None and not has_target:
+    if path is not None and not has_target:
         raise Refusal("a trace is for finding tier sizes; add a target, --hit-rate or --slo")
-    for parameter in command.command.params:
-        if command.get_parameter_source(parameter.name or "") is not ParameterSource.COMMANDLINE:
-            continue
-        if parameter.name in _FOR_AN_SLO and not given["slo"]:
-            raise Refusal(f"{parameter.opts[0]} is for an SLO target; add --slo, as in --slo 99%")
-        if parameter.name in _FOR_A_TARGET and not has_target:
-            raise Refusal(f"{parameter.opts[0]} is for finding tier sizes; add --hit-rate or --slo")
+    for name, flag in given_options().items():
+        if name in _FOR_AN_SLO and not slo:
+            raise Refusal(f"{flag} is for an SLO target; add --slo, as in --slo 99%")
+        if name in _FOR_A_TARGET and not has_target:
+            raise Refusal(f"{flag} is for finding tier sizes; add --hit-rate or --slo")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kvcore.replay.report import aligned, headed
 from kvcore.replay.traces.errors import printable
 from kvcore.replay.wording import counted
 
@@ -17,13 +18,11 @@ def format_plan(plan: Mapping[str, Any]) -> str:
     if plan["devices"] > 1:
         hardware = f"{plan['devices']} x {hardware}"
     rows = [_cells(variant, "device" in plan["prices"]) for variant in plan["variants"]]
-    table = [list(rows[0]), *(list(row.values()) for row in rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = [
         f"{plan['model']} on {hardware}, sequences of {counted(plan['context'], 'token')}, "
         f"blocks of {plan['block_size']:,}",
         "",
-        *("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in table),
+        *aligned(headed(rows), labelled=True),
         "",
         "Bytes are exact. Blocks, sequences, speeds and costs are modelled, not measured.",
         "Each row changes one thing in the first, whatever that does to the model's answers.",

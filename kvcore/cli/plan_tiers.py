@@ -11,9 +11,7 @@ from kvcore.cli.eviction import EvictionOption
 from kvcore.cli.exits import Refusal
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cli.tiers import TierOption
-from kvcore.engine import Scheduler
-from kvcore.engine.simulated import Roofline, SimulatedMover, StackedDevice
-from kvcore.policy import HotCold
+from kvcore.engine.simulated import Roofline, StackedDevice
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, replay, simulate
 from kvcore.replay.planning.search import MAX_TIERS, Sizes, cheapest, ladder
 
@@ -102,25 +100,17 @@ class TierPlanner:
 
     def _run(self, sizes: Sizes, trace: Trace, limit: int | None, title: str) -> _Result:
         requests, roofline, target = trace.requests[:limit], self._roofline, self._target
-        [(manager, _, clock)] = self._caches(self._tiers(sizes)).sweep(trace, requests)
+        cache = self._caches(self._tiers(sizes)).start(trace, self._blocks, self._eviction)
         with progress_bar(title, len(requests)) as progress:
             if target.attainment is None:
-                return replay(tracked(requests, progress), manager, clock)
-            mover = SimulatedMover(manager, roofline, clock) if manager.tiers else None
-            scheduler = Scheduler(
-                manager,
-                max_running=self._max_running,
-                repack=lambda copies: None,
-                mover=mover,
-                placement=HotCold(costs=mover.links.costs()) if mover else None,
-            )
+                return replay(tracked(requests, progress), cache.manager, cache.clock)
             return simulate(
                 requests,
-                scheduler,
+                cache.scheduler(roofline, max_running=self._max_running),
                 roofline,
                 rate=target.rate,
                 slo=target.slo,
-                clock=clock,
+                clock=cache.clock,
                 progress=progress,
             )
 

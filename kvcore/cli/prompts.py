@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvcore.cli.chat import chat_messages, take_tools
 from kvcore.cli.row_values import check_text, named_fields
+from kvcore.errors import ArgumentError
 from kvcore.replay.traces.errors import TraceError, quoted
 from kvcore.replay.traces.json_values import REMARKS, json_values
 from kvcore.replay.traces.text import open_lines
@@ -34,22 +37,27 @@ class Prompt:
     custom_id: object = None
     """What a batch file calls the row."""
 
-    def refusal(self, cause: object) -> TraceError:
-        return TraceError(str(cause), self.line, self.file)
+
+@contextmanager
+def blame(file: str, line: int) -> Iterator[None]:
+    """Gives an `ArgumentError` the file and the line of the prompt that caused it."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise TraceError(str(error), line, file) from error
 
 
 def read_prompts(path: str) -> list[Prompt]:
     """Reads a file, or standard input if `path` is "-". An error names the file and the line."""
     with open_lines(path) as (numbered, name):
-        lines = list(numbered)
+        lines, prompts = list(numbered), []
         if _is_json(name, lines):
-            prompts = [_from_json(row, name, n) for n, row in json_values(iter(lines))]
+            rows, read = json_values(iter(lines)), _from_json
         else:
-            prompts = [
-                Prompt(name, n, check_text(line.removesuffix("\n"), "the line", n))
-                for n, line in lines
-                if line.strip()
-            ]
+            rows, read = ((n, text) for n, text in lines if text.strip()), _from_text
+        for line, row in rows:
+            with blame(name, line):
+                prompts.append(read(row, name, line))
         if not prompts:
             raise TraceError("there are no prompts")
         return prompts
@@ -73,13 +81,17 @@ def _is_json(name: str, lines: list[tuple[int, str]]) -> bool:
     return all(signs) if _TEXT_NAME.search(name) else any(signs)
 
 
-def _from_json(row: object, name: str, line: int) -> Prompt:
+def _from_text(row: Any, name: str, line: int) -> Prompt:
+    return Prompt(name, line, check_text(row.removesuffix("\n"), "the line"))
+
+
+def _from_json(row: Any, name: str, line: int) -> Prompt:
     if not isinstance(row, dict):
-        raise TraceError(f'a row is {quoted(row)}, not an object like {{"prompt": "Hello"}}', line)
-    fields = named_fields(row, line)
+        raise ArgumentError(f'a row is {quoted(row)}, not an object like {{"prompt": "Hello"}}')
+    fields = named_fields(row)
     custom_id = fields.pop("custom_id", None)
     if isinstance(fields.get("body"), dict) and not fields.keys() & {"prompt", "messages"}:
-        body = named_fields(fields.pop("body"), line)  # a request of a batch file
+        body = named_fields(fields.pop("body"))  # a request of a batch file
         fields = {key: fields[key] for key in fields if key not in ("method", "url")} | body
     return replace(_request(fields, name, line), custom_id=custom_id)
 
@@ -88,28 +100,27 @@ def _request(row: dict[str, Any], name: str, line: int) -> Prompt:
     text, messages = row.pop("prompt", None), row.pop("messages", None)
     if (text is None) == (messages is None):
         has = "neither" if text is None else "both"
-        raise TraceError(f'a row needs either "prompt" or "messages", but this has {has}', line)
+        raise ArgumentError(f'a row needs either "prompt" or "messages", but this has {has}')
     if text == "":
-        raise TraceError('"prompt" is empty', line)
-    prefix, documents = row.pop("prefix", None), _documents(row.pop("documents", None), line)
-    prefix = "" if prefix is None else check_text(prefix, '"prefix"', line)
+        raise ArgumentError('"prompt" is empty')
+    prefix, documents = row.pop("prefix", None), _documents(row.pop("documents", None))
+    prefix = "" if prefix is None else check_text(prefix, '"prefix"')
     if text is not None:
-        return Prompt(name, line, check_text(text, '"prompt"', line), row, prefix, documents)
+        return Prompt(name, line, check_text(text, '"prompt"'), row, prefix, documents)
     if prefix or documents:
-        raise TraceError(
+        raise ArgumentError(
             '"documents" and "prefix" have no place among "messages"; write the chat\'s text '
             'before the documents in "prefix", and the rest in "prompt"',
-            line,
         )
-    tools = take_tools(row, line)
-    return Prompt(name, line, chat_messages(messages, line), row, tools=tools)
+    tools = take_tools(row)
+    return Prompt(name, line, chat_messages(messages), row, tools=tools)
 
 
-def _documents(value: object, line: int) -> tuple[str, ...]:
+def _documents(value: object) -> tuple[str, ...]:
     if value is None:
         return ()
     if not isinstance(value, list):
-        raise TraceError(f'"documents" must be a list of strings, but is {quoted(value)}', line)
+        raise ArgumentError(f'"documents" must be a list of strings, but is {quoted(value)}')
     if "" in value:
-        raise TraceError(f"document {value.index('') + 1} is empty; leave it out", line)
-    return tuple(check_text(text, f"document {i}", line) for i, text in enumerate(value, 1))
+        raise ArgumentError(f"document {value.index('') + 1} is empty; leave it out")
+    return tuple(check_text(text, f"document {i}") for i, text in enumerate(value, 1))

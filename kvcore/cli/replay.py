@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from kvcore.cli.caches import Caches
 from kvcore.cli.eviction import EvictionOption, eviction_option
-from kvcore.cli.exits import Refusal
+from kvcore.cli.exits import Refusal, note
 from kvcore.cli.fleets import Fleets, fleet_options, sweep_fleets
 from kvcore.cli.inputs import check_one_trace, named_model, named_trace
 from kvcore.cli.options import (
     block_size_option,
     count_option,
+    given_options,
     hardware_options,
+    listed,
     load_options,
     model_option,
     preemption_options,
@@ -26,11 +27,10 @@ from kvcore.cli.options import (
 )
 from kvcore.cli.outputs import check_outputs
 from kvcore.cli.reports import Report, report_options
-from kvcore.cli.stacks import chosen_eviction, stack_options
-from kvcore.cli.sweeps import Simulation, sweep_replay, sweep_simulation
+from kvcore.cli.sweeps import Simulation, room_for, sweep_replay, sweep_simulation
 from kvcore.cli.tiers import TierOption, check_tiers, tier_options
-from kvcore.engine import ProfileError
 from kvcore.engine.simulated import Roofline, load_hardware
+from kvcore.engine.simulated.device import STACK_POLICIES
 from kvcore.limits import MAX_REPLAY_BLOCKS
 from kvcore.replay.curves import CurvePlot
 from kvcore.replay.disk_index import INDEX_FILES
@@ -56,6 +56,11 @@ def _pool_sizes(context: click.Context, parameter: click.Parameter, value: str |
             )
         sizes.append(size)
     return sizes
+
+
+def _stack_policies(*given: Any) -> tuple[str, ...]:
+    named = listed(click.Choice([*STACK_POLICIES, "all"], case_sensitive=False))(*given)
+    return tuple(name for name in STACK_POLICIES if name in named or "all" in named)
 
 
 @click.command("replay")
@@ -86,7 +91,12 @@ def _pool_sizes(context: click.Context, parameter: click.Parameter, value: str |
     required=False,
 )
 @hardware_options(required=False)
-@stack_options
+@click.option(
+    "--without",
+    metavar="P[,P...]",
+    callback=_stack_policies,
+    help=f"Switch off some of TokenStack's policies: {', '.join(STACK_POLICIES)}, or all.",
+)
 @load_options
 @preemption_options
 @click.option(
@@ -126,12 +136,12 @@ def replay_command(
     gzipped, or - for standard input. Without it or --workload, the generated chat workload is
     replayed.
     """
+    params = click.get_current_context().params
     fleets = Fleets(**{field.name: simulation.pop(field.name) for field in fields(Fleets)})
-    fleets.check(click.get_current_context())
+    fleets.check(eviction)
     report = Report(**{f.name: simulation.pop(f.name) for f in fields(Report) if f.init})
-    _check_outputs(click.get_current_context().params)
-    report.prepare(click.get_current_context())
-    measured = report if report.wanted else None
+    _check_outputs(params)
+    report.prepare(params)
     check_tiers(tiers, disk_path, needs_path=False)
     if tiers and not simulation["prefix_cache"]:
         raise Refusal("--no-prefix-cache would leave the tiers empty; drop it or --tier")
@@ -139,32 +149,34 @@ def replay_command(
     plot = None if plot_path is None else CurvePlot(plot_path)
     # The trace is read last, since that can take long.
     if simulation["model"] is None or simulation["hardware"] is None:
-        _refuse_simulation_options(click.get_current_context())
+        _refuse_simulation_options(params)
         if not pool_sizes:
             raise Refusal("give --blocks for a hit rate, or --model and --hardware to simulate")
         model = named_model(_DEFAULT_MODEL if simulation["model"] is None else simulation["model"])
         if model.mixed is not None:
             model = replace(model, mixed=None)
-            note = "without --hardware, every layer is counted as full attention"
-            click.echo(f"Note: the model: {note}", err=True)
+            note("the model: without --hardware, every layer is counted as full attention")
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path)
         caches.check_fleet(max(fleets.workers, default=1))
         trace = named_trace(path, workload, block_size)
         if fleets.workers:
             sweep_fleets(trace, limit, caches, as_json, fleets)
             return
-        results = sweep_replay(trace, limit, caches, as_json, measured)
+        results = sweep_replay(trace, limit, caches, as_json, report)
     else:
         _refuse_foresight(eviction)
         options = Simulation(**simulation)
         model = named_model(options.model)
         roofline = load_hardware(model, options.hardware, options.devices, options.without)
-        eviction = chosen_eviction(eviction, roofline)
+        if "eviction" not in given_options():
+            eviction = [EvictionOption(roofline.eviction)]
+        elif "eviction" in options.without:
+            raise Refusal("--without eviction means --eviction lru; give only one of them")
         pool_sizes = pool_sizes or [roofline.pool_blocks(block_size)]
         caches = Caches(pool_sizes, eviction, block_size, tiers, model, disk_path, roofline)
         _note_oversized(pool_sizes, roofline, block_size)
         trace = named_trace(path, workload, block_size)
-        results = sweep_simulation(trace, limit, caches, as_json, options, roofline, measured)
+        results = sweep_simulation(trace, limit, caches, as_json, options, roofline, report)
     report.save()
     if plot is not None:
         plot.save(trace, results)
@@ -195,29 +207,20 @@ def _refuse_foresight(evictions: list[EvictionOption]) -> None:
             )
 
 
-def _refuse_simulation_options(context: click.Context) -> None:
+def _refuse_simulation_options(params: dict[str, Any]) -> None:
     names = {field.name for field in fields(Simulation)}
-    if context.params["tiers"]:
+    if params["tiers"]:
         names.remove("model")
-    missing = [f"--{name}" for name in ("model", "hardware") if context.params[name] is None]
-    for parameter in context.command.params:
-        name = parameter.name
-        if name in names and context.get_parameter_source(name) is not ParameterSource.DEFAULT:
-            flags = parameter.secondary_opts if context.params[name] is False else parameter.opts
-            way = "drop it or --workers" if context.params["workers"] else None
-            raise Refusal(
-                f"{flags[0]} is for a simulation; {way or 'add ' + ' and '.join(missing)}"
-            )
+    missing = " and ".join(f"--{name}" for name in ("model", "hardware") if params[name] is None)
+    way = "drop it or --workers" if params["workers"] else f"add {missing}"
+    for name, flag in given_options().items():
+        if name in names:
+            raise Refusal(f"{flag} is for a simulation; {way}")
 
 
 def _note_oversized(pool_sizes: list[int], roofline: Roofline, block_size: int) -> None:
-    try:
-        room = roofline.pool_blocks(block_size)
-    except ProfileError:
-        room = 0
-    if max(pool_sizes) > room:
-        click.echo(
-            f"Note: {roofline.device} has room for {counted(room, 'block')} beside the weights; a "
-            "larger pool is simulated as if it fitted",
-            err=True,
+    if max(pool_sizes) > (room := room_for(roofline, block_size)):
+        note(
+            f"{roofline.device} has room for {counted(room, 'block')} beside the weights; a "
+            "larger pool is simulated as if it fitted"
         )

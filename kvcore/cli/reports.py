@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from kvcore.cli.exits import Refusal
-from kvcore.cli.options import listed, together
+from kvcore.cli.options import given_options, listed, together
 from kvcore.output_file import writable, write_whole
 from kvcore.replay.measure.figures import Measurements
 from kvcore.replay.measure.stored import read_measurements
@@ -59,14 +59,13 @@ class Report:
     def wanted(self) -> bool:
         return self.measure or self.report_path is not None
 
-    def prepare(self, context: click.Context) -> None:
+    def prepare(self, params: dict[str, Any]) -> None:
         """Refuses what would fail or have no effect, and reads the runs to compare."""
-        params = context.params
         if self.measure and not params["as_json"]:
             raise Refusal("--measure adds figures to the JSON; add --json, or use --report")
         if self.compare and self.report_path is None:
             raise Refusal("--compare is for a report; add --report FILE.html")
-        if context.get_parameter_source("loads") is not ParameterSource.DEFAULT:
+        if "loads" in given_options():
             if not self.wanted or params["hardware"] is None:
                 raise Refusal("--loads needs --hardware, and --report or --measure")
             if not all(_LEAST_LOAD <= load <= _MOST_LOAD for load in self.loads):

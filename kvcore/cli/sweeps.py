@@ -13,9 +13,9 @@ from kvcore.cli.caches import Cache, Caches
 from kvcore.cli.progress import progress_bar, tracked
 from kvcore.cli.reports import Report
 from kvcore.engine import ProfileError, Scheduler
-from kvcore.engine.simulated import MeshDevice, Roofline, SimulatedMover, StackedDevice
-from kvcore.policy import HotCold
+from kvcore.engine.simulated import MeshDevice, Roofline, StackedDevice
 from kvcore.replay import ReplayResult, SimulationResult, Slo, Trace, foretell, replay, simulate
+from kvcore.replay.cache_result import CacheResult
 from kvcore.replay.measure.replay_watch import ReplayWatch
 from kvcore.replay.measure.serving_watch import ServingWatch
 from kvcore.replay.measure.survey import Survey
@@ -42,22 +42,21 @@ class Simulation:
 
 
 def sweep_replay(
-    trace: Trace, limit: int | None, caches: Caches, as_json: bool, report: Report | None = None
+    trace: Trace, limit: int | None, caches: Caches, as_json: bool, report: Report
 ) -> Results:
     requests = trace.requests[:limit]
     results: dict[str, list[ReplayResult]] = {}
     survey = Survey(requests)
     for cache in caches.sweep(trace, requests):
-        watch = ReplayWatch(cache.manager, requests) if report else None
+        watch = ReplayWatch(cache.manager, requests) if report.wanted else None
         with progress_bar(str(cache), len(requests)) as progress:
             given = foretell(requests, cache.manager) if cache.eviction.foresees else requests
             result = replay(tracked(given, progress), cache.manager, cache.clock, watch)
         results.setdefault(cache.eviction.name, []).append(result)
-        fields = {**_fields(trace, cache, result), **caches.settings()}
-        if report and watch:
-            fields |= report.add(
-                survey.of_replay(watch, result, _setup(trace, limit, cache, caches))
-            )
+        fields = _fields(trace, cache, result) | caches.settings()
+        if watch:
+            setup = _setup(trace, cache, caches, result)
+            fields |= report.add(survey.of_replay(watch, result, setup))
         if as_json:
             click.echo(json.dumps(fields))
     if not as_json:
@@ -72,7 +71,7 @@ def sweep_simulation(
     as_json: bool,
     options: Simulation,
     roofline: Roofline,
-    report: Report | None = None,
+    report: Report,
 ) -> Results:
     slo = Slo(options.slo_ttft_s, options.slo_tpot_s)
     settings = {**asdict(options), "devices": roofline.device.devices, "times": "modelled"}
@@ -98,16 +97,16 @@ def sweep_simulation(
 
     for cache in caches.sweep(trace, requests):
         scheduler = _scheduler(cache, options, roofline)
-        watch = ServingWatch(scheduler) if report else None
+        watch = ServingWatch(scheduler) if report.wanted else None
         result = run(cache, scheduler, 1, watch)
         results.setdefault(cache.eviction.name, []).append(result)
-        fields = {**_fields(trace, cache, result), **caches.settings(), **settings}
-        if report and watch:
+        fields = _fields(trace, cache, result) | caches.settings() | settings
+        if watch:
             by_load = {1.0: result}
             for load in (load for load in report.loads if load != 1):
                 other = caches.start(trace, cache.manager.num_blocks, cache.eviction)
                 by_load[load] = run(other, _scheduler(other, options, roofline), load, None)
-            named = _setup(trace, limit, cache, caches) | _simulated_setup(options, roofline)
+            named = _setup(trace, cache, caches, result) | _simulated_setup(options, roofline)
             fields |= report.add(
                 survey.of_simulation(
                     watch,
@@ -117,7 +116,7 @@ def sweep_simulation(
                     rate=options.rate,
                     prefix_cache=options.prefix_cache,
                     fixed_tiers=isinstance(roofline.device, StackedDevice),
-                    spare_blocks=_spare_blocks(cache, roofline),
+                    spare_blocks=room_for(roofline, result.block_size) - cache.manager.num_blocks,
                 )
             )
         if as_json:
@@ -132,10 +131,11 @@ def sweep_simulation(
     return results
 
 
-def _spare_blocks(cache: Cache, roofline: Roofline) -> int:
+def room_for(roofline: Roofline, block_size: int) -> int:
+    """The blocks that fit beside the weights. With --blocks, a model runs even if none do."""
     try:
-        return roofline.pool_blocks(cache.manager.block_size) - cache.manager.num_blocks
-    except ProfileError:  # --blocks gave the model a pool that the hardware has no room for
+        return roofline.pool_blocks(block_size)
+    except ProfileError:
         return 0
 
 
@@ -149,18 +149,17 @@ def _hardware_lines(roofline: Roofline) -> list[str]:
     return [f"compute stacks: {device.compute_stacks}; policies: {policies}; energy is modelled"]
 
 
-def _setup(trace: Trace, limit: int | None, cache: Cache, caches: Caches) -> dict[str, str]:
+def _setup(trace: Trace, cache: Cache, caches: Caches, result: CacheResult) -> dict[str, str]:
     """What tells a run from others. A report gets passed on, so it names no folder."""
-    manager = cache.manager
     tiers = [
         f"{name} {tier['blocks']:,}" + f" in {tier['codec']}" * (tier["codec"] != "none")
         for name, tier in caches.settings().get("tiers", {}).items()
     ]
     return {
         "trace": os.path.basename(trace.name),
-        "requests": counted(len(trace.requests[:limit]), "request"),
-        "pool": counted(manager.capacity, "block"),
-        "block_size": f"{counted(manager.block_size, 'token')} a block",
+        "requests": counted(result.requests, "request"),
+        "pool": counted(result.blocks, "block"),
+        "block_size": f"{counted(result.block_size, 'token')} a block",
         "eviction": os.path.basename(cache.eviction.name),
         "tiers": ", ".join(tiers) or "no tiers",
     }
@@ -183,24 +182,10 @@ def _simulated_setup(options: Simulation, roofline: Roofline) -> dict[str, str]:
     return setup
 
 
-def _fields(
-    trace: Trace, cache: Cache, result: ReplayResult | SimulationResult
-) -> dict[str, object]:
+def _fields(trace: Trace, cache: Cache, result: CacheResult) -> dict[str, object]:
     return {"eviction": cache.eviction.name, **asdict(result), "failed": trace.failed}
 
 
 def _scheduler(cache: Cache, options: Simulation, roofline: Roofline) -> Scheduler:
-    manager = cache.manager
-    moves = manager.tiers or manager.domains > 1
-    mover = SimulatedMover(manager, roofline, cache.clock) if moves else None
-    return Scheduler(
-        manager,
-        token_budget=options.token_budget,
-        max_running=options.max_running,
-        repack=lambda copies: None,
-        preemption=options.preemption,
-        victim_policy=options.victim_policy,
-        prefix_cache=options.prefix_cache,
-        mover=mover,
-        placement=[*roofline.placement(), HotCold(costs=mover.links.costs())] if mover else None,
-    )
+    names = ("token_budget", "max_running", "preemption", "victim_policy", "prefix_cache")
+    return cache.scheduler(roofline, **{name: getattr(options, name) for name in names})

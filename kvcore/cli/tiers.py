@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import click
 
 from kvcore.cli.exits import Refusal
+from kvcore.cli.options import Option, together
 from kvcore.errors import ArgumentError
-from kvcore.storage import CODECS, Mover
+from kvcore.storage import CODECS
 from kvcore.storage.shm_segment import pool_path
 from kvcore.storage.valkey_url import parse_url
 
@@ -32,8 +32,6 @@ _UNITS = {
     **{f"{letter}b": 1000**power for power, letter in enumerate("kmgtp", 1)},
     **{f"{letter}ib": 1024**power for power, letter in enumerate("kmgtp", 1)},
 }
-
-_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,22 +63,6 @@ class TierOption:
         return self.name == DISK
 
 
-def tier_options(command: _Command) -> _Command:
-    """Adds `tiers`, a list of `TierOption`s with the fastest first, and `disk_path`."""
-    tier = click.option(
-        "--tier",
-        "tiers",
-        metavar="NAME=SIZE[:CODEC]",
-        multiple=True,
-        callback=parse_tiers,
-        help="A lower tier, such as host=64GiB or disk=150000:int8. SIZE is bytes, or blocks if "
-        "it has no unit. Repeat it for more tiers, the fastest first. With generate, engines share "
-        "one such as store=valkey://HOST:PORT or pool=shm://NAME?size=4GiB.",
-    )
-    path = click.option("--disk-path", metavar="DIR", help="The folder of the tier named disk.")
-    return tier(path(command))
-
-
 def check_tiers(tiers: Sequence[TierOption], disk_path: str | None, *, needs_path: bool) -> None:
     """`needs_path` is for a command whose tiers hold real bytes."""
     for tier in tiers:
@@ -99,19 +81,7 @@ def check_tiers(tiers: Sequence[TierOption], disk_path: str | None, *, needs_pat
         raise Refusal("--disk-path is empty; give a folder, or leave it out")
 
 
-def note_discarded(mover: Mover | None) -> None:
-    """Says what the disk tier deleted when it opened."""
-    for cause, count in mover.storage.discarded.items() if mover else ():
-        click.echo(f"Note: blocks deleted from the disk tier, {cause}: {count:,}", err=True)
-
-
-def note_outages(mover: Mover | None) -> None:
-    for name, store in mover.storage.shared.items() if mover else ():
-        if store.outage is not None:
-            click.echo(f"Note: the tier {name} gives only misses for now: {store.outage}", err=True)
-
-
-def parse_tiers(
+def _tiers(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
 ) -> list[TierOption]:
     tiers = [_parse(value.strip()) for value in values]
@@ -124,6 +94,23 @@ def parse_tiers(
         if names.count(name) > 1:
             raise click.BadParameter(f"two tiers are named {name}; drop or rename one")
     return sorted(tiers, key=lambda tier: (tier.url is not None, tier.shared, tier.persistent))
+
+
+def tier_option(text: str) -> Option:
+    """Gives `tiers`, a list of `TierOption`s with the fastest first."""
+    return click.option(
+        "--tier", "tiers", metavar="NAME=SIZE[:CODEC]", multiple=True, callback=_tiers, help=text
+    )
+
+
+tier_options = together(
+    tier_option(
+        "A lower tier, such as host=64GiB or disk=150000:int8. SIZE is bytes, or blocks if it has "
+        "no unit. Repeat it for more tiers, the fastest first. With generate, engines share one "
+        "such as store=valkey://HOST:PORT or pool=shm://NAME?size=4GiB."
+    ),
+    click.option("--disk-path", metavar="DIR", help="The folder of the tier named disk."),
+)
 
 
 def _parse(value: str) -> TierOption:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvcore.cli.prompts import Prompt
 from kvcore.errors import ArgumentError
 
-
-class Parts(NamedTuple):
-    """In the order in which the model reads them. Without documents, all is in `prompt`."""
-
-    prefix: list[int]
-    documents: list[list[int]]
-    prompt: list[int]
+Parts = tuple[list[int], list[list[int]], list[int]]
+"""The prefix, the documents and the prompt. Without documents, all is in the prompt."""
 
 
 def tokenize(prompt: Prompt, tokenizer: Any) -> Parts:
     """Each part is tokenized on its own, so a document has the same ids wherever it stands."""
     if not prompt.documents and not prompt.prefix:
-        return Parts([], [], _checked(_whole(prompt, tokenizer), "the prompt"))
+        return [], [], _checked(_whole(prompt, tokenizer), "the prompt")
 
     def plain(text: object) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False).input_ids)
@@ -31,7 +26,7 @@ def tokenize(prompt: Prompt, tokenizer: Any) -> Parts:
         _checked(plain(text), f"document {i}") for i, text in enumerate(prompt.documents, 1)
     ]
     question = _checked(plain(prompt.content), "the prompt")
-    return Parts(prefix, documents, question) if documents else Parts([], [], prefix + question)
+    return (prefix, documents, question) if documents else ([], [], prefix + question)
 
 
 def left_out(prompt: Prompt, tokenizer: Any) -> set[str]:

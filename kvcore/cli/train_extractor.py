@@ -13,16 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kvcore.cli.model_commands import blame, quiet_transformers
+from kvcore.cli.model_commands import note_unused, quiet_transformers
 from kvcore.cli.options import count_option
 from kvcore.cli.outputs import check_outputs, model_files
-from kvcore.cli.prompts import Prompt, read_prompts
+from kvcore.cli.prompts import Prompt, blame, read_prompts
 from kvcore.cli.row_values import check_text, named_fields
 from kvcore.cli.tokenizing import tokenize
 from kvcore.errors import ArgumentError
 from kvcore.extras import require
 from kvcore.output_file import writable
-from kvcore.replay.traces.errors import TraceError, quoted
 
 if TYPE_CHECKING:
     from kvcore.engine.torch.extractor import Example, Training
@@ -75,8 +74,7 @@ def train_extractor_command(
     result, checkpoint = writable(output, "extractor"), writable(checkpoint_path, "checkpoint")
     rows = read_prompts(path)
     texts = [_texts(row) for row in rows]
-    if unused := sorted({field for row in rows for field in row.unused} - {"answer", "follow_ups"}):
-        click.echo(f"Note: these fields are ignored: {', '.join(map(quoted, unused))}", err=True)
+    note_unused(rows, "answer", "follow_ups")
 
     require("torch", "torch", "transformers")
     import torch
@@ -91,7 +89,7 @@ def train_extractor_command(
     check_model(spec)
     tokenizer, examples = loading.load_tokenizer(model), []
     for row, rest in zip(rows, texts, strict=True):
-        with blame(row):
+        with blame(row.file, row.line):
             examples.append(_example(row, rest, tokenizer))
             examples[-1].check(spec)
 
@@ -114,21 +112,18 @@ def train_extractor_command(
 def _texts(row: Prompt) -> list[str]:
     """The answer, and then the prompt and the answer of each follow-up."""
     answer, more = row.unused.get("answer"), row.unused.get("follow_ups")
-    if not row.documents or answer is None:
-        missing = "answer" if row.documents else "documents"
-        raise row.refusal(f'the row has no "{missing}"; write JSONL rows like {_ROW}')
     more = [] if more is None else more
-    if not isinstance(more, list) or not all(isinstance(turn, dict) for turn in more):
-        raise row.refusal('"follow_ups" must be a list of objects with "prompt" and "answer"')
-    texts = {'"answer"': answer}
-    try:
-        for number, turn in enumerate(more, 1):
-            fields = named_fields(turn, row.line)
-            for key in ("prompt", "answer"):
-                texts[f'"{key}" of follow-up {number}'] = fields.get(key)
-        return [check_text(text, label, row.line) for label, text in texts.items()]
-    except TraceError as error:
-        raise row.refusal(error.cause) from None
+    with blame(row.file, row.line):
+        if not row.documents or answer is None:
+            missing = "answer" if row.documents else "documents"
+            raise ArgumentError(f'the row has no "{missing}"; write JSONL rows like {_ROW}')
+        if not isinstance(more, list) or not all(isinstance(turn, dict) for turn in more):
+            raise ArgumentError('"follow_ups" must be a list of objects with "prompt" and "answer"')
+        return [check_text(answer, '"answer"')] + [
+            check_text(turn.get(key), f'"{key}" of follow-up {number}')
+            for number, turn in enumerate(map(named_fields, more), 1)
+            for key in ("prompt", "answer")
+        ]
 
 
 def _example(row: Prompt, texts: list[str], tokenizer: Any) -> Example:

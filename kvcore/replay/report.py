@@ -23,67 +23,79 @@ def format_report(
     trace: Trace, setup: Sequence[str], results: Mapping[str, Sequence[ReplayResult]]
 ) -> str:
     """A row for each pool and policy, below the lines of `setup`. It is never cut to a width."""
-    rows = [_replay_cells(name, result) for name, result in _by_pool(results)]
-    return "\n".join(
-        [
-            _title(trace, results),
-            *map(printable, setup),
-            "",
-            *_aligned([list(rows[0]), *(list(row.values()) for row in rows)]),
-            "",
-            "Evictions are in blocks. Times are the manager's, in microseconds per request.",
-            *_skipped(results),
-            *_policy_errors(results),
-        ]
-    )
+    named = _by_pool(results)
+    table = headed([_replay_cells(name, result) for name, result in named])
+    legend = "Evictions are in blocks. Times are the manager's, in microseconds per request."
+    return _report(trace, setup, aligned(table), legend, named)
 
 
 def format_simulation_report(
     trace: Trace, setup: Sequence[str], slo: Slo, results: Mapping[str, Sequence[SimulationResult]]
 ) -> str:
     """A table with a column for each pool and policy, below the lines of `setup`."""
-    columns = [_simulation_cells(name, result) for name, result in _by_pool(results)]
-    names = max(map(list, columns), key=len)  # a pool that served nothing has no energy
-    width = max(map(len, names))
-    rows = [(name.ljust(width), *(column.get(name, "-") for column in columns)) for name in names]
-    return "\n".join(
-        [
-            _title(trace, results),
-            *map(printable, setup),
-            "",
-            *_aligned(rows),
-            "",
-            "Times are modelled from a roofline, not measured.",
-            f"The SLO is a first token within {slo.ttft * 1e3:,g} ms, then "
-            f"{slo.tpot * 1e3:,g} ms a token on average.",
-            *_skipped(results),
-            *_policy_errors(results),
-        ]
+    named = _by_pool(results)
+    table = headed([_simulation_cells(name, result) for name, result in named])
+    legend = (
+        "Times are modelled from a roofline, not measured.\n"
+        f"The SLO is a first token within {slo.ttft * 1e3:,g} ms, then {slo.tpot * 1e3:,g} ms a "
+        "token on average."
     )
+    lines = aligned(list(zip(*table, strict=True)), labelled=True)
+    return _report(trace, setup, lines, legend, named)
 
 
 def format_fleet_report(
     trace: Trace, setup: Sequence[str], results: Sequence[tuple[str, FleetResult]]
 ) -> str:
     """A row for each fleet, which comes with the name of its eviction policy."""
-    rows = [_fleet_cells(printable(name), result) for name, result in results]
-    notes = (
-        note
+    named = [(printable(name), result) for name, result in results]
+    table = headed([_fleet_cells(name, result) for name, result in named])
+    legend = (
+        "Blocks and tiers are each worker's. Max load is the busiest worker's computed tokens over "
+        "the mean."
+    )
+    return _report(trace, setup, aligned(table), legend, named)
+
+
+def headed(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    """The names of the cells, and then each row. A pool that served nothing lacks some."""
+    names = max(map(list, rows), key=len)
+    return [names, *([row.get(name, "-") for name in names] for row in rows)]
+
+
+def aligned(rows: Sequence[Sequence[str]], labelled: bool = False) -> list[str]:
+    """Columns stand to the right, except a first one of labels."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    pad = str.ljust if labelled else str.rjust
+    return ["  ".join([pad(name, first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
+
+
+def _report(
+    trace: Trace,
+    setup: Sequence[str],
+    table: list[str],
+    legend: str,
+    results: Sequence[tuple[str, CacheResult]],
+) -> str:
+    first = results[0][1]
+    title = (
+        f"{trace.name} ({trace.format}): {counted(first.requests, 'request')}, "
+        f"blocks of {counted(first.block_size, 'token')}"
+    )
+    skipped = (
+        f"Skipped {counted(result.too_big, 'request')} too big for a pool of "
+        f"{counted(result.blocks, 'block')}."
+        for _, result in results
+        if result.too_big
+    )
+    errors = (
+        f"{name} failed {counted(result.policy_errors, 'time')} in a pool of "
+        f"{counted(result.blocks, 'block')}, so those figures are not the policy's own."
         for name, result in results
-        for note in _skipped({name: [result]}) + _policy_errors({name: [result]})
+        if result.policy_errors
     )
-    return "\n".join(
-        [
-            _title(trace, {"": [results[0][1]]}),
-            *map(printable, setup),
-            "",
-            *_aligned([list(rows[0]), *(list(row.values()) for row in rows)]),
-            "",
-            "Blocks and tiers are each worker's. Max load is the busiest worker's computed tokens "
-            "over the mean.",
-            *dict.fromkeys(notes),
-        ]
-    )
+    notes = dict.fromkeys([*skipped, *errors])
+    return "\n".join([title, *map(printable, setup), "", *table, "", legend, *notes])
 
 
 def _by_pool(results: Mapping[str, Sequence[_Result]]) -> list[tuple[str, _Result]]:
@@ -93,8 +105,7 @@ def _by_pool(results: Mapping[str, Sequence[_Result]]) -> list[tuple[str, _Resul
     return [pair for pool in pools for pair in zip(names, pool, strict=True)]
 
 
-def _replay_cells(eviction: str, result: ReplayResult) -> dict[str, str]:
-    times = {"mean": result.mean_us, "median": result.median_us, "P99": result.p99_us}
+def _cache_cells(eviction: str, result: CacheResult) -> dict[str, str]:
     return {
         "blocks": f"{result.blocks:,}",
         "eviction": eviction,
@@ -102,6 +113,13 @@ def _replay_cells(eviction: str, result: ReplayResult) -> dict[str, str]:
         "hit tokens": f"{result.hit_tokens:,}",
         **_hits_by_tier(result, "from {}"),
         "prompt tokens": f"{result.prompt_tokens:,}",
+    }
+
+
+def _replay_cells(eviction: str, result: ReplayResult) -> dict[str, str]:
+    times = {"mean": result.mean_us, "median": result.median_us, "P99": result.p99_us}
+    return {
+        **_cache_cells(eviction, result),
         "evicted": f"{result.evicted_blocks:,}",
         **{name: "-" if time is None else f"{time:,.1f}" for name, time in times.items()},
     }
@@ -111,12 +129,7 @@ def _fleet_cells(eviction: str, result: FleetResult) -> dict[str, str]:
     return {
         "workers": f"{result.workers:,}",
         "routing": result.routing,
-        "blocks": f"{result.blocks:,}",
-        "eviction": eviction,
-        "hit rate": f"{result.hit_rate:.2%}",
-        "hit tokens": f"{result.hit_tokens:,}",
-        **_hits_by_tier(result, "from {}"),
-        "prompt tokens": f"{result.prompt_tokens:,}",
+        **_cache_cells(eviction, result),
         "max load": f"{result.max_load_ratio:.3f}",
         "replications": f"{result.replications:,}",
     }
@@ -158,37 +171,6 @@ def _simulation_cells(eviction: str, result: SimulationResult) -> dict[str, str]
 def _hits_by_tier(result: CacheResult, heading: str) -> dict[str, str]:
     hits = result.hit_tokens_by_tier
     return {heading.format(name): f"{hits[name]:,}" for name in hits if len(hits) > 1}
-
-
-def _title(trace: Trace, results: Results) -> str:
-    result = next(iter(results.values()))[0]
-    return (
-        f"{trace.name} ({trace.format}): {counted(result.requests, 'request')}, "
-        f"blocks of {counted(result.block_size, 'token')}"
-    )
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
-
-
-def _skipped(results: Results) -> list[str]:
-    return [
-        f"Skipped {counted(result.too_big, 'request')} too big for a pool of "
-        f"{counted(result.blocks, 'block')}."
-        for result in next(iter(results.values()))
-        if result.too_big
-    ]
-
-
-def _policy_errors(results: Results) -> list[str]:
-    return [
-        f"{name} failed {counted(result.policy_errors, 'time')} in a pool of "
-        f"{counted(result.blocks, 'block')}, so those figures are not the policy's own."
-        for name, result in _by_pool(results)
-        if result.policy_errors
-    ]
 
 
 def _milliseconds(seconds: float | None) -> str:
