@@ -76,14 +76,14 @@ class Relay:
         keys, plan, arrived = _keys(incoming.offer), incoming.plan, 0
         try:
             for batch in self._batches(plan.start, len(keys)):
-                rows = self._read(keys[batch.start : batch.stop])
+                rows, offsets = self._read(keys[batch.start : batch.stop])
                 targets = np.array(plan.targets[arrived : arrived + len(rows)], np.int32)
                 with incoming.writing() as allowed, self._device.after_engine():
                     if not allowed:
                         self._fail(_ENDED)
                         break
                     if len(rows):
-                        self._device.scatter(rows.ravel(), _offsets(rows), self._codec, targets)
+                        self._device.scatter(rows.ravel(), offsets, self._codec, targets)
                 arrived += len(rows)
                 if len(rows) < len(batch):
                     break
@@ -114,9 +114,6 @@ class Relay:
     def _batches(self, start: int, end: int) -> Iterator[range]:
         return (range(i, min(i + self._stride, end)) for i in range(start, end, self._stride))
 
-    def _rows(self, count: int) -> NDArray[np.uint8]:
-        return self._device.allocate(count * self.shape.nbytes).reshape(count, -1)
-
     def _write(self, exporter: Exporter, offer: Offer, keys: list[bytes], start: int) -> bool:
         try:
             for batch in self._batches(start, len(keys)):
@@ -135,15 +132,16 @@ class Relay:
             return self._fail(str(error))
 
     def _gather(self, offer: Offer, batch: range) -> NDArray[np.uint8]:
-        rows = self._rows(len(batch))
+        rows, offsets = self._device.staging(len(batch), self.shape.nbytes)
         blocks = np.array(offer.blocks[batch.start : batch.stop], np.int32)
         with self._device.after_engine():
-            self._device.gather(blocks, self._codec, rows.ravel(), _offsets(rows), None)
+            self._device.gather(blocks, self._codec, rows.ravel(), offsets, None)
         return rows
 
-    def _read(self, keys: list[bytes]) -> NDArray[np.uint8]:
-        """The leading records that are whole."""
-        rows, whole = self._rows(len(keys)), 0
+    def _read(self, keys: list[bytes]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """The leading records that are whole, and their offsets."""
+        rows, offsets = self._device.staging(len(keys), self.shape.nbytes)
+        whole = 0
 
         def take(index: int, value: memoryview | None) -> None:
             nonlocal whole
@@ -158,7 +156,7 @@ class Relay:
                 self._fail("a block has expired, was evicted or never sent, or is damaged")
         except OSError as error:
             self._fail(str(error))
-        return rows[:whole]
+        return rows[:whole], offsets[:whole]
 
     def _delete(self, keys: list[bytes]) -> bool:
         try:
@@ -183,7 +181,3 @@ def _keys(offer: Offer) -> list[bytes]:
 def _seal(key: bytes, row: NDArray[np.uint8]) -> bytes:
     """What goes before a block's bytes."""
     return key + zlib.crc32(row.data).to_bytes(4, "little")
-
-
-def _offsets(rows: NDArray[np.uint8]) -> NDArray[np.int64]:
-    return np.arange(0, rows.size, rows.shape[1], dtype=np.int64)

@@ -3,58 +3,36 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvcore.storage import moves
 from kvcore.storage.codecs import Codec
-from kvcore.storage.layout import BlockShape, Pool
+from kvcore.storage.layout import Pool
 
 
-@runtime_checkable
-class Device(Protocol):
-    shape: BlockShape
-    num_blocks: int
+class Device:
+    """A pool in host memory, which the kernels read and write in place.
 
-    def allocate(self, size: int) -> NDArray[np.uint8]:
-        """Host memory of the kind that it copies to fastest."""
-
-    def after_engine(self) -> AbstractContextManager[object]:
-        """Called on the engine's thread, and entered on a worker's. The moves inside it run after
-        all the work that the engine had queued at the call."""
-
-    def gather(
-        self,
-        blocks: NDArray[np.int32],
-        codec: Codec,
-        out: NDArray[np.uint8],
-        offsets: NDArray[np.int64],
-        filled: int | None,
-    ) -> None:
-        """Like `moves.gather`. The bytes are there when it returns."""
-
-    def scatter(
-        self,
-        data: NDArray[np.uint8],
-        offsets: NDArray[np.int64],
-        codec: Codec,
-        blocks: NDArray[np.int32],
-    ) -> None:
-        """Like `moves.scatter`. The bytes are there when it returns."""
-
-
-class HostDevice:
-    """A pool in host memory, which the kernels read and write in place."""
+    `TensorPool` overrides the calls that differ for a pool on a GPU.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self._pool, self.shape, self.num_blocks = pool, pool.shape, pool.num_blocks
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
+        """Host memory of the kind that it copies to fastest."""
         return np.empty(size, np.uint8)
 
+    def staging(self, count: int, width: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """That many rows of such memory, and the offset of each."""
+        rows = self.allocate(count * width).reshape(count, width)
+        return rows, np.arange(count, dtype=np.int64) * width
+
     def after_engine(self) -> AbstractContextManager[object]:
+        """Called on the engine's thread, and entered on a worker's. The moves inside it run after
+        all the work that the engine had queued at the call."""
         return nullcontext()
 
     def gather(
@@ -65,6 +43,7 @@ class HostDevice:
         offsets: NDArray[np.int64],
         filled: int | None,
     ) -> None:
+        """Like `moves.gather`. The bytes are there when it returns."""
         moves.gather(self._pool, blocks, codec, out, offsets, filled)
 
     def scatter(
@@ -74,4 +53,5 @@ class HostDevice:
         codec: Codec,
         blocks: NDArray[np.int32],
     ) -> None:
+        """Like `moves.scatter`. The bytes are there when it returns."""
         moves.scatter(data, offsets, codec, self._pool, blocks)

@@ -10,7 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,12 +37,9 @@ _READ_PAUSES = (0.01, 0.05, 0.25, 1.0)
 
 
 @dataclass(frozen=True)
-class _Path:
+class DiskTier(TierSpec):
     path: str | os.PathLike[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiskTier(TierSpec, _Path):
+    _: KW_ONLY
     identity: str
     """Names the weights, and all else that decides the KV of a prompt: a revision, or a digest."""
     shard: int | str = 0

@@ -95,9 +95,7 @@ class Route:
             raise failure
 
     def _staging(self, count: int, codec: str) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        width = self._size * self._width(codec)
-        rows = self._device.allocate(count * width).reshape(count, width)
-        return rows, np.arange(count, dtype=np.int64) * width
+        return self._device.staging(count, self._size * self._width(codec))
 
     def _staged(self, part: _Part) -> NDArray[np.uint8]:
         rows, places = self._staging(len(part), self._transfer.target_codec)
@@ -141,10 +139,8 @@ class Route:
         if data is None:
             rows, offsets = self._staging(len(part), "none")
             self._pack(part, data := rows.reshape(-1), offsets)
-        codec, units = (
-            self._transfer.source_codec,
-            self._units(self._transfer.target_blocks[part.blocks]),
-        )
+        codec = self._transfer.source_codec
+        units = self._units(self._transfer.target_blocks[part.blocks])
         self._device.scatter(data, self._unit_offsets(offsets, codec), self._codecs[codec], units)
 
     def _width(self, codec: str) -> int:

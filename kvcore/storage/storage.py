@@ -9,7 +9,7 @@ from typing import Any
 import kvcore
 from kvcore.forks import ProcessGuard
 from kvcore.storage.codecs import CODECS, get_codec
-from kvcore.storage.device import Device, HostDevice
+from kvcore.storage.device import Device
 from kvcore.storage.drop_relay import DropRelay
 from kvcore.storage.layout import Pool, is_tensor
 from kvcore.storage.route import DEVICE, Route
@@ -154,4 +154,4 @@ def _device(kv: Any) -> Device:
     pool = kv if isinstance(kv, Pool) else Pool(kv)
     if not pool.writable:
         raise kvcore.ArgumentError("the KV is read-only, so nothing can be loaded into it")
-    return HostDevice(pool)
+    return Device(pool)

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from kvcore.errors import ArgumentError, ArgumentTypeError
 from kvcore.storage.codecs import Codec
+from kvcore.storage.device import Device
 from kvcore.storage.layout import Pool
 from kvcore.storage.moves import recode
 
 __all__ = ["TensorPool"]
 
 
-class TensorPool:
+class TensorPool(Device):
     """Takes `kv` and `axes` as `Pool` does.
 
     Blocks are packed on the device and cross the bus in long copies, on a stream for each worker
@@ -66,8 +67,8 @@ class TensorPool:
         filled: int | None,
     ) -> None:
         if not codec.exact:
-            plain, places = self._staging(len(blocks))
-            self._download(blocks, plain, places, filled)
+            plain, places = self.staging(len(blocks), self.shape.nbytes)
+            self._download(blocks, plain.ravel(), places, filled)
             recode(self.shape, plain, places, "none", out, offsets, codec, filled)
         else:
             self._download(blocks, out, offsets, filled)
@@ -80,9 +81,9 @@ class TensorPool:
         blocks: NDArray[np.int32],
     ) -> None:
         if not codec.exact:
-            plain, places = self._staging(len(blocks))
+            plain, places = self.staging(len(blocks), self.shape.nbytes)
             recode(self.shape, data, offsets, codec, plain, places, "none")
-            data, offsets = plain, places
+            data, offsets = plain.ravel(), places
         shape = (len(blocks), len(self._views), *self._views[0].shape[1:])
         packed = torch.empty(shape, dtype=self._dtype, device=self._place)
         for on_device, on_host in self._spans(packed, data, offsets):
@@ -116,10 +117,6 @@ class TensorPool:
         for start, end in zip([0, *breaks], [*breaks, len(offsets)], strict=True):
             span = host[offsets[start] : offsets[end - 1] + width]
             yield flat[start * width : end * width], torch.from_numpy(span)
-
-    def _staging(self, count: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        width = self.shape.nbytes
-        return self.allocate(count * width), np.arange(count, dtype=np.int64) * width
 
     def _index(self, blocks: NDArray[np.int32]) -> Tensor:
         return torch.from_numpy(blocks.astype(np.int64)).to(self._place)

@@ -11,13 +11,10 @@ from kvcore.storage.valkey_url import parse_url
 
 
 @dataclass(frozen=True)
-class _Url:
+class ValkeyTier(SharedTier):
     url: str = field(repr=False)
     """Of a single server, or of any node of a cluster. It may hold a password."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class ValkeyTier(SharedTier, _Url):
     def connect(self) -> Backend:
         self._check_seconds()
         endpoint = parse_url(self.url)
