@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from numbers import Integral, Real
+from typing import Any
 
 from kvcore.errors import ArgumentError, ArgumentTypeError
 
 
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    """A bool is never what is wanted, though Python counts it as an integer."""
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
 def check_number(name: str, value: float, least: float, most: float = math.inf) -> float:
-    given: object = value
-    if isinstance(given, bool) or not isinstance(given, int | float | Real):
-        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}")
+    check_type(name, value, int | float | Real, "a number")
     number = as_float(value)
     if not least <= number <= most or number == math.inf:
         allowed = f"finite and at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -20,9 +26,7 @@ def check_number(name: str, value: float, least: float, most: float = math.inf) 
 
 
 def check_count(name: str, value: int, least: int) -> int:
-    given: object = value
-    if isinstance(given, bool) or not isinstance(given, int | Integral):
-        raise ArgumentTypeError(f"{name} must be an integer, not {type(value).__name__}")
+    check_type(name, value, int | Integral, "an integer")
     if not least <= value < 2**31:
         raise ArgumentError(f"{name} is {shown(value)} but must be from {least} to {2**31 - 1}")
     return int(value)
@@ -36,11 +40,12 @@ def check_positive(**values: float) -> None:
             raise ArgumentError(f"{name} is {shown(value)} but must be above 0 and finite")
 
 
-def check_worker(worker: object) -> None:
+def check_worker(worker: Hashable) -> Hashable:
     try:
         hash(worker)
     except TypeError as error:
         raise ArgumentTypeError(f"a worker must be hashable, such as a name ({error})") from None
+    return worker
 
 
 def as_float(value: float) -> float:

@@ -8,13 +8,14 @@ import re
 import secrets
 import time
 from dataclasses import astuple, dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from kvcore.errors import ArgumentError, Error
 from kvcore.limits import MAX_MESSAGE_BYTES
 from kvcore.storage.layout import BlockShape
 
 Label = str | bytes | int
+_Kind = TypeVar("_Kind", bound="_Message")
 _VERSION = 1
 _TIME_DIGITS = 14
 _LARGEST = 2**31 - 1
@@ -25,8 +26,38 @@ class HandoffError(ArgumentError):
     """A message is malformed, or a sequence cannot be handed off between these engines."""
 
 
+@dataclass(frozen=True)
+class _Message:
+    def to_json(self) -> str:
+        head = {"kvcore": type(self).__name__.lower(), "version": _VERSION}
+        body = {field.name: getattr(self, field.name) for field in fields(self)}
+        text = json.dumps(head | body, separators=(",", ":"), default=_encode)
+        _check_size(text)
+        return text
+
+    @classmethod
+    def from_json(cls: type[_Kind], text: str | bytes) -> _Kind:
+        name = cls.__name__.lower()
+        try:
+            _check_size(text)
+            body = json.loads(text if isinstance(text, str) else str(text, "utf-8-sig"))
+            if not isinstance(body, dict) or body.pop("kvcore", None) != name:
+                raise ValueError("it is some other JSON")
+            if type(version := body.pop("version", None)) is not int or version != _VERSION:
+                raise ValueError(f"its version is not {_VERSION}; upgrade the older side's kvcore")
+            # A field that has a default may not be left out either: that would change the scope.
+            if odd := body.keys() ^ {field.name for field in fields(cls)}:
+                raise ValueError(f"it has or lacks the field {min(odd)[:40]!r}")
+            body = {field: _decode(value) for field, value in body.items()}
+            if "shape" in body:
+                body["shape"] = BlockShape(*body["shape"])
+            return cls(**body)
+        except (Error, ValueError, TypeError, RecursionError) as error:
+            raise HandoffError(f"this is no valid {name}: {error!s:.200}") from None
+
+
 @dataclass(frozen=True, kw_only=True)
-class Offer:
+class Offer(_Message):
     """From the exporter: what a sequence is, and where its KV lies."""
 
     id: str
@@ -71,17 +102,9 @@ class Offer:
         """Its keywords for `admit` and `lookup`."""
         return {name: getattr(self, name) for name in ("salt", "adapter", "media", "store")}
 
-    def to_json(self) -> str:
-        return _dump(self)
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Offer:
-        offer: Offer = _load(cls, text)
-        return offer
-
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(_Message):
     """From the importer: the blocks that it lacks, and where they must go."""
 
     id: str
@@ -110,14 +133,6 @@ class Plan:
             else:
                 spans.append((source, target, 1))
         return [(s * block_bytes, t * block_bytes, n * block_bytes) for s, t, n in spans]
-
-    def to_json(self) -> str:
-        return _dump(self)
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Plan:
-        plan: Plan = _load(cls, text)
-        return plan
 
 
 def microseconds() -> int:
@@ -165,14 +180,6 @@ def _check_ids(name: str, values: Any) -> None:
     _require(valid, name, f"integers from 0 to {_LARGEST}")
 
 
-def _dump(message: Offer | Plan) -> str:
-    body = {field.name: getattr(message, field.name) for field in fields(message)}
-    head = {"kvcore": type(message).__name__.lower(), "version": _VERSION}
-    text = json.dumps(head | body, separators=(",", ":"), default=_encode)
-    _check_size(text)
-    return text
-
-
 def _check_size(text: str | bytes) -> None:
     if len(text) > MAX_MESSAGE_BYTES:
         raise HandoffError(
@@ -183,26 +190,6 @@ def _check_size(text: str | bytes) -> None:
 
 def _encode(value: bytes | BlockShape) -> object:
     return {"bytes": value.hex()} if isinstance(value, bytes) else astuple(value)
-
-
-def _load(kind: type[Offer] | type[Plan], text: str | bytes) -> Any:
-    name = kind.__name__.lower()
-    try:
-        _check_size(text)
-        body = json.loads(text if isinstance(text, str) else str(text, "utf-8-sig"))
-        if not isinstance(body, dict) or body.pop("kvcore", None) != name:
-            raise ValueError("it is some other JSON")
-        if type(version := body.pop("version", None)) is not int or version != _VERSION:
-            raise ValueError(f"its version is not {_VERSION}; upgrade the older side's kvcore")
-        # A field that has a default may not be left out either: that would change the scope.
-        if odd := body.keys() ^ {field.name for field in fields(kind)}:
-            raise ValueError(f"it has or lacks the field {min(odd)[:40]!r}")
-        body = {field: _decode(value) for field, value in body.items()}
-        if kind is Offer:
-            body["shape"] = BlockShape(*body["shape"])
-        return kind(**body)
-    except (Error, ValueError, TypeError, RecursionError) as error:
-        raise HandoffError(f"this is no valid {name}: {error!s:.200}") from None
 
 
 def _decode(value: Any) -> Any:

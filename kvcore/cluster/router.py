@@ -8,8 +8,8 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from kvcore import _core
+from kvcore.cluster.checks import check_worker
 from kvcore.cluster.process_lock import ProcessLock
-from kvcore.errors import ArgumentTypeError
 from kvcore.results import CacheEvent
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class RouterIndex:
         if not isinstance(events, list) and isinstance(events, Iterable):
             events = list(events)  # a generator may wait, and must not do so under the lock
         with self._lock():
-            number = self._number(worker)
+            number = self._numbers.get(check_worker(worker))
             if number is None:
                 # It is named first, so that Ctrl-C cannot leave blocks that belong to nobody.
                 number = self._numbers[worker] = next(self._unused)
@@ -71,7 +71,7 @@ class RouterIndex:
     def remove_worker(self, worker: Hashable) -> None:
         """Forgets a worker, if it is known, and frees what only it held."""
         with self._lock():
-            number = self._number(worker)
+            number = self._numbers.get(check_worker(worker))
             if number is not None:
                 self._index.remove_worker(number)
                 self._names.pop(number, None)
@@ -104,11 +104,3 @@ class RouterIndex:
             f"<RouterIndex: {now.blocks} blocks of {self.block_size} tokens on "
             f"{now.workers} workers>"
         )
-
-    def _number(self, worker: Hashable) -> int | None:
-        try:
-            return self._numbers.get(worker)
-        except TypeError:
-            raise ArgumentTypeError(
-                f"worker must be hashable, such as a name, not {type(worker).__name__}"
-            ) from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcore.cluster.checks import check_count, check_number, check_worker
+from kvcore.cluster.checks import check_count, check_number, check_type, check_worker
 from kvcore.cluster.process_lock import ProcessLock
 from kvcore.cluster.replication import Replication, Replicator
 from kvcore.cluster.router import RouterIndex
@@ -72,9 +72,9 @@ class Router(Generic[Worker]):
         half_life: float = 256,
         replication: Replication | None = _REPLICATION,
     ) -> None:
-        _expect("index", index, RouterIndex, "a RouterIndex")
-        _expect("credits", credits, Mapping | None, "a dict from tier to share")
-        _expect("replication", replication, Replication | None, "a Replication or None")
+        check_type("index", index, RouterIndex, "a RouterIndex")
+        check_type("credits", credits, Mapping | None, "a dict from tier to share")
+        check_type("replication", replication, Replication | None, "a Replication or None")
         if isinstance(workers, str | bytes) or not isinstance(workers, Iterable):
             raise ArgumentTypeError(f"workers is {workers!r} but must be a list of names")
         self.index = index
@@ -160,7 +160,7 @@ class Router(Generic[Worker]):
         return Route(worker, overlaps.get(worker, {}), work[worker], source)
 
     def _checked(self, loads: Mapping[Worker, float]) -> dict[Worker, float]:
-        _expect("loads", loads, Mapping, "a dict from worker to tokens")
+        check_type("loads", loads, Mapping, "a dict from worker to tokens")
         if not loads:
             raise ArgumentError("loads is empty, but must name the workers to choose from")
         for worker in loads:
@@ -236,8 +236,3 @@ def _sample(tokens: Any, length: int, salt: object, adapter: object) -> int:
     """Tells prefixes apart well enough to count them, at a cost that does not grow with them."""
     last = np.asarray(tokens[max(length - _SAMPLED_TOKENS, 0) : length], np.int32)
     return hash((salt, adapter, length, last.tobytes()))
-
-
-def _expect(name: str, value: object, kind: Any, wanted: str) -> None:
-    if not isinstance(value, kind):
-        raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
