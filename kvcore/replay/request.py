@@ -59,6 +59,11 @@ class Request:
         return self.output_ids.repeat(self.span)[start : start + self.output_length]
 
 
+def kv_length(request: Request, answered: bool) -> int:
+    """The tokens that get KV. The last of an answer has none."""
+    return request.prompt_length + max(request.output_length - 1, 0) * answered
+
+
 @dataclass(frozen=True)
 class Trace:
     """Requests in order of arrival.

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
 
 from kvcore.engine import Job, Scheduler
 from kvcore.engine.simulated import Clock, Roofline, SimulatedMover, SimulatedRunner
@@ -16,7 +15,7 @@ from kvcore.replay.answers import Answers
 from kvcore.replay.cache_result import CacheResult
 from kvcore.replay.latency import Latency, Slo, median_and_p99
 from kvcore.replay.measure.serving_watch import ServingWatch
-from kvcore.replay.request import Request
+from kvcore.replay.request import Request, kv_length
 
 _DEFAULT_SLO = Slo()
 
@@ -60,11 +59,6 @@ class SimulationResult(CacheResult):
     attended_bytes: dict[str, int] = field(default_factory=dict)
 
 
-class _Served(NamedTuple):
-    latency: Latency
-    hit_tokens_by_tier: dict[str, int]
-
-
 def simulate(
     requests: Sequence[Request],
     scheduler: Scheduler,
@@ -95,16 +89,14 @@ def simulate(
     manager = scheduler.manager
     runner = SimulatedRunner(roofline, mover.clock if mover else clock, manager)
     before = manager.stats()
-    # The last token of an answer has no KV.
-    longest = manager.max_length + 1
-    fitting = [r for r in requests if r.prompt_length + _answer_length(r) <= longest]
+    fitting = [r for r in requests if kv_length(r, answered=True) <= manager.max_length]
     too_big = len(requests) - len(fitting)
 
     latencies: list[Latency] = []
     hits = dict.fromkeys(before.tiers, 0)
-    for served in _serve(fitting, scheduler, runner, rate, watch):
-        latencies.append(served.latency)
-        for name, tokens in served.hit_tokens_by_tier.items():
+    for job, latency in _serve(fitting, scheduler, runner, rate, watch):
+        latencies.append(latency)
+        for name, tokens in job.hit_tokens_by_tier.items():
             hits[name] += tokens
         if progress is not None:
             progress(too_big + len(latencies))
@@ -156,7 +148,7 @@ def _serve(
     runner: SimulatedRunner,
     rate: float,
     watch: ServingWatch | None,
-) -> Iterator[_Served]:
+) -> Iterator[tuple[Job, Latency]]:
     answers, upcoming, clock = Answers(requests), deque(requests), runner.clock
     arrivals: dict[Job, float] = {}
     first_tokens: dict[Job, float] = {}
@@ -208,7 +200,7 @@ def _serve(
             del runner.answers[job]
             first, later_tokens = first_tokens.pop(job), len(job.output) - 1
             tpot = (clock.now - first) / later_tokens if later_tokens else None
-            yield _Served(Latency(first - arrivals.pop(job), tpot), job.hit_tokens_by_tier)
+            yield job, Latency(first - arrivals.pop(job), tpot)
 
 
 def _answer_length(request: Request) -> int:

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvcore.engine.pruning import Compaction
+from kvcore.engine.torch.attention import to_device
 from kvcore.engine.torch.rotation import SlotMover
 
 
 def compact(pool: Tensor, work: Compaction, move: SlotMover) -> None:
     """It works a layer at a time, to save memory."""
-
-    def tensor(array: Any, dtype: type[np.generic] = np.int64) -> Tensor:
-        return torch.from_numpy(np.array(array, dtype)).to(pool.device)
-
-    sources, targets = tensor(work.copies.T)
+    sources, targets = to_device(work.copies.T, pool.device)
     weights = np.zeros((0, len(work.evicted))) if work.weights is None else work.weights
     heirs = np.flatnonzero(weights.any(axis=1))
-    shares, evicted = tensor(weights[heirs], np.float32), tensor(work.evicted)
+    shares = torch.from_numpy(weights[heirs].astype(np.float32)).to(pool.device)
     totals = 1 + shares.sum(1)[:, None, None]
-    merged = tensor(work.slots[heirs])
+    merged, evicted = (to_device(x, pool.device) for x in (work.slots[heirs], work.evicted))
 
     for layer in pool.flatten(2, 3):
         values = layer[1]

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from kvcore.replay.cache_result import CacheResult
 from kvcore.replay.measure import serving_watch as causes
 from kvcore.replay.measure.figures import Finding, Section, written
 from kvcore.replay.measure.time_sections import GOOD_ATTAINMENT
 from kvcore.replay.measure.trace_sections import ENOUGH
-from kvcore.replay.sequential import ReplayResult
 from kvcore.replay.simulation import SimulationResult
 from kvcore.replay.wording import counted
 
@@ -70,7 +70,7 @@ class _Figures:
 
 def findings(
     sections: Mapping[str, Section],
-    result: ReplayResult | SimulationResult,
+    result: CacheResult,
     prefix_cache: bool = True,
     fixed_tiers: bool = False,
     spare_blocks: float = math.inf,
@@ -100,7 +100,7 @@ def findings(
     return found + fine
 
 
-def _faults(result: ReplayResult | SimulationResult) -> Iterator[Finding]:
+def _faults(result: CacheResult) -> Iterator[Finding]:
     if result.too_big:
         yield Finding(
             "too_big",
@@ -153,10 +153,7 @@ def _met_slo(figure: _Figures, result: SimulationResult) -> Finding:
 
 
 def _hits(
-    figure: _Figures,
-    result: ReplayResult | SimulationResult,
-    prefix_cache: bool,
-    spare_blocks: float,
+    figure: _Figures, result: CacheResult, prefix_cache: bool, spare_blocks: float
 ) -> Finding:
     ceiling, rate = figure("capacity", "ceiling"), result.hit_rate
     have, need = int(figure("capacity", "blocks")), int(figure("capacity", "blocks_needed"))
@@ -196,7 +193,7 @@ def _hits(
     )
 
 
-def _tiers(figure: _Figures, result: ReplayResult | SimulationResult) -> Iterator[Finding]:
+def _tiers(figure: _Figures, result: CacheResult) -> Iterator[Finding]:
     if (share := figure("synchronization", "wait_share")) > _NOTABLE:
         evidence = f"As modelled, they waited for {share:.1%} of the run."
         yield Finding(

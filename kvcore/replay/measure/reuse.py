@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvcore.replay.block_hashes import prefix_hashes
-from kvcore.replay.request import Request
+from kvcore.replay.request import Request, kv_length
 
 
 class Reuse:
@@ -27,9 +27,7 @@ class Reuse:
         self.block_size = block_size
         prompts = np.array([r.prompt_length for r in requests], np.int64)
         self.prompt_tokens = int(prompts.sum())
-        # The last token of an answer has no KV.
-        extra = np.array([max(r.output_length - 1, 0) * answers for r in requests], np.int64)
-        counts = (prompts + extra) // block_size
+        counts = np.array([kv_length(r, answers) for r in requests], np.int64) // block_size
         bounds = np.concatenate([[0], np.cumsum(counts)])
         hashes = prefix_hashes(_answered(requests) if answers else requests, bounds, block_size)
 

@@ -17,7 +17,7 @@ from kvcore.replay.measure.findings import findings
 from kvcore.replay.measure.replay_watch import ReplayWatch
 from kvcore.replay.measure.reuse import Reuse
 from kvcore.replay.measure.serving_watch import ServingWatch
-from kvcore.replay.request import Request
+from kvcore.replay.request import Request, kv_length
 from kvcore.replay.sequential import ReplayResult
 from kvcore.replay.simulation import SimulationResult
 
@@ -36,11 +36,10 @@ class Survey:
         self, watch: ReplayWatch, result: ReplayResult, setup: Mapping[str, str]
     ) -> Measurements:
         samples, reuse = watch.samples, self._reuse(self._requests, result.block_size, False)
-        fitting = [r for r in self._requests if r.prompt_length <= watch.manager.max_length]
         seconds = np.array(list(watch.phases.values()) or [[]]).sum(axis=0)
         per = "in the manager a request"
         sections = {
-            "capacity": self._capacity(watch, result, fitting, setup, answers=False),
+            "capacity": self._capacity(watch, result, setup, answers=False),
             "occupancy": cache_sections.occupancy(samples),
             "latency": time_sections.NO_LATENCY,
             "remote_access": cache_sections.remote_access(samples, watch.loads, {}, {}),
@@ -79,14 +78,10 @@ class Survey:
             else None
         )
         reuse = self._reuse(self._requests, result.block_size, True)
-        longest = watch.manager.max_length + 1
-        fitting = [
-            r for r in self._requests if r.prompt_length + max(r.output_length, 1) <= longest
-        ]
         hits, seconds = [life.hits for life in watch.lives], np.asarray(watch.step_costs)
         per, stay = "in scheduler and manager a step", cache_sections.mean_stay(samples, "modelled")
         sections = {
-            "capacity": self._capacity(watch, result, fitting, setup, answers=True),
+            "capacity": self._capacity(watch, result, setup, answers=True),
             "occupancy": cache_sections.occupancy(samples),
             "latency": time_sections.latency(results, slo),
             "remote_access": cache_sections.remote_access(
@@ -109,13 +104,13 @@ class Survey:
         self,
         watch: ReplayWatch | ServingWatch,
         result: ReplayResult | SimulationResult,
-        fitting: Sequence[Request],
         setup: Mapping[str, str],
         answers: bool,
     ) -> Section:
-        whole, served = (
-            self._reuse(x, result.block_size, answers) for x in (self._requests, fitting)
-        )
+        longest = watch.manager.max_length
+        fitting = [r for r in self._requests if kv_length(r, answers) <= longest]
+        whole = self._reuse(self._requests, result.block_size, answers)
+        served = self._reuse(fitting, result.block_size, answers)
         blocks = sum(tier.capacity for tier in watch.manager.stats().tiers.values())
         policy, grouped = setup.get("eviction", "this run"), has_groups(watch.manager)
         return trace_sections.capacity(whole, served, blocks, policy, result.hit_rate, grouped)
