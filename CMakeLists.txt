@@ -5,6 +5,7 @@ project(kvcore VERSION ${version} LANGUAGES CXX)
 
 option(KVCORE_STRESS "Build the simulation and the other native tests" OFF)
 option(KVCORE_WERROR "Treat warnings as errors" OFF)
+option(KVCORE_UNITY "Compile each folder as one unit; OFF rebuilds a changed file sooner" ON)
 set(KVCORE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -30,13 +31,33 @@ if(KVCORE_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/alloc/*.cpp csrc/index/*.cpp csrc/manager/*.cpp
-     csrc/router/*.cpp csrc/capi/*.cpp)
+# Compiling a folder as one unit reads its headers and instantiates their templates only once. The
+# names in a folder's anonymous namespaces must therefore differ from file to file.
+function(add_folders list_name)
+  foreach(folder ${ARGN})
+    file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+    list(APPEND ${list_name} ${sources})
+  endforeach()
+  set(${list_name} ${${list_name}} PARENT_SCOPE)
+endfunction()
+
+function(build_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${KVCORE_UNITY} UNITY_BUILD_MODE GROUP)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC takes a unit's files for headers, and in so large a unit it stops inlining too early.
+    target_compile_options(${target} PRIVATE -Wno-subobject-linkage --param=inline-unit-growth=100)
+  endif()
+endfunction()
+
+add_folders(core_sources alloc index manager router capi)
+# The kernels are compiled one by one, as some are for instruction sets that a CPU may lack.
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 # A fused multiply-add rounds differently, and only some CPUs have one.
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 add_library(kvcore STATIC ${core_sources} ${kernel_sources})
 add_library(kvcore::kvcore ALIAS kvcore)
+build_by_folder(kvcore)
 target_compile_features(kvcore PUBLIC cxx_std_20)
 target_compile_options(kvcore PRIVATE ${warnings})
 set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>)
@@ -80,13 +101,21 @@ if(SKBUILD)
   find_package(Cython MODULE REQUIRED)
   include(UseCython)
 
-  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+  add_folders(binding_sources bindings)
   pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+  build_by_folder(_core)
   target_compile_options(_core PRIVATE ${warnings})
   target_include_directories(_core PRIVATE csrc)
   target_link_libraries(_core PRIVATE kvcore)
   # Its copy of kvcore.h must not mix with that of a shared library in the same process.
   target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+
+  # This is never built. It gives clang-tidy an entry in compile_commands.json for each file.
+  add_library(each_file OBJECT EXCLUDE_FROM_ALL ${core_sources} ${kernel_sources} ${binding_sources})
+  set_target_properties(kvcore _core PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  target_compile_options(each_file PRIVATE ${warnings})
+  target_include_directories(each_file PRIVATE csrc)
+  target_link_libraries(each_file PRIVATE kvcore pybind11::module)
 
   # _hot does not link the library: it reaches _core's copy through a capsule.
   cython_transpile(kvcore/_hot.pyx LANGUAGE CXX MODULE_NAME kvcore._hot

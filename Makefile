@@ -24,8 +24,10 @@ install: .venv/installed
 	$(@D)/bin/pip install --quiet $(BUILD_NEEDS)
 	touch $@
 
+# Only a verbose pip shows how far the build has come.
 .venv/installed: .venv/tools $(SOURCES)
-	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	$(BIN)/pip install --verbose --no-build-isolation --editable . \
+		--config-settings=cmake.define.CMAKE_INSTALL_MESSAGE=NEVER
 	touch $@
 
 # TORCH is the release that the tests are run with.

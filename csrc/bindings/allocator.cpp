@@ -28,8 +28,8 @@ std::uint32_t read_class(py::handle size_class) {
   return size_class ? read_count(size_class, "size_class") : 0;
 }
 
-std::unique_ptr<BlockAllocator> construct(py::handle num_blocks, py::handle sizes,
-                                          py::handle slab_size, py::handle domains) {
+std::unique_ptr<BlockAllocator> make_allocator(py::handle num_blocks, py::handle sizes,
+                                               py::handle slab_size, py::handle domains) {
   const std::uint32_t slab = slab_size.is_none() ? 0 : read_count(slab_size, "slab_size");
   if (slab == 0 && !slab_size.is_none()) fail(ErrorKind::kArgument, "slab_size cannot be 0");
   return std::make_unique<BlockAllocator>(
@@ -123,7 +123,7 @@ std::uint32_t count_available(const BlockAllocator& allocator, py::handle size_c
   return allocator.available(read_class(size_class), read_count(domain, "domain"));
 }
 
-std::string describe(const BlockAllocator& allocator) {
+std::string describe_allocator(const BlockAllocator& allocator) {
   const ArenaOptions& options = allocator.options();
   std::string text = "<BlockAllocator: ";
   for (std::uint32_t i = 0; i < options.sizes.size(); ++i) {
@@ -145,7 +145,7 @@ It hands out reference-counted block ids, and knows no tokens and no KV bytes.)"
   const py::arg_v size_class = py::arg("size_class") = 0;
   const py::arg_v domain = py::arg("domain") = py::none();
 
-  cls.def(py::init(&construct), py::arg("num_blocks"), py::kw_only(),
+  cls.def(py::init(&make_allocator), py::arg("num_blocks"), py::kw_only(),
           py::arg("sizes") = py::make_tuple(1), py::arg("slab_size") = py::none(),
           py::arg("domains") = 1,
           R"(__init__(self, num_blocks, *, sizes=[1], slab_size=None, domains=1)
@@ -181,7 +181,7 @@ Blocks of a class that could be allocated now, anywhere or in one domain.)");
   cls.def_property_readonly(
       "num_blocks", [](const BlockAllocator& allocator) { return allocator.options().units; },
       "The arena's size, in blocks of size 1.");
-  cls.def("__repr__", &describe);
+  cls.def("__repr__", &describe_allocator);
 }
 
 }  // namespace kvcore::bindings

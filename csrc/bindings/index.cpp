@@ -40,7 +40,7 @@ class pybind11::detail::type_caster<kvcore::PrefixIndex>
 namespace kvcore::bindings {
 namespace {
 
-std::shared_ptr<PrefixIndex> construct(py::handle block_size, py::handle hash_bits) {
+std::shared_ptr<PrefixIndex> make_index(py::handle block_size, py::handle hash_bits) {
   return std::make_shared<PrefixIndex>(
       IndexOptions{.block_size = read_count(block_size, "block_size"),
                    .hash_bits = read_count(hash_bits, "hash_bits")});
@@ -66,7 +66,7 @@ std::unique_ptr<OwnedHold> hold(const std::shared_ptr<PrefixIndex>& index, py::h
   return std::make_unique<OwnedHold>(index, index->hold(Ints(tokens, "tokens").view(), scope));
 }
 
-void release(PrefixIndex& index, py::handle object) {
+void release_hold(PrefixIndex& index, py::handle object) {
   if (!py::isinstance<OwnedHold>(object)) fail_type("hold", "a Hold", object);
   auto& owned = object.cast<OwnedHold&>();
   index.release(owned.held.id);
@@ -101,7 +101,7 @@ It maps prefixes to block ids that the caller allocates. Only whole blocks count
 last one are ignored. `salt`, `adapter` and `media` are as in `BlockManager.admit`.)");
   cls.attr("__module__") = "kvcore";
 
-  cls.def(py::init(&construct), py::arg("block_size") = 16, py::kw_only(),
+  cls.def(py::init(&make_index), py::arg("block_size") = 16, py::kw_only(),
           py::arg("hash_bits") = 32,
           R"(__init__(self, block_size=16, *, hash_bits=32)
 --
@@ -130,7 +130,7 @@ taken, for the caller to free.)",
 
 A `Hold` on the longest indexed prefix, which cannot be evicted until it is released.)");
 
-  cls.def("release", &release, py::arg("hold"),
+  cls.def("release", &release_hold, py::arg("hold"),
           "release(self, hold)\n--\n\nEnds a hold. Its blocks become the most recently used.");
   cls.def(
       "evict",

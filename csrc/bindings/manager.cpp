@@ -45,13 +45,13 @@ void read_keeping(const Manager& manager, py::handle retention, py::handle kind,
 
 namespace {
 
-std::unique_ptr<Manager> construct(py::handle num_blocks, py::handle block_size,
-                                   py::handle null_block, py::handle groups, py::handle history,
-                                   py::handle stripes, py::handle tiers, py::handle domains,
-                                   py::handle max_replicas, py::handle replica_budget,
-                                   py::handle eviction, py::handle pin_budget, py::handle quota,
-                                   py::handle quotas, py::handle events, py::handle clock,
-                                   py::handle hash_bits) {
+std::unique_ptr<Manager> make_manager(py::handle num_blocks, py::handle block_size,
+                                      py::handle null_block, py::handle groups, py::handle history,
+                                      py::handle stripes, py::handle tiers, py::handle domains,
+                                      py::handle max_replicas, py::handle replica_budget,
+                                      py::handle eviction, py::handle pin_budget, py::handle quota,
+                                      py::handle quotas, py::handle events, py::handle clock,
+                                      py::handle hash_bits) {
   if (!py::isinstance<py::iterable>(tiers)) fail_type("tiers", "a list of kvcore.Tier", tiers);
   const py::tuple given(py::reinterpret_borrow<py::object>(tiers));
   const py::tuple layers = list_groups(groups);
@@ -228,7 +228,7 @@ py::object stats(Manager& manager) {
       manager.scorer ? manager.scorer->errors.load() : 0, by_tier(manager, tiers), groups);
 }
 
-std::string describe(Manager& manager) {
+std::string describe_manager(Manager& manager) {
   const Stats now = manager.stats();
   return compose("<BlockManager: ", now.capacity, " blocks of ", manager.options().block_size,
                  " tokens; ", now.free, " free, ", now.cached, " cached, ", now.held, " held by ",
@@ -247,7 +247,7 @@ missing blocks, has changed nothing.)");
   cls.attr("__module__") = "kvcore";
 
   cls.def(
-      py::init(&construct), py::arg("num_blocks"), py::arg("block_size") = 16, py::kw_only(),
+      py::init(&make_manager), py::arg("num_blocks"), py::arg("block_size") = 16, py::kw_only(),
       py::arg("null_block") = false, py::arg("groups") = py::none(),
       py::arg("history") = py::none(), py::arg("stripes") = py::none(),
       py::arg("tiers") = py::tuple(), py::arg("domains") = 1, py::arg("max_replicas") = 1,
@@ -345,7 +345,7 @@ Live sequences keep theirs, but neither publish nor resume until their `computed
   cls.def_property_readonly(
       "block_size", [](const Manager& manager) { return manager.options().block_size; },
       "Tokens in a block.");
-  cls.def("__repr__", &describe);
+  cls.def("__repr__", &describe_manager);
 }
 
 }  // namespace kvcore::bindings

@@ -115,7 +115,7 @@ py::object read_name(py::object name, const char* what) {
   return name;
 }
 
-std::unique_ptr<Router> construct(py::handle block_size, py::handle tiers) {
+std::unique_ptr<Router> make_router(py::handle block_size, py::handle tiers) {
   auto router = std::make_unique<Router>(read_count(block_size, "block_size"));
   if (!PyList_Check(tiers.ptr()) && !PyTuple_Check(tiers.ptr())) {
     fail_type("tiers", "a list of names", tiers);
@@ -212,7 +212,7 @@ constexpr Signature<5> kOverlaps{.name = "overlaps",
 
 void bind_router(py::module_& module) {
   py::class_<Router> cls(module, "RouterIndex", "Use `kvcore.cluster.RouterIndex`.");
-  cls.def(py::init(&construct));
+  cls.def(py::init(&make_router));
   def_fast<kApply, apply>(cls);
   def_fast<kOverlaps, overlaps>(cls);
   cls.def("remove_worker", [](Router& router, std::uint64_t id) { router.remove_worker(id); });

@@ -91,7 +91,7 @@ py::array_t<std::int32_t> spans(const Ticket& self) {
   return array;
 }
 
-std::string describe(const Ticket& self) {
+std::string describe_transfer(const Ticket& self) {
   return compose("<Transfer: ", self.kind_name(), " ", self.source.blocks.size(), " blocks from ",
                  tier_name(self.manager, self.source.tier),
                  self.has(self.target) ? " to " + tier_name(self.manager, self.target.tier) : "",
@@ -154,7 +154,7 @@ Ends the transfer: its first `arrived` blocks, by default all, are in place.
 
 After a failed read, the other blocks leave the tier that they were read from.)");
   cls.def("__len__", [](const Ticket& self) { return self.source.blocks.size(); });
-  cls.def("__repr__", &describe);
+  cls.def("__repr__", &describe_transfer);
 
   manager.def("transfers", &transfers, R"(transfers(self)
 --
