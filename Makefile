@@ -58,6 +58,7 @@ $(SANITIZED)/installed: $(SANITIZED)/tools $(SOURCES) $(CPP_TESTS) $(NATIVE)
 	touch $@
 
 sanitize: $(SANITIZED)/installed
+	build/sanitize/components
 	build/sanitize/simulation --operations 1000000
 	build/sanitize/simulation --operations 200000 --threads 4
 	build/sanitize/router_stress

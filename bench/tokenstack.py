@@ -222,7 +222,7 @@ def conditions(pairs: Sequence[Pair]) -> Iterable[Sequence[str]]:
 @click.option("--limit", type=click.IntRange(2), default=REQUESTS, help="Requests of each trace.")
 @click.option("--only", type=click.Choice(TABLES), multiple=True, help="Print only these tables.")
 def main(mooncake: str, azure: str, limit: int, only: Sequence[str]) -> None:
-    """Prints the tables of docs/hardware.md."""
+    """Prints the tables of bench/tokenstack.md."""
     try:
         paths = {"Mooncake": mooncake, "Azure": azure}
         traces = {name: read_trace(path).requests[:limit] for name, path in paths.items()}

@@ -222,7 +222,8 @@ changed, and from the first block that differs on, nothing of `seq` is cached or
 Makes the ids run up to `num_blocks`. Returns the `(source, target)` blocks that you must copy.
 
 To shrink, it evicts, trims `victims` if it must, and moves what is left to lower ids. Run any
-blocking transfers, make the copies, and only then give the memory up. No step may be open then.)");
+blocking transfers, make the copies, and only then give the memory up. No step may be open then.
+With layer groups the copies are of units, and must be made in their order.)");
 }
 
 }  // namespace kvcore::bindings

@@ -61,16 +61,14 @@ def check_fit(manager: kvcore.BlockManager, job: Job, blocks: int) -> None:
 
 def check_resize(manager: kvcore.BlockManager, jobs: Iterable[Job], num_blocks: int) -> None:
     """Raises unless each of the jobs could finish in the pool at that size."""
-    if has_groups(manager):
-        raise kvcore.StateError("a pool with layer groups cannot be resized; make a new manager")
-    room = manager.max_length + (num_blocks - manager.num_blocks) * manager.block_size
-    for job in jobs:
-        need = job.most_kept + max(source_blocks(manager, job), default=0) * manager.block_size
-        if need > room:
-            raise kvcore.CapacityError(
-                f"a job may need {need} tokens but a pool of {num_blocks} blocks takes "
-                f"{max(room, 0)}; finish it first or keep more blocks"
-            )
+    slab = manager.slab_size
+    room = manager.usable + (num_blocks // slab - manager.num_blocks // slab) * slab
+    needed = max((blocks_needed(manager, job) for job in jobs), default=room)
+    if needed > room:
+        raise kvcore.CapacityError(
+            f"a job may need {needed} blocks but a pool of {num_blocks} has {max(room, 0)} for "
+            "it; finish it first or keep more blocks"
+        )
 
 
 def blocks_held(manager: kvcore.BlockManager, seq: kvcore.Sequence) -> int:

@@ -104,7 +104,7 @@ def test_the_pool_cannot_shrink_below_what_a_job_may_need():
     toy = Toy(Scheduler(kvcore.BlockManager(64, 4)))
     toy.scheduler.submit(job := Job([1] * 20, 21))
     toy.tick()
-    with pytest.raises(kvcore.CapacityError, match="may need 40 tokens but a pool of 9 blocks"):
+    with pytest.raises(kvcore.CapacityError, match="may need 10 blocks but a pool of 9 has 9"):
         toy.scheduler.resize(9)
     toy.scheduler.resize(10)
     toy.drain()

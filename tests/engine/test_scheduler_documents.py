@@ -112,7 +112,7 @@ def test_a_job_needs_room_for_itself_and_its_longest_document(prefix_cache):
         Scheduler(kvcore.BlockManager(14, 4)).submit(job)
     toy = Composing(kvcore.BlockManager(15, 4), prefix_cache=prefix_cache)
     toy.scheduler.submit(other := Job([1], 2, documents=[A, B, C]))
-    with pytest.raises(kvcore.CapacityError, match="may need 60 tokens"):
+    with pytest.raises(kvcore.CapacityError, match="may need 15 blocks"):
         toy.scheduler.resize(14)
     toy.serve(job)
     assert other.output == job.output

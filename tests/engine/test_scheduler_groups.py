@@ -268,5 +268,19 @@ def test_what_groups_cannot_do_is_refused():
         scheduler.submit(Job([1], 4, context=Window(16)))
     with pytest.raises(kvcore.CapacityError, match="add blocks or shorten the prompt"):
         scheduler.submit(Job([1] * 40, 4))
-    with pytest.raises(kvcore.StateError, match="cannot be resized"):
-        scheduler.resize(600)
+
+
+def test_jobs_go_on_in_a_pool_that_has_shrunk_to_what_the_longest_needs():
+    toy = GroupToy(kvcore.BlockManager(600, 2, groups=HYBRID))
+    toy.serve(Job([9] * 60, 2))
+    toy.scheduler.submit(job := Job([1] * 10, 20))
+    toy.tick()
+    least = toy.manager.footprint(job.most_kept)
+    with pytest.raises(kvcore.CapacityError, match=f"may need {least} blocks"):
+        toy.scheduler.resize(least - 1)
+    copies = toy.scheduler.resize(least)
+    for source, target in copies:
+        toy.kv[target] = toy.kv[source]
+    toy.kv = toy.kv[:least]
+    toy.drain()
+    assert len(copies) and job.output == answer(job.prompt, 20)

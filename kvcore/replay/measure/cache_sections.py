@@ -23,7 +23,7 @@ from kvcore.replay.measure.samples import Samples
 from kvcore.results import Stats, TierStats
 
 DEVICE = "device"
-# From the memory benchmark in docs/performance.md. The manager does not count its own bytes.
+# From the memory benchmark in bench/compare/README.md. The manager does not count its own bytes.
 _TOKEN_BYTES, _BLOCK_BYTES, _RUN_BYTES = 4, 4.5, 260
 
 
