@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from kvcore.replay import TraceError
+
 CSV = (
     "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     "5,GPT-4,1200,20,1220,API log\n"
@@ -126,3 +128,18 @@ def test_a_skipped_title_is_reported(read):
 def test_date_spelling(read, first, second):
     text = f'TIMESTAMP,ContextTokens,GeneratedTokens\n"{first}",1200,20\n"{second}",30,4\n'
     assert summary(read(text)) == EXPECTED
+
+
+@pytest.mark.parametrize("time", ["2024-02", "Feb 2024 10:00", "Mon 2024", "Mon Feb 2024", "1_0"])
+def test_what_is_only_like_a_time_is_refused(read, time):
+    with pytest.raises(TraceError, match=f'line 2.*"{time}"'):
+        read(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{time},1200,20\n")
+
+
+def test_a_title_may_end_in_a_brace_but_a_cut_row_is_no_title(read):
+    row = '{"timestamp": 0, "tokens": [1, 2], "output_length": 1}\n'
+    assert read("My trace {v2}\n" + row).notes == ['skipped line 1 as a title: "My trace {v2}"']
+    with pytest.raises(TraceError, match="line 1"):
+        read(row[4:] + row)
+    with pytest.raises(TraceError, match="line 1: invalid JSON: unterminated string"):
+        read(row[:8] + "\n" + row)

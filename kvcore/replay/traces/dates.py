@@ -41,8 +41,9 @@ def _parse(text: str) -> datetime:
         # dateutil would take GMT+1 for an hour west, as POSIX does.
         text = re.sub("(GMT|UTC)(?=[+-])", " ", text)
     when = parser.parse(text, default=datetime.min, tzinfos=_offset)
-    if when.year < 1000 or str(when.year) not in text:
-        raise ValueError("the year is missing or has two digits")
+    other = parser.parse(text, default=datetime(2, 3, 20), tzinfos=_offset)
+    if when != other or when.year < 1000 or str(when.year) not in text:
+        raise ValueError("the day, the month or the year is missing, or the year has two digits")
     return when
 
 

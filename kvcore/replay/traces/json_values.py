@@ -71,6 +71,8 @@ def _next_lines(lines: Lines, size: int) -> str:
 def _invalid(error: json.JSONDecodeError, start: int, line: int) -> TraceError:
     fault, below = error.msg.removesuffix(" at"), error.doc.count("\n", start, error.pos)
     place = f"line {line + below}, " * bool(below) + f"column {error.colno}"
+    if error.doc.startswith("\n", error.pos):
+        fault = "unterminated string"
     if error.pos == len(error.doc):
         place = "the end of the file; is it cut short?"
     return TraceError(f"invalid JSON: {fault[0].lower()}{fault[1:]} at {place}", line)

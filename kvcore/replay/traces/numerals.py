@@ -62,4 +62,5 @@ def _decimal(text: str) -> Decimal | None:
         number = Decimal(re.sub(r"[,\s]", "", text) if _GROUPED.fullmatch(text) else text)
     except InvalidOperation:
         return None
-    return number if number.is_finite() and abs(number.adjusted()) < 1000 else None
+    is_sound = number.is_finite() and abs(number.adjusted()) < 1000
+    return number if is_sound and "_" not in text else None
