@@ -304,7 +304,7 @@ static void test_tables(void) {
   SAME(table, 0, 1, 0, 2, 88, 0, 88, 88, 0);
   SAME(indptr, 0, 2, 3);
   SAME(indices, 0, 1, 2, 88);
-  SAME(last, 2, 2, 4);
+  SAME(last, 2, 2, 0);
   EXPECT(slots[5] == 5 && slots[6] == 8 && slots[8] == -1 && memcmp(samples, "\1\0\0", 3) == 0);
   table[0][0] = 55;  // against the promise, to show that it is relied on
   tables.pad_slot = &(int64_t){0};
