@@ -54,6 +54,10 @@ class Arena {
   [[nodiscard]] std::uint32_t allocated(std::uint32_t size_class) const noexcept {
     return (classes_[size_class].slabs * per_slab(size_class)) - gaps(size_class);
   }
+  // The fewest slabs that would take the class's blocks.
+  [[nodiscard]] std::uint32_t packed_slabs(std::uint32_t size_class) const noexcept {
+    return (allocated(size_class) + per_slab(size_class) - 1) / per_slab(size_class);
+  }
   [[nodiscard]] std::uint32_t idle(std::uint32_t size_class) const noexcept {
     return classes_[size_class].idle;
   }

@@ -24,9 +24,10 @@ std::unique_ptr<EvictionPolicy> make_policy(const Pool<Run>& runs, const TreeOpt
       return std::make_unique<Slru>();
     case Eviction::kAdaptive:
       return std::make_unique<Adaptive>(runs, options.block_size, options.capacities);
-    default:
-      return nullptr;
+    case Eviction::kLru:
+      break;
   }
+  return nullptr;
 }
 
 }  // namespace kvcore

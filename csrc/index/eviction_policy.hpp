@@ -21,8 +21,8 @@ struct Usage {
 // what each class is worth. EvictionOrder keeps a queue for each class, and evicts the oldest
 // extent of the class that is worth least. LRU is the absence of a policy: all runs are in class 0.
 //
-// To add a policy, derive from this class in a header of its own, name it in kvcore/eviction.hpp,
-// and make it in eviction_policy.cpp. Only classify() is required. No method may throw.
+// Only classify() is required, and no method may throw. docs/architecture.md lists the steps to add
+// a policy.
 class EvictionPolicy {
  public:
   virtual ~EvictionPolicy() = default;

@@ -66,6 +66,8 @@ class Marks {
   bool is_segment_ = false;
 };
 
+// What the tree is searched by: tokens, and the marks that tell equal tokens apart. It owns
+// neither.
 struct Key {
   const Token* tokens;
   const Marks& marks;

@@ -17,6 +17,7 @@ struct Tenant;
 // The tenants that are over their share of a tier: by how much, greatest first, and then by salt.
 using Overdrawn = std::map<std::pair<double, std::string_view>, Tenant*, std::greater<>>;
 
+// One salt's use of the device, against its quota.
 struct Tenant {
   struct InTier {
     EvictionQueues queues;     // its unheld extents

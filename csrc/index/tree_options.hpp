@@ -10,6 +10,7 @@
 
 namespace kvcore {
 
+// What the tree needs to know of a manager's options.
 struct TreeOptions {
   std::uint32_t block_size = 16;
   std::uint32_t hash_bits = 32;

@@ -27,6 +27,15 @@ std::uint64_t AllocationPlan::prepare() {
   return 0;
 }
 
+std::uint64_t AllocationPlan::prepare_to_fit(std::uint32_t slabs) {
+  if (pool_.lanes().groups() > 1) {
+    trimming_ = std::make_unique<TrimPlan>(pool_, Budget(pool_.lanes(), pool_.arena(), slabs));
+  } else {
+    trimming().budget().need(0, pool_.arena().slabs() - slabs);
+  }
+  return plan_trimming();
+}
+
 std::uint64_t AllocationPlan::plan_trimming() {
   std::vector<Sequence*> idle;
   for (const SequenceId id : trimming_->budget().missing() > 0 ? victims_ : SequenceIds()) {

@@ -23,9 +23,8 @@ class AllocationPlan {
 
   // The call is about this sequence, so it is no victim. Returns false the second time.
   bool involve(Sequence& seq) const noexcept { return seq.list_in(call_); }
-  [[nodiscard]] std::uint64_t call() const noexcept {
-    return call_;
-  }  // for a loop to do that itself
+  // For a loop to do that itself.
+  [[nodiscard]] std::uint64_t call() const noexcept { return call_; }
   void need(std::uint32_t group, std::uint64_t blocks) noexcept { demand_[group] += blocks; }
   // For what is more than a number of blocks: writes to shared blocks, and blocks that the call
   // itself gives up. Most calls have neither and find room, and so never make it.
@@ -33,6 +32,9 @@ class AllocationPlan {
 
   // Returns the units that are missing even after every victim's loss. Only 0 allows apply().
   [[nodiscard]] std::uint64_t prepare();
+  // In place of need() and prepare(), for a pool that shrinks: apply() is to trim the victims until
+  // the held blocks, once packed, fit in so many slabs.
+  [[nodiscard]] std::uint64_t prepare_to_fit(std::uint32_t slabs);
   // `give_up` lets go of the call's own blocks, between the trimming and the eviction.
   template <class GiveUp>
   void apply(GiveUp give_up) noexcept {

@@ -12,13 +12,17 @@ Budget::Budget(const Lanes& lanes, const Arena& arena) noexcept
   }
 }
 
+Budget::Budget(const Lanes& lanes, const Arena& arena, std::uint32_t slabs) noexcept
+    : lanes_(lanes), arena_(&arena), is_packed_(true), slabs_(slabs) {
+  for (std::uint32_t group = 0; group < lanes.groups(); ++group) need(group, arena.held(group));
+}
+
 void Budget::gain(std::uint32_t group, BlockId block, std::uint32_t count) {
   units_ += lanes_.units(group, count);
   if (arena_ == nullptr) return;
-  const std::uint32_t slab = static_cast<std::uint32_t>(block) / arena_->per_slab(group);
-  const std::uint32_t gained = ++gained_[slab];
   ++beside_held_[group];
-  if (gained < arena_->held_in(slab)) return;
+  const std::uint32_t slab = static_cast<std::uint32_t>(block) / arena_->per_slab(group);
+  if (is_packed_ || ++gained_[slab] < arena_->held_in(slab)) return;
   beside_held_[group] -= arena_->per_slab(group);
   ++slabs_;
 }

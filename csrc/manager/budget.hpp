@@ -17,6 +17,8 @@ class Budget {
   // For groups that share an arena: a block must fit a slab of its own group, or one that nobody
   // holds any of.
   Budget(const Lanes& lanes, const Arena& arena) noexcept;
+  // For a pool that shrinks: each group's held blocks will be packed, and all must fit in `slabs`.
+  Budget(const Lanes& lanes, const Arena& arena, std::uint32_t slabs) noexcept;
 
   void need(std::uint32_t group, std::uint64_t blocks) noexcept {
     demand_[group] += blocks;
@@ -37,6 +39,7 @@ class Budget {
  private:
   const Lanes& lanes_;
   const Arena* arena_ = nullptr;
+  bool is_packed_ = false;
   Demand demand_{};
   std::uint64_t needed_ = 0;
   std::uint64_t units_ = 0;

@@ -36,6 +36,7 @@ bool expires(const Retention& retention) noexcept {
 
 }  // namespace
 
+// The components, each made from those before it, and the lock around them.
 struct BlockManager::State {
   using Discarded = std::variant<SequenceId, StepId, TransferId>;
 

@@ -47,6 +47,20 @@ void Migration::free_up(const Demand& demand) noexcept {
   }
 }
 
+void Migration::evict_to_fit(std::uint32_t slabs) noexcept {
+  const Arena& arena = tiers_[kDevice].arena;
+  for (;;) {
+    std::uint64_t needed = 0;
+    for (std::uint32_t group = 0; group < tree_.lanes().groups(); ++group)
+      needed += arena.packed_slabs(group);
+    if (needed <= slabs) return;
+    const ExtentId id = tree_.victim(kDevice, kAny);
+    const std::uint32_t group = tree_.extent(id).traits.group;
+    const std::uint64_t per_slab = arena.per_slab(group);
+    evict(id, ((needed - slabs - 1) * per_slab) + ((arena.allocated(group) - 1) % per_slab) + 1);
+  }
+}
+
 bool Migration::is_worth_saving(ExtentId id) const noexcept {
   const Extent& extent = tree_.extent(id);
   return extent.traits.tier + 1U < tiers_.size() && !extent.traits.replica &&

@@ -55,6 +55,8 @@ class Migration {
 
   // Evicts from the device until the free blocks and slabs would serve all of `demand`.
   void free_up(const Demand& demand) noexcept;
+  // Evicts from the device until its blocks, once packed, would fit in so many slabs.
+  void evict_to_fit(std::uint32_t slabs) noexcept;
 
   // Plans copies of the runs of `range` that lack one, from the head down, as far as there are
   // sources and room. Adds the units to `planned`, and returns whether it got to the end.

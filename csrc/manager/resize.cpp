@@ -7,18 +7,17 @@
 namespace kvcore {
 namespace {
 
-// Gives new ids to the blocks of the slabs that go, which are those beyond `keepers`. The room for
-// them has been made among the blocks of group 0, so that group is also packed into as few slabs as
-// it needs. Another group may then move into a slab that group 0 has left.
+// Gives new ids to the blocks of the slabs that go, which are those beyond `keepers`. Each group is
+// also packed into as few slabs as it needs, so that another can move into a slab that it has left.
 void move_down(const Arena& arena, std::span<std::uint32_t> keepers,
                std::span<std::vector<BlockId>> ids) noexcept {
-  std::uint32_t needed = (arena.allocated(0) + arena.per_slab(0) - 1) / arena.per_slab(0);
   for (std::uint32_t group = 0; group < ids.size(); ++group) {
-    for (std::uint32_t id = 0; id < keepers.size() * arena.per_slab(group); ++id) {
+    std::uint32_t needed = arena.packed_slabs(group);
+    for (std::uint32_t id = 0; needed > 0 && id < keepers.size() * arena.per_slab(group); ++id) {
       std::uint32_t& keeper = keepers[id / arena.per_slab(group)];
       if (keeper != kNone || !arena.is_allocated(static_cast<BlockId>(id), group)) continue;
-      if (group > 0 || needed > 0) keeper = group;
-      if (group == 0 && needed > 0) --needed;
+      keeper = group;
+      --needed;
     }
   }
   for (std::uint32_t group = 0; group < ids.size(); ++group) {
@@ -62,8 +61,7 @@ std::vector<BlockCopy> Renumbering::resize(std::uint32_t num_blocks, SequenceIds
          " tokens but a pool of ", num_blocks, " blocks takes ", capacity.max_length(),
          "; release it or keep more blocks");
   });
-  plan.need(0, std::uint64_t{lost} * old.per_slab(0));
-  if (const std::uint64_t missing = plan.prepare()) {
+  if (const std::uint64_t missing = lost > 0 ? plan.prepare_to_fit(slabs) : 0) {
     fail(ErrorKind::kCapacity, "sequences and pins hold ", missing, " blocks more than a pool of ",
          num_blocks, " has; name more victims or keep more blocks");
   }
@@ -72,10 +70,11 @@ std::vector<BlockCopy> Renumbering::resize(std::uint32_t num_blocks, SequenceIds
   copies.reserve(lost > 0 ? num_blocks : 0);
   std::vector<std::uint32_t> keepers(slabs, kNone);  // the group that keeps each slab
 
-  // As many blocks are freed as the pool loses, so there is a lower id for each that is in use.
-  plan.apply();
-  plan.free_rest();
-  if (lost > 0) move_down(old, keepers, ids);
+  if (lost > 0) {
+    plan.apply();
+    pool_.migration().evict_to_fit(slabs);
+    move_down(old, keepers, ids);
+  }
   for (std::uint32_t group = 0; group < lanes.groups(); ++group) {
     for (BlockId block = 0; std::cmp_less(block, old.id_bound(group)); ++block) {
       if (!old.is_allocated(block, group)) continue;
@@ -86,6 +85,9 @@ std::vector<BlockCopy> Renumbering::resize(std::uint32_t num_blocks, SequenceIds
         copies.push_back({(block * size) + unit, (target * size) + unit});
     }
   }
+  // A slab is left before another group moves in.
+  const std::uint32_t end = slabs * capacity.slab_size();
+  std::ranges::partition(copies, [end](BlockCopy copy) { return std::cmp_less(copy.source, end); });
   if (lost > 0) apply(ids);
   pool_.tree().for_each_device_extent([&](ExtentId, const Extent& extent) {
     if (extent.is_idle() && !lanes.are_plain())

@@ -15,6 +15,7 @@ class Sequence;
 struct Step;
 struct Row;
 
+// How a sequence finds one of its open rows.
 struct RowRef {
   Step* step = nullptr;
   std::uint32_t index = 0;
@@ -120,6 +121,8 @@ struct WrittenTable {
   std::vector<Line> lines;
 };
 
+// The record of one forward pass: its rows, and the copies that must come before it. `Steps` owns
+// it.
 struct Step {
   std::vector<Row> rows;
   std::vector<Copy> copies;

@@ -15,6 +15,7 @@ struct TierHits {
   std::uint64_t first = 0;  // those of them that count as first hits; not kept for the device
 };
 
+// What all of a manager's sequences add up to. `Sequences` owns it, and each sequence adds its own.
 struct Totals {
   Stats counts;  // only its totals
   std::vector<TierHits> by_tier;

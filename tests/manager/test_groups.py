@@ -422,6 +422,23 @@ def test_a_pool_with_groups_shrinks_and_grows_with_its_kv(seed):
     manager.check()
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_shrinking_packs_every_group_before_it_trims_a_victim(order):
+    manager = kvcore.BlockManager(400, 4, groups=[FULL, Group("recurrent", 8)][::order])
+    seqs = [manager.admit([number] * 3) for number in range(32)]
+    for seq in seqs:
+        compute(manager, seq)
+    kept = seqs[::8]
+    for seq in set(seqs) - set(kept):
+        manager.release(seq)
+    assert manager.stats().held == 36 and manager.stats().stranded > 4
+    with pytest.raises(kvcore.CapacityError, match="hold 8 blocks more than a pool of 32"):
+        manager.resize(32)
+    manager.resize(40, victims=kept)
+    assert [seq.computed for seq in kept] == [3] * 4
+    manager.check()
+
+
 def test_calls_that_groups_rule_out_are_refused_and_change_nothing():
     manager = kvcore.BlockManager(16, 4, groups=[FULL, WINDOW])
     seq, step = manager.admit(range(40)), manager.step()

@@ -34,12 +34,12 @@ struct ManagerOptions {
   std::uint32_t block_size = 16;
   bool null_block = false;       // never hand out block 0, for kernels that pad with it
   std::uint32_t hash_bits = 32;  // fewer force collisions, which cost time and nothing else
-  // Domains, prune() and resize() need exactly one group, which is full and of size 1.
+  // Domains and prune() need exactly one group, which is full and of size 1.
   std::vector<GroupOptions> groups = {{}};
   // Without a full group: a sequence caches no more than this many tokens, and drops the ids of
   // later ones that have left every window, as prune() does.
   std::uint32_t history = kMaxCount;
-  Stripes stripes;                   // only with full groups, and not with `domains`
+  Stripes stripes;                   // not with `domains`; by position, only for full groups
   std::vector<TierOptions> tiers;    // below the device, fastest first
   std::uint32_t domains = 1;         // equal ranges of the device's ids
   std::uint32_t max_replicas = 1;    // of one run, besides the original
