@@ -272,7 +272,8 @@ def test_what_groups_cannot_do_is_refused():
 
 def test_jobs_go_on_in_a_pool_that_has_shrunk_to_what_the_longest_needs():
     toy = GroupToy(kvcore.BlockManager(600, 2, groups=HYBRID))
-    toy.serve(Job([9] * 60, 2))
+    toy.scheduler.submit(Job([9] * 60, 2))
+    toy.drain()
     toy.scheduler.submit(job := Job([1] * 10, 20))
     toy.tick()
     least = toy.manager.footprint(job.most_kept)
