@@ -135,7 +135,7 @@ class BlockTables {
     std::ranges::for_each(others_, visit);
   }
   template <class Visit>
-  void for_each(Visit visit) const {
+  void for_each(const Visit& visit) const {
     visit(first_);
     std::ranges::for_each(others_, visit);
   }

@@ -37,7 +37,7 @@ class Pins {
   }
 
   template <class Visit>
-  void for_each_table(Visit visit) const {
+  void for_each_table(const Visit& visit) const {
     pins_.for_each([&](std::uint32_t, const Pin& pin) { pin.tables.for_each(visit); });
   }
   void check() const;

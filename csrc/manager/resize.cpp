@@ -29,8 +29,9 @@ void move_down(const Arena& arena, std::span<std::uint32_t> keepers,
       ++id;
       if (stays || !arena.is_allocated(block, group)) continue;
       for (;; ++place) {
+        // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): Capacity refuses a pool with no slab
         block = static_cast<BlockId>(place % bound);
-        std::uint32_t& keeper = keepers[place % bound / per_slab];
+        std::uint32_t& keeper = keepers[static_cast<std::size_t>(block) / per_slab];
         if (place >= bound && keeper == kNone) keeper = kMaxGroups + group;
         if (place < bound ? keeper == group && !arena.is_allocated(block, group)
                           : keeper == kMaxGroups + group)

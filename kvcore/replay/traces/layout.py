@@ -21,7 +21,7 @@ from kvcore.replay.traces.text import Lines
 
 _MAX_TITLE_LINES = 100
 # A line that only ends like an object is a row that lost its start, and must not pass for a title.
-_JSON = re.compile(r"\{|\[\s*([\[\]{]|$)|[^#/]([^{]*|.*\":.*)\},?$")
+_JSON = re.compile(r'\{|\[\s*([\[\]{]|$)|[^#/](?=[^{]*$|.*":).*\},?$')
 
 
 def find_rows(lines: Lines, notes: list[str]) -> Iterator[Row]:
