@@ -210,6 +210,7 @@ py::object release(py::handle /*self*/, Manager& manager, py::handle seq) {
 py::object stats(Manager& manager) {
   const auto [now, of_tiers, of_groups] = manager.all_stats();
   std::vector<py::object> tiers;
+  tiers.reserve(of_tiers.size());
   for (const TierStats& tier : of_tiers) {
     tiers.push_back(manager.results.attr("TierStats")(
         tier.capacity, tier.free, tier.cached, tier.held, tier.transfers, tier.available_by_domain,
