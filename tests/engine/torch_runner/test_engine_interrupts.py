@@ -28,7 +28,7 @@ RENAMING = ["storage/storage.py", "storage/drop_relay.py"]
             24,
             False,
             Decoding(max_tokens=3),
-            ["engine/scheduler.py", "engine/torch/runner.py"],
+            ["engine/scheduler.py", "engine/features/groups.py", "engine/torch/runner.py"],
         ),
     ],
     ids=["beams", "overlap", "states"],
