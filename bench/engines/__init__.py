@@ -1,0 +1,1 @@
+"""Benchmarks of real engines on kvcore, beside their own caches."""

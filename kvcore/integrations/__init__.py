@@ -1,0 +1,1 @@
+"""Plug-ins that run real serving engines on kvcore."""
