@@ -72,7 +72,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
         ) except -1
         int (*shape)(BlockManager*, StepId, View, StepShape*) except -1
         int (*write_tables)(BlockManager*, StepId, const TableBuffers*) except -1
-        int (*commit)(BlockManager*, StepId, object) except -1
+        int (*commit)(BlockManager*, StepId, object, int32_t*, size_t) except -1
         int (*abort)(BlockManager*, StepId) except -1
         void (*discard_step)(BlockManager*, StepId) noexcept
 

@@ -9,7 +9,7 @@ cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_Import
 from cpython.sequence cimport PySequence_Fast_ITEMS
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int32_t, uint64_t
 from libcpp.vector cimport vector
 
 from kvcore._bridge cimport (
@@ -283,10 +283,14 @@ cdef class Step:
         `sampled` has an entry for every row. A row that samples gains its entry: a token, or the
         accepted drafts and then the new token, padded with -1. Slots beyond those are dropped.
         Steps that share a sequence commit in the order in which it was added to them.
+        Returns how many tokens each row has gained, as an int32 array. A voided row gains none.
         """
         cdef list empty = []  # making it may run the garbage collector, and so other threads
-        bridge.commit(self._manager, self._id, sampled)
+        cdef cnp.npy_intp rows = len(self) if self._is_lent else len(self._seqs)
+        cdef cnp.ndarray gained = cnp.PyArray_SimpleNew(1, &rows, cnp.NPY_INT32)
+        bridge.commit(self._manager, self._id, sampled, <int32_t*>cnp.PyArray_DATA(gained), rows)
         self._seqs = empty
+        return gained
 
     @cython.critical_section
     def abort(self):

@@ -74,17 +74,20 @@ int write_tables(BlockManager* manager, StepId step, const TableBuffers* buffers
   return guarded([&] { manager->write_tables(step, *buffers); });
 }
 
-int commit(BlockManager* manager, StepId step, PyObject* sampled) {
+int commit(BlockManager* manager, StepId step, PyObject* sampled, std::int32_t* gained,
+           std::size_t rows) {
   return guarded([&] {
     if (sampled == Py_None) {
-      manager->commit(step);
+      manager->commit(step, {}, {gained, rows});
       return;
     }
     const Ints read(sampled, "sampled", Ints::Shape::kRows);
-    manager->commit(step, {.tokens = read.view().data(),
-                           .rows = read.rows(),
-                           .columns = read.columns(),
-                           .given = true});
+    manager->commit(step,
+                    {.tokens = read.view().data(),
+                     .rows = read.rows(),
+                     .columns = read.columns(),
+                     .given = true},
+                    {gained, rows});
   });
 }
 

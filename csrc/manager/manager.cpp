@@ -336,9 +336,9 @@ void BlockManager::write_tables(StepId step, const TableBuffers& buffers) {
   kvcore::write_tables(state->pool, state[step], buffers, state->sequences.totals().has_gaps);
 }
 
-void BlockManager::commit(StepId step, const Sampled& sampled) {
+void BlockManager::commit(StepId step, const Sampled& sampled, std::span<std::int32_t> gained) {
   const Locked state(*this);
-  state->steps.commit(state[step], sampled);
+  state->steps.commit(state[step], sampled, gained);
 }
 
 void BlockManager::abort(StepId step) {

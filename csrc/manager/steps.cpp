@@ -51,6 +51,17 @@ std::uint32_t computed_after(const Row& row) noexcept {
   }
 }
 
+void write_gains(std::span<const Row> rows, std::span<std::int32_t> gained) {
+  if (gained.size() < rows.size()) {
+    fail(ErrorKind::kArgument, "gained has room for ", gained.size(), " rows but the step has ",
+         rows.size());
+  }
+  std::ranges::transform(rows, gained.begin(), [](const Row& row) {
+    return row.voided ? 0 : static_cast<std::int32_t>(row.gain);
+  });
+  std::ranges::fill(gained.subspan(rows.size()), 0);
+}
+
 }  // namespace
 
 void Steps::clear(Step& step) noexcept {
@@ -78,7 +89,7 @@ void Steps::release_own_blocks(Step& step) noexcept {
   }
 }
 
-void Steps::commit(Step& step, const Sampled& sampled) {
+void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> gained) {
   const std::span<Row> rows = step.rows;
   if (sampled.given && sampled.rows != rows.size() &&
       (step.moves.empty() || sampled.rows != SplicedRows(step, pool_.block_size()).shape.rows)) {
@@ -98,6 +109,7 @@ void Steps::commit(Step& step, const Sampled& sampled) {
     }
     tokens += columns;
   }
+  if (!gained.empty()) write_gains(rows, gained);
 
   release_own_blocks(step);
   // Only plain lanes have nothing to do until a block is full.
@@ -106,7 +118,7 @@ void Steps::commit(Step& step, const Sampled& sampled) {
   const Rollback* const last_rollback = rollback + rollbacks.size();
   tokens = sampled.tokens;
   for (Row& row : rows) {
-    const Tokens gained(std::exchange(tokens, tokens + columns), row.voided ? 0 : row.gain);
+    const Tokens added(std::exchange(tokens, tokens + columns), row.voided ? 0 : row.gain);
     if (row.seq == nullptr) continue;
     row.seq->unlink(step, row);
     Sequence& seq = *row.seq;
@@ -114,7 +126,7 @@ void Steps::commit(Step& step, const Sampled& sampled) {
       seq.slide();
       continue;
     }
-    seq.add_sampled(gained);
+    seq.add_sampled(added);
     if (rollback != last_rollback && rollback->seq == &seq) [[unlikely]] {
       seq.roll_back(*rollback++);
     } else {

@@ -35,7 +35,7 @@ class Steps {
   // As the calls of BlockManager. add() is in new_rows.cpp.
   std::uint64_t add(Step& step, SequenceIds ids, std::span<const std::int32_t> counts,
                     SequenceIds victims, SequenceIds sources);
-  void commit(Step& step, const Sampled& sampled);
+  void commit(Step& step, const Sampled& sampled, std::span<std::int32_t> gained);
   void abort(Step& step);
 
  private:

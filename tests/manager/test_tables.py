@@ -164,3 +164,15 @@ def test_tables_outlive_their_step_and_manager():
     del manager, step
     gc.collect()
     assert (tables.block_table.tolist(), tables.input_ids.tolist()) == ([[0, 1]], list(range(6)))
+
+
+def test_commit_says_how_many_tokens_each_row_has_gained():
+    manager = kvcore.BlockManager(16, 4)
+    step, seqs = manager.step(), [manager.admit([i] * 3) for i in range(6)]
+    step.add(seqs, [3, 2, 5, 3, 3, 3])
+    manager.release(seqs[4])
+    seqs[5].append(9)
+    gained = step.commit([7, 7, [7, 8], None, 7, 7])
+    assert (gained.tolist(), gained.dtype) == ([1, 0, 2, 0, 0, 0], np.int32)
+    step.add(seqs[:2], 1)
+    assert (step.commit().tolist(), step.commit().tolist()) == ([0, 0], [])

@@ -257,8 +257,9 @@ class BlockManager {
   void write_tables(StepId step, const TableBuffers& buffers);
 
   // The step's KV is written: its full blocks can be hit, and each row that samples gains its row
-  // of `sampled`. Steps that share a sequence commit in the order of their rows.
-  void commit(StepId step, const Sampled& sampled = {});
+  // of `sampled`. Steps that share a sequence commit in the order of their rows. Unless `gained` is
+  // empty, it gets how many tokens each row has gained, and then zeros.
+  void commit(StepId step, const Sampled& sampled = {}, std::span<std::int32_t> gained = {});
 
   // The step did not run, or has failed. Voids later rows of its sequences.
   void abort(StepId step);
