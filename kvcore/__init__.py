@@ -22,6 +22,7 @@ from kvcore.errors import (
 from kvcore.group import Group, Stripes
 from kvcore.installed import get_cmake_dir, get_include
 from kvcore.results import (
+    Allocation,
     CacheEvent,
     FlashInferTables,
     GroupStats,
@@ -41,6 +42,7 @@ from kvcore.tier import Tier
 __version__ = "0.1.0"
 
 __all__ = [
+    "Allocation",
     "ArgumentError",
     "ArgumentTypeError",
     "BlockAllocator",

@@ -29,6 +29,19 @@ class Match:
     """How many of the tokens in `by_tier` each of the device's domains has."""
     lossy_tokens: int
     """How many of them are not exact."""
+    blocks_taken: int
+    """By how much `admit` alone would lower `BlockManager.available`."""
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    """What `BlockManager.allocate` has given a sequence."""
+
+    missing: int
+    """Blocks. If there are any, nothing has changed."""
+    blocks: list[tuple[int, int, NDArray[np.int32]]]
+    """`(group, first, ids)`: the entries of a group's table from entry `first` on. Entry `i` has
+    the tokens from `i * block_size` on. A group that gains none is not listed."""
 
 
 @dataclass(slots=True)

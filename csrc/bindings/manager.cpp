@@ -174,7 +174,8 @@ py::object lookup(py::handle /*self*/, Manager& manager, py::handle tokens, py::
   read_keeping(manager, retention, kind, options);
   const Match match = manager.lookup(read_tokens(manager, tokens, options).view(), options);
   return manager.results.attr("Match")(match.tokens, by_tier(manager, match.by_tier),
-                                       match.blocks_needed, match.by_domain, match.lossy_tokens);
+                                       match.blocks_needed, match.by_domain, match.lossy_tokens,
+                                       match.blocks_taken);
 }
 
 constexpr Signature<0> kStep{"step", 0, {}, R"(step($self)
@@ -197,13 +198,16 @@ py::object fork_sequence(py::handle self, Manager& manager, py::handle seq) {
   return wrap(self, manager, manager.fork(read_sequence(seq)), bridge().wrap_sequence);
 }
 
-constexpr Signature<1> kRelease{"release", 1, {"seq"}, R"(release($self, seq)
+constexpr Signature<2> kRelease{
+    "release", 1, {"seq", "valid"}, R"(release($self, seq, *, valid=None)
 --
 
-Ends `seq` and voids its open rows. Its computed full blocks stay cached.)"};
+Ends `seq` and voids its open rows. Its computed full blocks stay cached.
 
-py::object release(py::handle /*self*/, Manager& manager, py::handle seq) {
-  manager.release(read_sequence(seq));
+If you keep its table, `valid` says how many of its tokens have their KV, as for `roll_back`.)"};
+
+py::object release(py::handle /*self*/, Manager& manager, py::handle seq, py::handle valid) {
+  manager.release(read_sequence(seq), is_absent(valid) ? kMaxCount : read_limit(valid, "valid"));
   return py::none();
 }
 
@@ -281,6 +285,7 @@ With `events`, it records what is stored and removed, and up to that many blocks
   bind_tiers(cls);
   bind_keeping(module, cls);
   bind_transfers(module, cls);
+  bind_own_tables(cls);
   def_fast<kAdmit, admit>(cls);
   def_fast<kLookup, lookup>(cls);
   def_fast<kStep, step>(cls);

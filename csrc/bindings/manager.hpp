@@ -23,6 +23,7 @@ struct Manager : BlockManager {
   using BlockManager::BlockManager;
 
   py::object results = py::module_::import("kvcore.results");
+  py::object allocation_class = results.attr("Allocation");
   py::object retention_class = py::module_::import("kvcore.retention").attr("Retention");
   py::object segment_class = py::module_::import("kvcore.segment").attr("Segment");
   py::tuple tiers;  // as they were given
@@ -103,6 +104,9 @@ std::optional<Retention> read_retention(const Manager& manager, py::handle sourc
 std::shared_ptr<PythonScorer> read_eviction(py::handle eviction, py::handle quota,
                                             py::handle quotas, ManagerOptions& options);
 void bind_keeping(py::module_& module, py::class_<Manager>& cls);
+
+// own_tables.cpp
+void bind_own_tables(py::class_<Manager>& cls);
 
 // transfers.cpp
 inline constexpr std::array kFidelities{"exact", "derived", "quantized"};

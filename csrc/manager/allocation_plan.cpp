@@ -40,7 +40,7 @@ std::uint64_t AllocationPlan::plan_trimming() {
   std::vector<Sequence*> idle;
   for (const SequenceId id : trimming_->budget().missing() > 0 ? victims_ : SequenceIds()) {
     Sequence& victim = sequences_.at(id);
-    if (involve(victim) && !victim.in_step() && victim.loading() == 0) idle.push_back(&victim);
+    if (involve(victim) && victim.is_idle()) idle.push_back(&victim);
   }
   const std::uint64_t missing = trimming_->plan(idle);
   for (const auto& [victim, keep] : trimming_->cuts()) victim->prepare_cut(keep);
@@ -79,15 +79,13 @@ std::uint32_t AllocationPlan::reclaim(std::uint32_t units) {
 }
 
 std::uint64_t reserve(BlockPool& pool, AllocationPlan& plan, Sequence& seq, std::uint32_t length) {
+  seq.check_not_fixed("reserve for");
   pool.capacity().check_fits(length, "sequence");
   plan.involve(seq);
   const std::uint32_t blocks = pool.blocks_for(length);
   std::uint32_t full = 0;  // lanes; those come first
-  for (; full < pool.lanes().size() && pool.lanes()[full].is_full(); ++full) {
-    const BlockTable& table = seq.tables()[full];
-    plan.need(table.group(), blocks - std::min(blocks, table.end()));
-    seq.prepare_table(full, blocks);
-  }
+  for (; full < pool.lanes().size() && pool.lanes()[full].is_full(); ++full)
+    plan.need(seq, full, blocks);
   if (const std::uint64_t missing = plan.prepare()) return missing;
 
   plan.apply();

@@ -26,6 +26,14 @@ class AllocationPlan {
   // For a loop to do that itself.
   [[nodiscard]] std::uint64_t call() const noexcept { return call_; }
   void need(std::uint32_t group, std::uint64_t blocks) noexcept { demand_[group] += blocks; }
+  // What assign() will give that lane, whose table it prepares.
+  void need(Sequence& seq, std::uint32_t lane, std::uint32_t blocks) {
+    const BlockTable& table = seq.tables()[lane];
+    const std::uint32_t end = pool_.lanes()[lane].last(blocks);
+    if (end <= table.end()) return;
+    need(table.group(), end - table.end());
+    seq.prepare_table(lane, end - table.base());
+  }
   // For what is more than a number of blocks: writes to shared blocks, and blocks that the call
   // itself gives up. Most calls have neither and find room, and so never make it.
   TrimPlan& trimming();

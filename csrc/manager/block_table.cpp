@@ -46,12 +46,16 @@ void BlockTable::replace(const Tree& tree, BlockTable& source, BlockId target) n
   ids_[position - base_] = target;
 }
 
+void BlockTable::withdraw(Tree& tree, std::uint32_t from) noexcept {
+  const Hold gone = held_from(from);
+  if (gone.begin >= gone.end) return;
+  hold_ = tree.part(hold_, base_, gone.begin);
+  tree.for_each_run(gone, [&](RunId run) { tree.detach(tree.extent_on(run, path())); });
+}
+
 void BlockTable::unpublish(BlockPool& pool) noexcept {
-  Tree& tree = pool.tree();
-  const ExtentId extent = tree.extent_on(hold_.run, path());
-  if (pool.has_tiers()) pool.migration().save(extent);
-  hold_ = tree.part(hold_, base_, hold_.end - 1);
-  tree.detach(extent);
+  if (pool.has_tiers()) pool.migration().save(pool.tree().extent_on(hold_.run, path()));
+  withdraw(pool.tree(), hold_.end - 1);
 }
 
 void BlockTable::cut(BlockPool& pool, std::uint32_t from) noexcept {
@@ -67,12 +71,14 @@ void BlockTable::cut(BlockPool& pool, std::uint32_t from) noexcept {
 }
 
 void BlockTable::slide(BlockPool& pool, std::uint32_t base) noexcept {
+  if (base <= base_) return;
   const Hold hold = hold_;
   const std::uint32_t indexed = std::min(base, hold.end);
-  pool.arena().free(range(indexed, base), group_);
+  const std::uint32_t gone = std::min(base, end());
+  pool.arena().free(range(indexed, gone), group_);
   pool.tree().release(pool.tree().part(hold, hold.begin, indexed), path());
   hold_ = base < hold.end ? Hold{hold.run, base, hold.end} : Hold{kRoot, base, base};
-  ids_.erase(0, base - std::exchange(base_, base));
+  ids_.erase(0, gone - std::exchange(base_, base));
 }
 
 void BlockTable::erase(BlockPool& pool, std::uint32_t from, std::uint32_t to) noexcept {

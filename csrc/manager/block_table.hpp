@@ -81,7 +81,10 @@ class BlockTable {
   // For its last block in the tree, or a private one. `source`, which has the id of that block
   // alone, takes over the claim on it, and this table gets `target` in its place.
   void replace(const Tree& tree, BlockTable& source, BlockId target) noexcept;
-  // Takes its last extent, which is one block, out of the tree. That block becomes private.
+  // Takes its extents from position `from` on, which nobody else holds, out of the tree. Their
+  // blocks become private.
+  void withdraw(Tree& tree, std::uint32_t from) noexcept;
+  // The same for its last extent, which is one block, and which a lower tier may keep.
   void unpublish(BlockPool& pool) noexcept;
 
   // --- Shrinking ---
@@ -93,7 +96,7 @@ class BlockTable {
   // Lets go of the positions from `from` on.
   void cut(BlockPool& pool, std::uint32_t from) noexcept;
   void release(BlockPool& pool) noexcept { cut(pool, 0); }
-  // Lets go of the positions before `base`.
+  // Lets go of the positions before `base`, which may lie beyond its end.
   void slide(BlockPool& pool, std::uint32_t base) noexcept;
   // Lets go of the private blocks [from, to). Those after them take their positions.
   void erase(BlockPool& pool, std::uint32_t from, std::uint32_t to) noexcept;

@@ -13,20 +13,23 @@ void Sequence::check_lane(std::uint32_t number) const {
   const std::uint32_t size = block_size();
   const std::uint32_t valid = computed_ + loading_;
   const std::uint32_t blocks = pool_->blocks_for(lane.is_state() ? valid : frontier() + loading_);
-  audit(table.end() == std::max(lane.last(blocks), lane.is_full() ? reserved_ : 0), "a table has ",
-        table.end(), " blocks for ", frontier(), " slots and a reservation of ", reserved_);
+  audit(is_fixed() ? table.end() >= lane.last(blocks)
+                   : table.end() == std::max(lane.last(blocks), lane.is_full() ? reserved_ : 0),
+        "a table has ", table.end(), " blocks for ", frontier(), " slots and a reservation of ",
+        reserved_);
   audit(table.hold().begin == table.base() && table.base() >= lane.begin &&
             (lane.is_state() ? table.base() == lane.first(blocks)
-                             : table.base() <= lane.first(valid / size)),
+                             : is_fixed() || table.base() <= lane.first(valid / size)),
         "a table starts at ", table.base(), ", which does not serve ", valid, " tokens");
-  audit(table.hold().end <= lane.last(pool_->blocks_for(valid)),
+  audit(table.hold().end <= std::max(table.base(), lane.last(pool_->blocks_for(valid))),
         "a block is indexed before it is computed");
   audit(!is_current() || lane.is_state() ||
             table.hold().end >= lane.last(std::min(computed_ / size, publish_limit_)),
         "a computed block was not published");
 
   // The blocks that it may write to without looking.
-  for (std::uint32_t at = std::max(table.base(), owns_frontier_ ? frontier() / size : blocks);
+  for (std::uint32_t at =
+           std::max(table.base(), owns_frontier_ || is_fixed() ? frontier() / size : blocks);
        at < table.end(); ++at) {
     audit(!table.is_shared(*pool_, at) && !has_row_on(number, at, true), "block ", table.at(at),
           " would be written to while others can read it");
@@ -64,6 +67,8 @@ void Sequence::check() const {
         "a sequence has positions for tokens that it lacks");
   audit(loading_ == 0 || (!in_step() && computed_ % block_size() == 0 && !owns_frontier_),
         "a sequence could write to blocks that it is loading");
+  audit(!is_fixed() || (!in_step() && loading_ == 0 && !owns_frontier_),
+        "a sequence's ids could change under the engine");
   audit(want_.worst != Fidelity::kExact || !loss_.is_any(),
         "a sequence that insists on exact KV has other");
   audit(!owns_frontier_ || tokens_.is_ordinary_from(frontier()),

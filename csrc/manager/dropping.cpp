@@ -27,6 +27,10 @@ bool is_within(std::string_view mark, const Owner& scope) noexcept {
 
 }  // namespace
 
+void disown_stale(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept {
+  disown(pool, sequences, loads, pins, [](const TokenList&) { return false; });
+}
+
 void reset(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept {
   pool.tree().reset();
   ++sequences.totals().counts.resets;

@@ -14,6 +14,9 @@ struct Dropped {
   std::uint32_t head = 0;  // the prefix's first blocks, which stay
 };
 
+// After runs were forgotten: the pins, the loads and the sequences that hold them.
+void disown_stale(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept;
+
 // As the calls of BlockManager.
 void reset(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept;
 Dropped drop(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins,

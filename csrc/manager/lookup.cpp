@@ -67,6 +67,18 @@ std::uint64_t blocks_needed(const BlockPool& pool, const Tree::Found& hit,
   return units;
 }
 
+std::uint64_t blocks_taken(const BlockPool& pool, const Tree::Found& hit) noexcept {
+  std::uint64_t units = 0;
+  for (const Lane& lane : pool.lanes()) {
+    pool.tree().for_each_found(Tree::in_lane(hit, lane),
+                               [&](const Extent& extent, std::uint32_t begin, std::uint32_t end) {
+                                 if (extent.is_idle())
+                                   units += pool.lanes().units(lane.group, end - begin);
+                               });
+  }
+  return units;
+}
+
 }  // namespace
 
 Match lookup(const BlockPool& pool, Tokens tokens, const AdmitOptions& options) {
@@ -76,7 +88,8 @@ Match lookup(const BlockPool& pool, Tokens tokens, const AdmitOptions& options) 
   const Key key = prompt.key();
   const Tree::Found hit = pool.find_hit(key, tokens.size(), options.max_hit, want);
   Match match{.tokens = hit.end * pool.block_size(),
-              .blocks_needed = blocks_needed(pool, hit, static_cast<std::uint32_t>(tokens.size()))};
+              .blocks_needed = blocks_needed(pool, hit, static_cast<std::uint32_t>(tokens.size())),
+              .blocks_taken = blocks_taken(pool, hit)};
   survey(pool,
          !pool.has_tiers() ? hit
                            : pool.find_hit(key, tokens.size(), options.max_hit, in_any_tier(want)),

@@ -14,6 +14,7 @@
 #include "manager/check.hpp"
 #include "manager/dropping.hpp"
 #include "manager/lookup.hpp"
+#include "manager/own_tables.hpp"
 #include "manager/placement.hpp"
 #include "manager/prune.hpp"
 #include "manager/renumbering.hpp"
@@ -46,10 +47,27 @@ struct BlockManager::State {
     Sequence& seq = sequences.at(id);
     const Sequence::Rollback rollback = seq.prepare_rollback(0, 0);
     priorities.release(seq);
-    loads.cancel(seq);
-    seq.end(rollback);
+    remove(id, rollback);
+  }
+  void release(SequenceId id, std::uint32_t valid) {
+    Sequence& seq = sequences.at(id);
+    if (valid >= seq.computed()) return release(id);
+    roll_back(seq, valid, kMaxCount);
+    try {
+      release(id);
+    } catch (const std::bad_alloc&) {
+      remove(id,
+             {.seq = &seq});  // it has changed already, and its blocks can do without priorities
+    }
+  }
+  void remove(SequenceId id, const Sequence::Rollback& rollback) noexcept {
+    loads.cancel(*rollback.seq);
+    rollback.seq->end(rollback);
     sequences.remove(id);
     --handles;
+  }
+  bool roll_back(Sequence& seq, std::uint32_t computed, std::uint32_t length) {
+    return kvcore::roll_back(pool, sequences, loads, pins, seq, computed, length);
   }
   // These do nothing for a handle that is stale.
   void release_discarded(SequenceId id) {
@@ -241,7 +259,9 @@ void BlockManager::truncate(SequenceId seq, std::uint32_t length) {
 }
 
 std::uint32_t BlockManager::resume(SequenceId seq) { return Locked(*this)[seq].resume(); }
-void BlockManager::release(SequenceId seq) { Locked(*this)->release(seq); }
+void BlockManager::release(SequenceId seq, std::uint32_t valid) {
+  Locked(*this)->release(seq, valid);
+}
 Progress BlockManager::progress(SequenceId seq) { return Locked(*this)[seq].progress(); }
 Origin BlockManager::origin(SequenceId seq) { return Locked(*this)[seq].origin(); }
 
@@ -302,6 +322,28 @@ std::uint64_t BlockManager::reserve(SequenceId seq, std::uint32_t length, Sequen
 
 std::uint32_t BlockManager::reclaim(std::uint32_t blocks, SequenceIds victims) {
   return Locked(*this).plan(victims).reclaim(blocks);
+}
+
+// --- For an engine that keeps its own block tables ---
+
+Allocation BlockManager::allocate(SequenceId seq, std::uint32_t length, SequenceIds victims) {
+  consult([&](const Locked& state) { return state[seq].shortfall(length); });
+  const Locked state(*this);
+  AllocationPlan plan = state.plan(victims);
+  return kvcore::allocate(state->pool, plan, state[seq], length);
+}
+
+void BlockManager::publish(SequenceId seq, std::uint32_t computed, Tokens sampled) {
+  Locked(*this)[seq].publish(computed, sampled);
+}
+
+void BlockManager::slide(SequenceId seq, std::uint32_t tokens) {
+  Locked(*this)[seq].slide_to(tokens);
+}
+
+bool BlockManager::roll_back(SequenceId seq, std::uint32_t computed, std::uint32_t length) {
+  const Locked state(*this);
+  return state->roll_back(state[seq], computed, length);
 }
 
 // --- Steps ---

@@ -133,6 +133,7 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
 [[gnu::noinline]] void NewRows::note_needs(Row& row) {
   Sequence& seq = *row.seq;
   const Lanes& lanes = pool_.lanes();
+  seq.check_not_fixed("make a row for");
   if (seq.loading() > 0) {
     fail(ErrorKind::kState, "a sequence that is loading ", seq.loading(),
          " tokens cannot join a step; finish its transfers, or leave it out until then");
@@ -144,12 +145,9 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
   growing_.push_back(&row);
   const bool may_share = !seq.owns_frontier() && row.start % pool_.block_size() != 0;
   for (std::uint32_t lane = 0; lane < lanes.with_tokens(); ++lane) {
-    const BlockTable& table = seq.tables()[lane];
-    if (const std::uint32_t end = lanes[lane].last(row.blocks); end > table.end()) {
-      plan_.need(table.group(), end - table.end());
-      seq.prepare_table(lane, end - table.base());
-    }
+    plan_.need(seq, lane, row.blocks);
     if (!may_share) continue;
+    const BlockTable& table = seq.tables()[lane];
     const std::uint32_t position = row.start / pool_.block_size();
     if (lanes[lane].covers(position) &&
         (table.is_shared(pool_, position) || seq.has_row_on(lane, position, true))) {

@@ -94,6 +94,7 @@ TokenList survivors(const Sequence& seq, std::span<const std::int32_t> keep,
 Pruned prune(BlockPool& pool, AllocationPlan& plan, Sequence& seq,
              std::span<const std::int32_t> keep, bool renumber) {
   pool.check_plain("prune");
+  seq.check_not_fixed("prune");
   check_keep(seq, keep);
   const std::uint32_t size = pool.block_size();
   const auto kept = static_cast<std::uint32_t>(keep.size());

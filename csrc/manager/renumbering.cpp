@@ -14,6 +14,11 @@ Renumbering::NewIds Renumbering::prepare(const char* purpose) {
     fail(ErrorKind::kState, "the pool cannot ", purpose,
          " while a step is open or a transfer uses it; end those first");
   }
+  sequences_.for_each([&](const Sequence& seq) {
+    if (!seq.is_fixed()) return;
+    fail(ErrorKind::kState, "the pool cannot ", purpose,
+         " while the engine keeps the table of a sequence; release it first");
+  });
   pins_.prepare_ids();
   NewIds ids(pool_.lanes().groups());
   for (std::uint32_t group = 0; std::vector<BlockId>& own : ids) {

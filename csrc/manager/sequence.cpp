@@ -116,6 +116,7 @@ void Sequence::start(const Tree::Found& hit, Wishes&& wishes, bool is_counted) n
 }
 
 Sequence Sequence::fork() {
+  check_not_fixed("fork");
   if (in_step()) {
     fail(ErrorKind::kState,
          "cannot fork a sequence that is in an open step; commit or abort first");
@@ -180,6 +181,7 @@ void Sequence::append(Tokens tokens, std::span<const Media> media) {
 
 Sequence::Truncation Sequence::prepare_truncation(std::uint32_t length) {
   check_not_segment("truncate");
+  check_not_fixed("truncate");
   if (length == 0 || length > tokens_.size()) {
     fail(ErrorKind::kArgument, "length is ", length, " but must be from 1 to the sequence's ",
          tokens_.size(), " tokens");
@@ -191,13 +193,8 @@ Sequence::Truncation Sequence::prepare_truncation(std::uint32_t length) {
           .inserts = std::move(inserts)};
 }
 
-void Sequence::truncate(std::uint32_t length, Truncation&& truncation) noexcept {
-  reserved_ = 0;
-  if (length <= fragment_end_) drop_fragment();
-  roll_back(truncation.rollback);
+void Sequence::cut_tokens(std::uint32_t length) noexcept {
   tokens_.ids.truncate(length);
-  tokens_.gaps = std::move(truncation.gaps);
-  tokens_.inserts = std::move(truncation.inserts);
   reached_ = std::min(reached_, length - 1);
   trail_end_ = std::min(trail_end_, length / block_size());
   if (tokens_.marks.truncate(length)) {
@@ -205,6 +202,15 @@ void Sequence::truncate(std::uint32_t length, Truncation&& truncation) noexcept 
     publish_limit_ = std::min(publish_limit_, length / block_size());
     hit_limit_ = std::min(hit_limit_, length);
   }
+}
+
+void Sequence::truncate(std::uint32_t length, Truncation&& truncation) noexcept {
+  reserved_ = 0;
+  if (length <= fragment_end_) drop_fragment();
+  roll_back(truncation.rollback);
+  cut_tokens(length);
+  tokens_.gaps = std::move(truncation.gaps);
+  tokens_.inserts = std::move(truncation.inserts);
   try {
     if (!lanes().are_plain() && computed_ < truncation.hoped) resume();
   } catch (const std::bad_alloc&) {

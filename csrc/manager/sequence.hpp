@@ -39,6 +39,7 @@ struct Wishes {
 //   every full computed block below `publish_limit` is in the tree, if the sequence is current
 //   `publish_limit` and `hit_limit` end before the first slot that is copied from a segment
 //   while it is loading it has no row, `computed` is whole blocks, and the tables cover the load
+//   once it is fixed it has no row and no load, and its tables begin and end where the engine says
 class Sequence {
  public:
   // It falls back to `limit` tokens: rows that reach further are voided.
@@ -94,8 +95,10 @@ class Sequence {
                                      std::uint32_t limit = kMaxCount) const noexcept;
   // May its tables be swapped for cached blocks?
   [[nodiscard]] bool may_move() const noexcept {
-    return !in_step() && loading_ == 0 && (is_current() || computed_ == 0);
+    return is_idle() && (is_current() || computed_ == 0);
   }
+  // Is nobody relying on its blocks: no row, no load, and no table of the engine's?
+  [[nodiscard]] bool is_idle() const noexcept { return !in_step() && loading_ == 0 && !is_fixed(); }
   // Does it still have all that it needs to go on from an earlier token?
   [[nodiscard]] bool can_fall_to(std::uint32_t tokens) const noexcept;
   // Does one of its open rows, or one of its voided rows, rely on the block at `position`?
@@ -186,6 +189,29 @@ class Sequence {
   // After a row's commit: caches the blocks that have filled, keeps the right state, and slides.
   void publish(Row& row) noexcept;
 
+  // --- With a table of the engine's (sequence_fixed.cpp) ---
+
+  [[nodiscard]] bool is_fixed() const noexcept { return ids_ != Ids::kMovable; }
+  [[nodiscard]] bool has_told_ids() const noexcept { return ids_ == Ids::kTold; }
+  [[nodiscard]] bool is_stuck() const noexcept { return ids_ == Ids::kStuck; }
+  // Do its windows have all that the token after so many attends to?
+  [[nodiscard]] bool has_windows_for(std::uint32_t tokens) const noexcept;
+  void check_not_fixed(const char* call) const;
+  void check_is_fixed() const;
+  void check_can_fix() const;
+  // The engine learns all its ids, and so they are fixed.
+  void tell_ids() noexcept {
+    fix();
+    ids_ = Ids::kTold;
+  }
+  // As the calls of BlockManager.
+  void publish(std::uint32_t computed, Tokens sampled);
+  void slide_to(std::uint32_t tokens);
+  // Its blocks after `computed` tokens, where its tables are split, become private again.
+  void roll_back_in_place(std::uint32_t computed, std::uint32_t length) noexcept;
+  // It keeps its blocks, but must neither write nor publish.
+  void get_stuck() noexcept;
+
   // --- With lower tiers (sequence_tiers.cpp) ---
 
   // Is the lane's last block a piece of the fragment, if it is trimmed at so many tokens?
@@ -212,6 +238,8 @@ class Sequence {
   void check() const;  // check.cpp
 
  private:
+  enum class Ids : std::uint8_t { kMovable, kFixed, kTold, kStuck };
+
   [[nodiscard]] const Lanes& lanes() const noexcept { return pool_->lanes(); }
   [[nodiscard]] std::uint32_t block_size() const noexcept { return pool_->block_size(); }
   [[nodiscard]] Traits traits_at(std::uint32_t lane, std::uint32_t position) const noexcept;
@@ -223,10 +251,19 @@ class Sequence {
     return std::exchange(computed_, tokens);
   }
   void mark_turn() noexcept;
+  void cut_tokens(std::uint32_t length) noexcept;
+  void fix() noexcept;
+  [[nodiscard]] std::uint32_t window_start(std::uint32_t lane, std::uint32_t tokens) const noexcept;
+  // It is about to compute KV, from this token on.
+  void begin_computing(std::uint32_t start) noexcept {
+    if (start == 0) epoch_ = pool_->tree().epoch();
+    hits_.stop();
+  }
+  void publish_full_blocks() noexcept;
   std::uint32_t hand_over(std::uint32_t lane, std::uint32_t from) noexcept;
   void cut(std::uint32_t keep) noexcept;
   void forget_tokens();
-  bool publish(std::uint32_t lane, std::uint32_t end) noexcept;
+  bool publish_lane(std::uint32_t lane, std::uint32_t end) noexcept;
   void keep_states(Row& row) noexcept;
   void note_fidelity(std::uint32_t from) noexcept;
   void save_tail(std::uint32_t keep) noexcept;
@@ -240,6 +277,7 @@ class Sequence {
   std::uint64_t call_ = 0;
   std::uint64_t stamp_ = 0;
   bool owns_frontier_ = false;
+  Ids ids_ = Ids::kMovable;
   TokenList tokens_;
 
   BlockPool* pool_ = nullptr;

@@ -142,7 +142,6 @@ void Sequence::slide() noexcept {
   try {
     for (std::uint32_t lane = 0; lane < lanes().with_tokens(); ++lane) {
       const std::uint32_t base = lanes()[lane].first(computed_ / block_size());
-      if (base <= tables_[lane].base()) continue;
       tables_[lane].split(pool_->tree(), base);
       tables_[lane].slide(*pool_, base);
     }

@@ -21,8 +21,7 @@ bool Sequence::is_checkpoint(const Lane& lane, std::uint32_t tokens) const noexc
 }
 
 void Sequence::begin_row(const Row& row) noexcept {
-  if (row.start == 0) epoch_ = pool_->tree().epoch();
-  hits_.stop();
+  begin_computing(row.start);
   owns_frontier_ = row.states().empty() && tokens_.is_ordinary_from(row.end);
 }
 
@@ -40,14 +39,18 @@ bool Sequence::write_in_place(std::uint32_t lane, std::uint32_t position) noexce
   return true;
 }
 
+void Sequence::publish_full_blocks() noexcept {
+  for (std::uint32_t lane = 0; is_current() && lane < lanes().with_tokens(); ++lane) {
+    const std::uint32_t end =
+        lanes()[lane].last(std::min(computed_ / block_size(), publish_limit_));
+    if (tables_[lane].hold().end < end) publish_lane(lane, end);
+  }
+}
+
 void Sequence::publish(Row& row) noexcept {
   const bool has_filled =
       computed_ >= pool_->blocks_for(row.start + 1) * std::uint64_t{block_size()};
-  for (std::uint32_t lane = 0; has_filled && is_current() && lane < lanes().with_tokens(); ++lane) {
-    const std::uint32_t end =
-        lanes()[lane].last(std::min(computed_ / block_size(), publish_limit_));
-    if (tables_[lane].hold().end < end) publish(lane, end);
-  }
+  if (has_filled) publish_full_blocks();
   if (lanes().are_plain()) return;
   if (!row.states().empty()) keep_states(row);
   if (has_filled) slide();
@@ -62,7 +65,7 @@ Traits Sequence::traits_at(std::uint32_t lane, std::uint32_t position) const noe
 }
 
 // Gives the tree a lane's blocks up to position `end`. Returns whether it could.
-bool Sequence::publish(std::uint32_t lane, std::uint32_t end) noexcept {
+bool Sequence::publish_lane(std::uint32_t lane, std::uint32_t end) noexcept {
   Tree& tree = pool_->tree();
   BlockTable& table = tables_[lane];
   const Hold& hold = table.hold();
@@ -111,7 +114,7 @@ void Sequence::keep_states(Row& row) noexcept {
       table.restart(pool_->blocks_for(end) - 1);
       table.extend({&output.block, 1});
       output.block = Row::Output::kTaken;
-      if (!is_kept || !publish(lane, table.end())) continue;
+      if (!is_kept || !publish_lane(lane, table.end())) continue;
       // Later rows that start from it must now hold it as the tree does.
       for (Row* later = newest_.get(); later != nullptr; later = later->older.get()) {
         BlockTable* input = later->states().empty() ? nullptr : &later->own->states[index].input;

@@ -79,6 +79,19 @@ struct Match {
   std::vector<std::uint32_t> by_tier;
   std::vector<std::uint32_t> by_domain;
   std::uint32_t lossy_tokens = 0;
+  std::uint64_t blocks_taken = 0;  // by which admit() alone would lower available()
+};
+
+// Entries of one group's table. Entry i has the tokens from i * block_size on.
+struct NewBlocks {
+  std::uint32_t group = 0;
+  std::uint32_t first = 0;  // the entry of ids[0]
+  std::vector<BlockId> ids;
+};
+
+struct Allocation {
+  std::uint64_t missing = 0;      // blocks; if there are any, nothing has changed
+  std::vector<NewBlocks> blocks;  // by group and entry; none is empty
 };
 
 struct Pinned {
@@ -215,8 +228,9 @@ class BlockManager {
   [[nodiscard]] Pruned prune(SequenceId seq, std::span<const std::int32_t> keep,
                              bool renumber = false, SequenceIds victims = {});
 
-  // Ends a sequence and voids its open rows. Its computed full blocks stay cached.
-  void release(SequenceId seq);
+  // Ends a sequence and voids its open rows. Its computed full blocks stay cached. If the engine
+  // keeps its table, it is first rolled back to `valid` tokens.
+  void release(SequenceId seq, std::uint32_t valid = kMaxCount);
 
   [[nodiscard]] Progress progress(SequenceId seq);
   [[nodiscard]] Origin origin(SequenceId seq);
@@ -239,6 +253,34 @@ class BlockManager {
 
   // Trims `victims` until `blocks` more are available or none can be. Returns how many it got.
   std::uint32_t reclaim(std::uint32_t blocks, SequenceIds victims);
+
+  // --- For an engine that keeps its own block tables ---
+  //
+  // These are what a step does, one at a time. The first allocate() or slide() fixes a sequence's
+  // ids: it then joins no step, is no victim, cannot be forked, truncated, pruned or moved, and
+  // keeps the pool from shrinking. Not with recurrent groups, a history or segments.
+
+  // Slots for `length` tokens in every group. Returns the ids that no call has returned for `seq`,
+  // which at first include those of its hit.
+  [[nodiscard]] Allocation allocate(SequenceId seq, std::uint32_t length, SequenceIds victims = {});
+
+  // `seq` gains the `sampled` tokens, and the KV of its first `computed` tokens may be hit. This
+  // may come before the forward pass, if whoever hits those blocks runs in that pass or after it.
+  // If the pass then does not write them, they must be taken back with roll_back() or release().
+  void publish(SequenceId seq, std::uint32_t computed, Tokens sampled = {});
+
+  // Its windows let go of the blocks that no token after its first `tokens` attends to. Count only
+  // tokens whose forward pass has ended, or whose KV will be loaded from elsewhere. The windows of
+  // those then get no blocks before their start.
+  void slide(SequenceId seq, std::uint32_t tokens);
+
+  // Only its first `computed` tokens have valid KV, and it keeps `length` tokens. Its later blocks
+  // leave the cache, with all that follows them, and keep their ids to be written again. Returns
+  // false if they must not be, because others have hit them or a window has slid too far; `seq` can
+  // then only be released. Sequences that have hit invalid KV are the engine's to restart, and
+  // publish nothing more.
+  [[nodiscard]] bool roll_back(SequenceId seq, std::uint32_t computed,
+                               std::uint32_t length = kMaxCount);
 
   // --- Steps ---
 

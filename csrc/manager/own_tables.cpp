@@ -1,0 +1,107 @@
+#include "manager/own_tables.hpp"
+
+#include <algorithm>
+
+#include "containers/fail.hpp"
+#include "manager/dropping.hpp"
+
+namespace kvcore {
+namespace {
+
+// The runs for which a sequence has published or hit blocks, from position `from` on.
+Hold published_from(BlockPool& pool, const Sequence& seq, std::uint32_t from) {
+  Tree& tree = pool.tree();
+  Hold path = seq.tables()[0].hold();
+  if (!pool.lanes()[0].is_full()) {
+    // A window holds only the end of its path.
+    const std::uint32_t published =
+        std::min(seq.computed() / pool.block_size(), seq.publish_limit());
+    path = tree.follow(seq.tokens().key(), std::max(published, path.end));
+  }
+  seq.tables().for_each([&](const BlockTable& table) { table.split(tree, from); });
+  return tree.split(path.run, from, path.end);
+}
+
+// Does anybody else hold one of its blocks from position `from` on?
+bool has_other_readers(const Tree& tree, const Sequence& seq, std::uint32_t from) noexcept {
+  bool found = false;
+  seq.tables().for_each([&](const BlockTable& table) {
+    tree.for_each_run(table.held_from(from),
+                      [&](RunId run) { found |= table.extent(tree, run).holders() > 1; });
+  });
+  return found;
+}
+
+// Has the tree nothing on these runs, or below them, but the blocks that the sequence holds?
+bool is_all_there_is(const Tree& tree, const Sequence& seq, const Hold& range) noexcept {
+  bool is_all = seq.is_current();
+  tree.for_each_run(range, [&](RunId id) {
+    const Run& run = tree.run(id);
+    int others = 0;
+    tree.for_each_extent(id, [&](ExtentId) { ++others; });
+    seq.tables().for_each([&](const BlockTable& table) {
+      if (table.hold().begin <= run.begin && run.begin < table.hold().end) --others;
+    });
+    is_all &= others == 0 && run.children == (id == range.run ? 0 : 1);
+  });
+  return is_all;
+}
+
+}  // namespace
+
+Allocation allocate(BlockPool& pool, AllocationPlan& plan, Sequence& seq, std::uint32_t length) {
+  seq.check_can_fix();
+  pool.capacity().check_fits(length, "sequence");
+  plan.involve(seq);
+  const Lanes& lanes = pool.lanes();
+  const std::uint32_t blocks = pool.blocks_for(length);
+  Allocation result;
+  result.blocks.resize(lanes.size());
+  for (std::uint32_t lane = 0; lane < lanes.size(); ++lane) {
+    const BlockTable& table = seq.tables()[lane];
+    plan.need(seq, lane, blocks);
+    NewBlocks& fresh = result.blocks[lane];
+    fresh = {.group = table.group(), .first = seq.has_told_ids() ? table.end() : table.base()};
+    fresh.ids.resize(std::max(table.end(), lanes[lane].last(blocks)) - fresh.first);
+  }
+  if (const std::uint64_t missing = plan.prepare()) return {.missing = missing};
+
+  plan.apply();
+  seq.tell_ids();
+  for (std::uint32_t lane = 0; NewBlocks& fresh : result.blocks) {
+    plan.assign(seq, lane, blocks);
+    std::ranges::copy(seq.tables()[lane++].ids().last(fresh.ids.size()), fresh.ids.begin());
+  }
+  std::erase_if(result.blocks, [](const NewBlocks& fresh) { return fresh.ids.empty(); });
+  std::ranges::sort(result.blocks, {},
+                    [](const NewBlocks& fresh) { return std::pair(fresh.group, fresh.first); });
+  return result;
+}
+
+bool roll_back(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins, Sequence& seq,
+               std::uint32_t computed, std::uint32_t length) {
+  seq.check_is_fixed();
+  if (length == 0 || computed > length) {
+    fail(ErrorKind::kArgument, "length is ", length, " but must be at least 1, and at least the ",
+         computed, " tokens that stay computed");
+  }
+  computed = std::min(computed, seq.computed());
+  Tree& tree = pool.tree();
+  const std::uint32_t from = computed / pool.block_size();
+  const Hold range = published_from(pool, seq, from);
+  const bool goes_on =
+      !seq.is_stuck() && seq.has_windows_for(computed) && !has_other_readers(tree, seq, from);
+
+  // Whatever others have computed on top of those blocks is as wrong as they are.
+  const bool forgets = range.run != kRoot && !(goes_on && is_all_there_is(tree, seq, range));
+  if (forgets) {
+    RunId top = kNone;
+    tree.for_each_run(range, [&](RunId run) { top = run; });
+    tree.forget_below([top](RunId run) { return run == top; });
+  }
+  goes_on ? seq.roll_back_in_place(computed, length) : seq.get_stuck();
+  if (forgets) disown_stale(pool, sequences, loads, pins);
+  return goes_on;
+}
+
+}  // namespace kvcore
