@@ -24,6 +24,7 @@ from kvcore.installed import get_cmake_dir, get_include
 from kvcore.results import (
     Allocation,
     CacheEvent,
+    DeltaTables,
     FlashInferTables,
     GroupStats,
     Match,
@@ -49,6 +50,7 @@ __all__ = [
     "BlockManager",
     "CacheEvent",
     "CapacityError",
+    "DeltaTables",
     "Error",
     "FlashInferTables",
     "Group",

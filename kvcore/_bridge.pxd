@@ -24,10 +24,11 @@ cdef extern from "kvcore/manager.hpp" namespace "kvcore":
         uint32_t group, domain
 
     cdef cppclass StepShape:
-        uint32_t rows, tokens, copies
+        uint32_t rows, tokens, copies, max_query_len, max_seq_len
+        uint64_t context
 
     cdef enum class Field:
-        kSamples, kBlockTable, kIndptr
+        kSamples, kCuSeqLensK, kBlockTable, kIndptr
 
     enum: kFieldCount
     const char** kFieldNames "kvcore::kFieldNames.data()"
@@ -43,12 +44,27 @@ cdef extern from "kvcore/manager.hpp" namespace "kvcore":
         size_t item_size, rows, columns
         ptrdiff_t row_stride, column_stride
 
+    cdef cppclass WrittenTable:
+        cppclass Line:
+            pass
+        vector[Line] lines
+
+    cdef cppclass TableChanges:
+        cppclass MovedRow:
+            pass
+        cppclass Entry:
+            pass
+        vector[MovedRow] moved_rows
+        uint32_t moved_width
+        vector[Entry] entries
+
     cdef cppclass TableBuffers:
         TableBuffer& operator[](Field)
         View view
         int32_t pad_block, pad_token
         int64_t pad_slot
-        uint64_t block_table_id
+        WrittenTable* written
+        TableChanges* changes
 
 
 cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
@@ -72,6 +88,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
         ) except -1
         int (*shape)(BlockManager*, StepId, View, StepShape*) except -1
         int (*write_tables)(BlockManager*, StepId, const TableBuffers*) except -1
+        int (*common_prefix)(BlockManager*, StepId, uint32_t, uint32_t*) except -1
         int (*commit)(BlockManager*, StepId, object, int32_t*, size_t) except -1
         int (*abort)(BlockManager*, StepId) except -1
         void (*discard_step)(BlockManager*, StepId) noexcept

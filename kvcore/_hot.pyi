@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcore._core import _Integer, _Integers, _Media
-from kvcore.results import FlashInferTables, Tables
+from kvcore.results import DeltaTables, FlashInferTables, Tables
 
 @final
 class Sequence:
@@ -76,6 +76,20 @@ class Step:
         pad_token: int = 0,
         patch: bool = False,
     ) -> FlashInferTables: ...
+    @overload
+    def tables(
+        self,
+        out: Any,
+        *,
+        group: _Integer = 0,
+        domain: _Integer | None = None,
+        form: Literal["delta"],
+        pad_block: int = 0,
+        pad_slot: int = -1,
+        pad_token: int = 0,
+        patch: bool = False,
+    ) -> DeltaTables: ...
+    def common_prefix(self, group: _Integer = 0) -> int: ...
     def commit(
         self, sampled: _Integer | _Integers | Iterable[_Integer | _Integers | None] | None = None
     ) -> NDArray[np.int32]: ...

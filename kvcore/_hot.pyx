@@ -9,16 +9,18 @@ cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_Import
 from cpython.sequence cimport PySequence_Fast_ITEMS
-from libc.stdint cimport int32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
 from kvcore._bridge cimport (
-    BlockManager, Bridge, Progress, SequenceId, StepId, StepShape, TableBuffers, View, kBridgeName
+    BlockManager, Bridge, Progress, SequenceId, StepId, StepShape, TableBuffers, TableChanges, View,
+    kBridgeName
 )
 
 import kvcore._core
 from kvcore.errors import ArgumentTypeError, HandleError, StateError
 
+include "_table_claims.pxi"
 include "_table_arrays.pxi"
 
 cdef Bridge* bridge = <Bridge*>PyCapsule_Import(kBridgeName, 0)
@@ -256,14 +258,25 @@ cdef class Step:
 
         With `patch`, only the entries of `block_table` that have changed are written, and you
         promise not to write to it. The step's own is then read-only, and not contiguous.
+
+        `form="delta"` patches the `block_table` of `out`, and returns `DeltaTables`. They say how
+        this call has changed that table, for other ranks to do the same to their copies.
         """
         cdef TableBuffers buffers
         cdef StepShape shape
-        cdef bint dense = is_dense(form)
+        cdef TableChanges changes
+        cdef int kind = read_form(form)
+        cdef bint dense = kind != FLASHINFER
         buffers.pad_block = read_pad(pad_block, "pad_block", 32)
         buffers.pad_slot = read_pad(pad_slot, "pad_slot", 64)
         buffers.pad_token = read_pad(pad_token, "pad_token", 32)
         given = None if out is None else read_out(out, dense)
+        if kind == DELTA:
+            if given is None or given[<int>Field.kBlockTable] is None:
+                raise ArgumentError(
+                    "form='delta' needs a block_table in out, of which the other ranks have copies"
+                )
+            patch, buffers.changes = True, &changes
         buffers.view.group = read_index(group, "group")
         if domain is not None:
             buffers.view.domain = read_index(domain, "domain")
@@ -272,9 +285,20 @@ cdef class Step:
         if buffers.view.group != 0 or domain is not None:
             key = buffers.view.group, buffers.view.domain
             own = self._other_arrays.get(key) or self._other_arrays.setdefault(key, TableArrays())
-        arrays = (<TableArrays>own).choose(shape, dense, patch, given, &buffers)
+        values = (<TableArrays>own).choose(self._manager, shape, dense, patch, given, &buffers)
         bridge.write_tables(self._manager, self._id, &buffers)
-        return Tables(*arrays) if dense else FlashInferTables(*arrays)
+        if kind == DELTA:
+            return delta_tables(values, changes)
+        return Tables(*values) if dense else FlashInferTables(*values)
+
+    def common_prefix(self, group=0):
+        """How many blocks begin every row and lie wholly before its first slot.
+
+        Cascade attention reads those once for the whole batch. It is 0 unless the group is full.
+        """
+        cdef uint32_t blocks = 0
+        bridge.common_prefix(self._manager, self._id, read_index(group, "group"), &blocks)
+        return blocks
 
     @cython.critical_section
     def commit(self, sampled=None):

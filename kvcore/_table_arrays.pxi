@@ -1,8 +1,8 @@
 # The NumPy arrays that Step.tables fills: the caller's, or the step's own. Part of _hot.pyx.
 
 cimport numpy as cnp
-from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport INT32_MAX, INT32_MIN, int64_t
+from libc.string cimport memcpy
 
 from kvcore._bridge cimport (
     Field, FieldShape, TableBuffer, is_matrix, kFieldCount, kFieldNames, shape_of
@@ -14,7 +14,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kvcore.errors import ArgumentError
-from kvcore.results import FlashInferTables, Tables
+from kvcore.results import DeltaTables, FlashInferTables, Tables
 
 cnp.import_array()
 
@@ -28,10 +28,19 @@ cdef inline bint in_form(int field, bint dense) noexcept:
     return field < <int>Field.kIndptr if dense else field != <int>Field.kBlockTable
 
 
-cdef bint is_dense(object form) except -1:
-    if not isinstance(form, str) or (form != "dense" and form != "flashinfer"):
-        raise ArgumentError(f"form is {form!r} but must be 'dense' or 'flashinfer'")
-    return form == "dense"
+cdef enum Form:
+    DENSE, DELTA, FLASHINFER
+
+
+cdef int read_form(object form) except -1:
+    if isinstance(form, str):
+        if form == "dense":
+            return DENSE
+        if form == "delta":
+            return DELTA
+        if form == "flashinfer":
+            return FLASHINFER
+    raise ArgumentError(f"form is {form!r} but must be 'dense', 'delta' or 'flashinfer'")
 
 
 cdef int64_t read_pad(object value, str name, int bits) except? -2:
@@ -126,25 +135,6 @@ cdef inline void describe(cnp.ndarray array, TableBuffer* buffer) noexcept:
     buffer.column_stride = cnp.PyArray_STRIDE(array, cnp.PyArray_NDIM(array) - 1)
 
 
-# The ranges of callers' memory that still hold what a step has patched them to, by the address of
-# its TableArrays. Steps may share a buffer, and each that writes to one ends the others' claims.
-cdef dict CLAIMS = {}
-
-
-cdef tuple extent_of(const TableBuffer& buffer):
-    cdef ptrdiff_t down = buffer.row_stride * <ptrdiff_t>(max(buffer.rows, 1) - 1)
-    cdef ptrdiff_t across = buffer.column_stride * <ptrdiff_t>(max(buffer.columns, 1) - 1)
-    cdef size_t low = <size_t>buffer.data + min(down, 0) + min(across, 0)
-    return low, low + abs(down) + abs(across) + buffer.item_size
-
-
-cdef int end_claims(tuple extent, object spared) except -1:
-    for owner, (low, high) in CLAIMS.copy().items():
-        if low < extent[1] and extent[0] < high and owner != spared:
-            CLAIMS.pop(owner, None)
-    return 0
-
-
 cdef inline cnp.ndarray view_of(cnp.ndarray store, int dims, FieldShape shape, bint is_patched):
     """Unless it is patched, the view is contiguous and writable."""
     cdef cnp.npy_intp[2] sizes = [shape.rows, shape.columns]
@@ -165,22 +155,18 @@ cdef class TableArrays:
     cdef list stores  # flat, by field
     cdef list empties  # most steps have no copy and no move
     cdef cnp.ndarray patched  # the block table that keeps its rows in place from step to step
-    cdef cnp.ndarray claimed  # the caller's that was patched last, kept so that its memory is too
-    cdef TableBuffer claimed_as
-    cdef uint64_t last_id, patched_id, claimed_id  # values of TableBuffers.block_table_id
+    cdef WrittenTable written  # to that
+    cdef Claim claim  # on the caller's block table that was patched last
 
     def __cinit__(self):
         self.stores, self.empties = [None] * kFieldCount, [None] * kFieldCount
 
-    def __dealloc__(self):
-        if self.claimed_id != 0 and CLAIMS is not None:
-            CLAIMS.pop(<size_t><void*>self, None)
-
     cdef list choose(
-        self, const StepShape& shape, bint dense, bint patch, list given, TableBuffers* buffers
+        self, BlockManager* manager, const StepShape& shape, bint dense, bint patch, list given,
+        TableBuffers* buffers
     ):
-        """The arrays of a form, in the order of its class, which `buffers` is pointed at."""
-        cdef list arrays = []
+        """The values of a form, in the order of its class. Points `buffers` at its arrays."""
+        cdef list arrays = [shape.max_query_len, shape.max_seq_len]
         cdef int field
         cdef TableBuffer* buffer
         for field in range(kFieldCount):
@@ -190,14 +176,17 @@ cdef class TableArrays:
             if patch and field == <int>Field.kBlockTable and array is None:
                 array = self.patched_view(shape_of(<Field>field, shape))
                 describe(<cnp.ndarray>array, buffer)
-                buffers.block_table_id = self.patched_id
+                buffers.written = &self.written
             else:
-                if array is None:
+                if array is None and field == <int>Field.kCuSeqLensK and shape.context > INT32_MAX:
+                    array = np.empty(shape.rows + 1, np.int64)
+                elif array is None:
                     array = self.view(field, shape_of(<Field>field, shape))
                 describe(<cnp.ndarray>array, buffer)
                 if field == <int>Field.kBlockTable:
                     if patch:
-                        buffers.block_table_id = self.claim(<cnp.ndarray>array, buffer[0])
+                        self.claim = claim_for(self.claim, manager, buffers.view, array, buffer[0])
+                        buffers.written = &self.claim.written
                     elif CLAIMS:
                         end_claims(extent_of(buffer[0]), None)
             arrays.append(array)
@@ -228,26 +217,22 @@ cdef class TableArrays:
             columns = shape.columns + shape.columns // 2 if wider else max(room.columns, 1)
             self.patched = np.empty((rows, columns), np.int32)
             self.patched.flags.writeable = False
-            self.last_id += 1
-            self.patched_id = self.last_id
+            self.written.lines.clear()
         return view_of(self.patched, 2, shape, True)
 
-    cdef uint64_t claim(self, cnp.ndarray array, const TableBuffer& buffer) except 0:
-        """The id of a caller's block table: the last one, if the table is as this step left it."""
-        owner, extent = <size_t><void*>self, extent_of(buffer)
-        held = CLAIMS.get(owner)
-        if (
-            held is not None
-            and buffer.data == self.claimed_as.data
-            and buffer.item_size == self.claimed_as.item_size
-            and buffer.row_stride == self.claimed_as.row_stride
-            and buffer.column_stride == self.claimed_as.column_stride
-        ):
-            CLAIMS[owner] = min(held[0], extent[0]), max(held[1], extent[1])
-        else:
-            self.last_id += 1
-            self.claimed_id, self.claimed_as, CLAIMS[owner] = self.last_id, buffer, extent
-        self.claimed = array
-        if len(CLAIMS) > 1:
-            end_claims(extent, owner)
-        return self.claimed_id
+
+cdef cnp.ndarray as_matrix(const void* items, size_t rows, size_t columns):
+    """A copy of records that consist of int32."""
+    cdef cnp.npy_intp[2] sizes = [rows, columns]
+    cdef cnp.ndarray matrix = cnp.PyArray_SimpleNew(2, sizes, cnp.NPY_INT32)
+    if rows > 0:
+        memcpy(cnp.PyArray_DATA(matrix), items, cnp.PyArray_NBYTES(matrix))
+    return matrix
+
+
+cdef object delta_tables(list values, const TableChanges& changes):
+    """`values` are those of the dense form."""
+    table = values.pop()
+    moved_rows = as_matrix(changes.moved_rows.const_data(), changes.moved_rows.size(), 2)
+    entries = as_matrix(changes.entries.const_data(), changes.entries.size(), 3)
+    return DeltaTables(*values, table.shape, moved_rows, changes.moved_width, entries)

@@ -74,6 +74,7 @@ cdef extern from "kvcore/python.h" nogil:
         uint64_t block_size, max_length, capacity, free, cached, held, sequences, transfers
         uint64_t admitted, prompt_tokens, hit_tokens, resumed_tokens, evicted_blocks
         uint64_t trimmed_blocks, trimmed_tokens, copied_blocks, resets, event_overflows
+        uint64_t usable, stranded
 
     ctypedef struct kvcore_label:
         uint32_t type, size
@@ -89,6 +90,14 @@ cdef extern from "kvcore/python.h" nogil:
         const int32_t* positions
         size_t num_positions
 
+    ctypedef struct kvcore_claim:
+        uint64_t priority
+        double duration
+
+    ctypedef struct kvcore_retention:
+        uint32_t start, end
+        kvcore_claim claim
+
     ctypedef struct kvcore_admit_options:
         size_t struct_size
         kvcore_label salt, adapter
@@ -98,6 +107,9 @@ cdef extern from "kvcore/python.h" nogil:
         const char* kind
         const kvcore_segment* segment
         uint64_t flags
+        const kvcore_retention* retention
+        size_t num_retention
+        const kvcore_claim* decode
 
     ctypedef struct kvcore_match:
         size_t struct_size
@@ -129,7 +141,7 @@ cdef extern from "kvcore/python.h" nogil:
 
     ctypedef struct kvcore_shape:
         size_t struct_size
-        uint64_t rows, tokens, copies, moves, width, blocks
+        uint64_t rows, tokens, copies, moves, width, blocks, max_query_len, max_seq_len
 
     ctypedef struct kvcore_buffer:
         void* data
@@ -142,9 +154,13 @@ cdef extern from "kvcore/python.h" nogil:
         uint32_t group, block_table_id
         int32_t pad_token, pad_block
         const int64_t* pad_slot
+        kvcore_buffer cu_seqlens_k
 
     ctypedef struct kvcore_batch:
         pass
+
+    ctypedef struct kvcore_copy:
+        int32_t source, target
 
     ctypedef struct kvcore_location:
         uint32_t tier, codec
@@ -283,6 +299,33 @@ cdef extern from "kvcore/python.h" nogil:
     )
     kvcore_status kvcore_get_event "kvcore_api()->get_event"(
         kvcore_batch* batch, size_t index, kvcore_event* event, kvcore_error* error
+    )
+    kvcore_status kvcore_footprint "kvcore_api()->footprint"(
+        kvcore_manager* manager, uint32_t length, uint32_t count, uint64_t* blocks,
+        kvcore_error* error
+    )
+    kvcore_status kvcore_step_common_prefix "kvcore_api()->step_common_prefix"(
+        kvcore_manager* manager, kvcore_step step, uint32_t group, uint32_t* blocks,
+        kvcore_error* error
+    )
+    kvcore_status kvcore_step_commit_counted "kvcore_api()->step_commit_counted"(
+        kvcore_manager* manager, kvcore_step step, const int32_t* sampled, size_t rows,
+        size_t columns, int32_t* gained, size_t capacity, kvcore_error* error
+    )
+    kvcore_status kvcore_compact "kvcore_api()->compact"(
+        kvcore_manager* manager, kvcore_batch** batch, size_t* count, kvcore_error* error
+    )
+    kvcore_status kvcore_get_copies "kvcore_api()->get_copies"(
+        kvcore_batch* batch, uint32_t group, const kvcore_copy** copies, size_t* count,
+        kvcore_error* error
+    )
+    kvcore_status kvcore_prefetch "kvcore_api()->prefetch"(
+        kvcore_manager* manager, const int32_t* tokens, size_t num_tokens,
+        const kvcore_admit_options* options, uint32_t tier, uint64_t* planned, kvcore_error* error
+    )
+    kvcore_status kvcore_write_behind "kvcore_api()->write_behind"(
+        kvcore_manager* manager, uint32_t source, uint32_t target, uint32_t blocks,
+        uint64_t* planned, kvcore_error* error
     )
     int kvcore_raise_for "kvcore_api()->raise_for"(kvcore_status, const kvcore_error*) except -1
 

@@ -237,6 +237,10 @@ class Stats:
 
 @dataclass(slots=True, eq=False)
 class _SlotTables:
+    max_query_len: int
+    """The most slots in a row."""
+    max_seq_len: int
+    """The highest of `seq_lens`."""
     input_ids: NDArray[Any]
     """For each slot, its token, or -1 where that is not known yet."""
     positions: NDArray[Any]
@@ -253,6 +257,8 @@ class _SlotTables:
     """`(source, target)` blocks, to copy before the forward pass."""
     moves: NDArray[Any]
     """`(source slot, target slot, shift)`, to copy after those, with keys rotated by `shift`."""
+    cu_seqlens_k: NDArray[Any]
+    """0, and then the running sum of `seq_lens`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -261,6 +267,38 @@ class Tables(_SlotTables):
 
     block_table: NDArray[Any]
     """For each row, its blocks, then padding."""
+
+
+@dataclass(slots=True, eq=False)
+class DeltaTables(_SlotTables):
+    """A step's tables for another rank, with the changes to the block table in place of it."""
+
+    table_shape: tuple[int, int]
+    """Of the block table that was changed."""
+    moved_rows: NDArray[Any]
+    """`(source, target)` rows. Read all the sources before you write any target."""
+    moved_width: int
+    """Only so many columns of those rows need be copied."""
+    entries: NDArray[Any]
+    """`(row, column, block)`, to set after that."""
+
+    def apply(self, block_table: NDArray[Any]) -> Tables:
+        """Makes the changes in this rank's copy of the table, and returns the dense form.
+
+        The copy must start equal to the sender's table, and get each delta once and in order.
+        """
+        rows, columns = self.table_shape
+        if block_table.ndim != 2 or block_table.shape[0] < rows or block_table.shape[1] < columns:
+            raise ArgumentError(
+                f"block_table has the shape {block_table.shape} but the sender's has "
+                f"{self.table_shape}; give every rank a copy of that"
+            )
+        if len(self.moved_rows):
+            (sources, targets), head = self.moved_rows.T, block_table[:, : self.moved_width]
+            head[targets] = head[sources]
+        block_table[self.entries[:, 0], self.entries[:, 1]] = self.entries[:, 2]
+        values = {name: getattr(self, name) for name in _SlotTables.__slots__}
+        return Tables(**values, block_table=block_table[:rows, :columns])
 
 
 @dataclass(slots=True, eq=False)

@@ -28,7 +28,7 @@ MANAGER = [
     ["sequence", "sequence_blocks", "sequence_rows", "sequence_fixed", "sequence_tiers"],
     ["sequences"],
     ["priorities", "scoring", "stats", "splices", "admission"],
-    ["group_rows", "spliced_rows", "step_tables"],
+    ["group_rows", "spliced_rows", "table_changes", "step_tables"],
     ["budget", "trim_plan", "allocation_plan"],
     ["loads", "dropping", "prune", "own_tables"],
     ["states", "steps", "new_rows"],

@@ -74,6 +74,10 @@ int write_tables(BlockManager* manager, StepId step, const TableBuffers* buffers
   return guarded([&] { manager->write_tables(step, *buffers); });
 }
 
+int common_prefix(BlockManager* manager, StepId step, std::uint32_t group, std::uint32_t* out) {
+  return guarded([&] { *out = manager->common_prefix(step, group); });
+}
+
 int commit(BlockManager* manager, StepId step, PyObject* sampled, std::int32_t* gained,
            std::size_t rows) {
   return guarded([&] {
@@ -116,6 +120,7 @@ Bridge& bridge() {
                       .add = add,
                       .shape = shape,
                       .write_tables = write_tables,
+                      .common_prefix = common_prefix,
                       .commit = commit,
                       .abort = abort,
                       .discard_step = discard<StepId>};

@@ -34,6 +34,7 @@ struct Bridge {
              std::uint64_t* missing);
   int (*shape)(BlockManager*, StepId, View view, StepShape* out);
   int (*write_tables)(BlockManager*, StepId, const TableBuffers* buffers);
+  int (*common_prefix)(BlockManager*, StepId, std::uint32_t group, std::uint32_t* out);
   int (*commit)(BlockManager*, StepId, PyObject* sampled, std::int32_t* gained, std::size_t rows);
   int (*abort)(BlockManager*, StepId);
   void (*discard_step)(BlockManager*, StepId);

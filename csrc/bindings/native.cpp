@@ -41,7 +41,8 @@ int raise_for(kvcore_status status, const kvcore_error* error) {
 
 #define KVCORE_ADDRESS(name) kvcore_##name,
 constexpr kvcore_functions kFunctions{KVCORE_FUNCTIONS_1(KVCORE_ADDRESS) borrow_manager,
-                                      borrow_sequence, borrow_step, raise_for};
+                                      borrow_sequence, borrow_step, raise_for,
+                                      KVCORE_FUNCTIONS_2(KVCORE_ADDRESS)};
 
 }  // namespace
 

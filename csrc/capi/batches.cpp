@@ -1,4 +1,4 @@
-// Transfers and events.
+// Transfers, events and the copies of a compaction.
 #include <map>
 #include <memory>
 
@@ -17,10 +17,12 @@ static_assert(static_cast<int>(CacheEvent::Kind::kRemoved) == KVCORE_EVENT_REMOV
               static_cast<int>(CacheEvent::Kind::kCleared) == KVCORE_EVENT_CLEARED &&
               static_cast<int>(CacheEvent::Kind::kOverflow) == KVCORE_EVENT_OVERFLOW);
 static_assert(sizeof(Transfer::Span) == sizeof(kvcore_span) && kAny == KVCORE_ALL);
+static_assert(sizeof(BlockCopy) == sizeof(kvcore_copy));
 
 struct Batch {
   std::vector<Transfer> transfers;
   std::vector<CacheEvent> events;
+  std::vector<std::vector<BlockCopy>> copies;              // by group
   std::map<std::size_t, std::vector<kvcore_media>> media;  // of the events that were read
 };
 
@@ -35,6 +37,7 @@ kvcore_status take(kvcore_batch** batch, std::size_t* count, kvcore_error* error
     auto taken = std::make_unique<Batch>();
     fill(*taken);
     size = taken->transfers.size() + taken->events.size();
+    for (const auto& copies : taken->copies) size += copies.size();
     out = size > 0 ? reinterpret_cast<kvcore_batch*>(taken.release()) : nullptr;
   });
 }
@@ -69,6 +72,23 @@ using namespace kvcore;
 using namespace kvcore::capi;
 
 void kvcore_batch_destroy(kvcore_batch* batch) { delete reinterpret_cast<Batch*>(batch); }
+
+kvcore_status kvcore_compact(kvcore_manager* manager, kvcore_batch** batch, size_t* count,
+                             kvcore_error* error) {
+  return take(batch, count, error,
+              [&](Batch& taken) { taken.copies = manager_of(manager).compact(); });
+}
+
+kvcore_status kvcore_get_copies(kvcore_batch* batch, uint32_t group, const kvcore_copy** copies,
+                                size_t* count, kvcore_error* error) {
+  return guarded(error, [&] {
+    const kvcore_copy*& out = require(copies, "copies");
+    std::size_t& size = require(count, "count");
+    const std::vector<BlockCopy>& own = item_at(batch_of(batch).copies, group, "groups of copies");
+    out = reinterpret_cast<const kvcore_copy*>(own.data());
+    size = own.size();
+  });
+}
 
 kvcore_status kvcore_take_transfers(kvcore_manager* manager, kvcore_batch** batch, size_t* count,
                                     kvcore_error* error) {

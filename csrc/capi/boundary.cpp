@@ -93,18 +93,18 @@ std::size_t size_of(const void* given, const char* name) {
   return size;
 }
 
-void copy_in(const void* given, void* ours, std::size_t size, const char* name) {
+void copy_in(const void* given, void* ours, std::size_t size, std::size_t least, const char* name) {
   const std::span bytes(static_cast<const char*>(given), size_of(given, name));
-  static_assert(KVCORE_ABI_VERSION == 1, "a struct that has grown may be as short as it first was");
-  if (bytes.size() < size) {
+  if (bytes.size() < least) {
     fail(ErrorKind::kArgument, name, " has a struct_size of ", bytes.size(),
          ", which would leave out fields; set it to the struct's size, ", size);
   }
-  if (std::ranges::any_of(bytes.subspan(size), [](char byte) { return byte != 0; })) {
+  const std::size_t known = std::min(size, bytes.size());
+  if (std::ranges::any_of(bytes.subspan(known), [](char byte) { return byte != 0; })) {
     fail(ErrorKind::kArgument, name, " sets a field that this kvcore, of ABI version ",
          KVCORE_ABI_VERSION, ", does not have; upgrade it, or zero the struct first");
   }
-  std::memcpy(ours, given, size);
+  std::memcpy(ours, given, known);
 }
 
 void copy_out(const void* ours, std::size_t size, void* given, const char* name) {

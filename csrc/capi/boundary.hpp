@@ -65,13 +65,22 @@ std::vector<SequenceId> read_sequences(const kvcore_sequence* seqs, std::size_t 
 
 // The caller's structs that begin with `struct_size` may be shorter or longer than ours.
 std::size_t size_of(const void* given, const char* name);
-void copy_in(const void* given, void* ours, std::size_t size, const char* name);
+void copy_in(const void* given, void* ours, std::size_t size, std::size_t least, const char* name);
 void copy_out(const void* ours, std::size_t size, void* given, const char* name);
+
+// The size of an input in its first release.
+template <class T>
+inline constexpr std::size_t kFirstSize = sizeof(T);
+template <>
+inline constexpr std::size_t kFirstSize<kvcore_admit_options> =
+    offsetof(kvcore_admit_options, retention);
+template <>
+inline constexpr std::size_t kFirstSize<kvcore_tables> = offsetof(kvcore_tables, cu_seqlens_k);
 
 template <class T>
 T read_struct(const T* given, const char* name) {
   T ours{};
-  copy_in(given, &ours, sizeof(T), name);
+  copy_in(given, &ours, sizeof(T), kFirstSize<T>, name);
   return ours;
 }
 
@@ -85,7 +94,7 @@ std::vector<T> read_structs(const T* given, std::size_t count, const char* name,
     if (size_of(next, name) != size_of(given, name)) {
       fail(ErrorKind::kArgument, "the items of ", name, " differ in struct_size");
     }
-    copy_in(next, &item, sizeof(T), name);
+    copy_in(next, &item, sizeof(T), kFirstSize<T>, name);
     next += item.struct_size;
   }
   return ours;

@@ -95,7 +95,9 @@ kvcore_status kvcore_get_stats(kvcore_manager* manager, kvcore_stats* stats, kvc
                   .trimmed_tokens = now.trimmed_tokens,
                   .copied_blocks = now.copied_blocks,
                   .resets = now.resets,
-                  .event_overflows = now.event_overflows},
+                  .event_overflows = now.event_overflows,
+                  .usable = now.usable,
+                  .stranded = now.stranded},
                  stats, "stats");
   });
 }

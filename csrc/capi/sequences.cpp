@@ -1,43 +1,11 @@
 // Sequences, and making room for them. Each call finds its outputs before it changes anything.
 #include <numeric>
 
+#include "capi/admit_options.hpp"
 #include "capi/boundary.hpp"
-#include "capi/text.hpp"
 
 namespace kvcore::capi {
 namespace {
-
-std::vector<Media> read_media(const kvcore_media* media, std::size_t count) {
-  std::vector<Media> ranges;
-  for (const auto& [start, end, digest] : read_array(media, count, "media")) {
-    ranges.push_back({start, end, read_label(digest, "a media range's digest")});
-  }
-  return ranges;
-}
-
-std::optional<Segment> read_segment(const kvcore_segment* segment) {
-  if (segment == nullptr) return std::nullopt;
-  const kvcore_segment given = read_struct(segment, "segment");
-  const std::span positions =
-      read_array(given.positions, given.num_positions, "positions", kMaxSegment);
-  return Segment{read_label(given.extractor, "extractor"), {positions.begin(), positions.end()}};
-}
-
-AdmitOptions read_options(const kvcore_admit_options* options) {
-  AdmitOptions read;
-  if (options == nullptr) return read;
-  const kvcore_admit_options given = read_struct(options, "options");
-  check_flags(given.flags, KVCORE_ADMIT_NO_STORE | KVCORE_ADMIT_EXACT, "options");
-  read.scope.salt = read_label(given.salt, "salt");
-  read.scope.adapter = read_label(given.adapter, "adapter");
-  read.scope.media = read_media(given.media, given.num_media);
-  read.segment = read_segment(given.segment);
-  read.store = (given.flags & KVCORE_ADMIT_NO_STORE) == 0;
-  read.exact = (given.flags & KVCORE_ADMIT_EXACT) != 0;
-  if (given.max_hit != nullptr) read.max_hit = read_limit(*given.max_hit);
-  if (given.kind != nullptr) read.kind = read_name(given.kind, "kind");
-  return read;
-}
 
 template <class Ours, class T>
 void write_array(const std::vector<Ours>& items, T* out, std::size_t capacity, std::size_t* count,
@@ -166,6 +134,14 @@ kvcore_status kvcore_get_splices(kvcore_manager* manager, kvcore_sequence seq,
                                  kvcore_error* error) {
   return guarded(error, [&] {
     write_array(manager_of(manager).splices(id_of(seq)), splices, capacity, count, "splices");
+  });
+}
+
+kvcore_status kvcore_footprint(kvcore_manager* manager, uint32_t length, uint32_t count,
+                               uint64_t* blocks, kvcore_error* error) {
+  return guarded(error, [&] {
+    std::uint64_t& out = require(blocks, "blocks");
+    out = manager_of(manager).footprint(read_count(length, "length"), read_count(count, "count"));
   });
 }
 

@@ -7,11 +7,12 @@ namespace kvcore::capi {
 namespace {
 
 // In the order of Field.
-constexpr auto kBuffers = std::to_array(
-    {&kvcore_tables::input_ids, &kvcore_tables::positions, &kvcore_tables::slot_mapping,
-     &kvcore_tables::query_start_loc, &kvcore_tables::seq_lens, &kvcore_tables::samples,
-     &kvcore_tables::copies, &kvcore_tables::moves, &kvcore_tables::block_table,
-     &kvcore_tables::indptr, &kvcore_tables::indices, &kvcore_tables::last_page_len});
+constexpr auto kBuffers =
+    std::to_array({&kvcore_tables::input_ids, &kvcore_tables::positions,
+                   &kvcore_tables::slot_mapping, &kvcore_tables::query_start_loc,
+                   &kvcore_tables::seq_lens, &kvcore_tables::samples, &kvcore_tables::copies,
+                   &kvcore_tables::moves, &kvcore_tables::cu_seqlens_k, &kvcore_tables::block_table,
+                   &kvcore_tables::indptr, &kvcore_tables::indices, &kvcore_tables::last_page_len});
 static_assert(kBuffers.size() == kFieldCount);
 
 TableBuffer read_buffer(const kvcore_buffer& buffer, Field field) {
@@ -39,16 +40,24 @@ TableBuffer read_buffer(const kvcore_buffer& buffer, Field field) {
 }
 
 TableBuffers read_tables(const kvcore_tables& tables) {
-  // A step that Python made numbers its own block tables from 1, so these go above them.
   TableBuffers buffers{.view = {.group = tables.group},
                        .pad_block = tables.pad_block,
                        .pad_token = tables.pad_token,
-                       .block_table_id = std::uint64_t{tables.block_table_id} << 32U};
+                       .block_table_id = tables.block_table_id};
   if (tables.pad_slot != nullptr) buffers.pad_slot = *tables.pad_slot;
   for (std::size_t i = 0; i < kFieldCount; ++i) {
     buffers.fields.at(i) = read_buffer(tables.*kBuffers.at(i), static_cast<Field>(i));
   }
   return buffers;
+}
+
+Sampled read_sampled(const Token* tokens, std::size_t rows, std::size_t columns) {
+  check_array(tokens, rows, "sampled", kMaxCount);
+  if (rows > 0 && columns == 0) {
+    fail(ErrorKind::kArgument, "sampled has ", rows, " rows but 0 columns; a token takes 1");
+  }
+  return {
+      .tokens = tokens, .rows = rows, .columns = read_count(columns, "columns"), .given = rows > 0};
 }
 
 }  // namespace
@@ -89,7 +98,9 @@ kvcore_status kvcore_step_shape(kvcore_manager* manager, kvcore_step step, uint3
                   .copies = now.copies,
                   .moves = now.moves,
                   .width = now.width,
-                  .blocks = now.blocks},
+                  .blocks = now.blocks,
+                  .max_query_len = now.max_query_len,
+                  .max_seq_len = now.max_seq_len},
                  shape, "shape");
   });
 }
@@ -101,17 +112,25 @@ kvcore_status kvcore_step_tables(kvcore_manager* manager, kvcore_step step,
   });
 }
 
+kvcore_status kvcore_step_common_prefix(kvcore_manager* manager, kvcore_step step, uint32_t group,
+                                        uint32_t* blocks, kvcore_error* error) {
+  return guarded(error, [&] {
+    std::uint32_t& out = require(blocks, "blocks");
+    out = manager_of(manager).common_prefix(id_of(step), group);
+  });
+}
+
 kvcore_status kvcore_step_commit(kvcore_manager* manager, kvcore_step step, const int32_t* sampled,
                                  size_t rows, size_t columns, kvcore_error* error) {
+  return kvcore_step_commit_counted(manager, step, sampled, rows, columns, nullptr, 0, error);
+}
+
+kvcore_status kvcore_step_commit_counted(kvcore_manager* manager, kvcore_step step,
+                                         const int32_t* sampled, size_t rows, size_t columns,
+                                         int32_t* gained, size_t capacity, kvcore_error* error) {
   return guarded(error, [&] {
-    check_array(sampled, rows, "sampled", kMaxCount);
-    if (rows > 0 && columns == 0) {
-      fail(ErrorKind::kArgument, "sampled has ", rows, " rows but 0 columns; a token takes 1");
-    }
-    manager_of(manager).commit(id_of(step), {.tokens = sampled,
-                                             .rows = rows,
-                                             .columns = read_count(columns, "columns"),
-                                             .given = rows > 0});
+    manager_of(manager).commit(id_of(step), read_sampled(sampled, rows, columns),
+                               read_array(gained, capacity, "gained"));
   });
 }
 

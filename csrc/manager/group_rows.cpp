@@ -20,16 +20,22 @@ std::uint32_t GroupRows::gone(const Row& row) const noexcept {
   return lane.is_window() ? lane.first(row.start / stripe_.block_size) - lane.begin : 0;
 }
 
+// Its entry of kSeqLens.
+std::uint32_t GroupRows::length(const Row& row, std::uint32_t skipped) const noexcept {
+  return stripe_.is_whole() ? row.end - (skipped * stripe_.block_size) : stripe_.count(row.end);
+}
+
 StepShape GroupRows::shape() const noexcept {
   const Lane& lane = lanes_[lane_];
   StepShape shape = step_.shape;
   shape.copies = static_cast<std::uint32_t>(std::ranges::count(
       step_.copies, lane.group, [](const Copy& copy) { return copy.source.group(); }));
-  if (lane.is_full() && stripe_.is_whole()) return shape;
   shape.width = lane.is_state() ? std::min(shape.rows, 1U) : 0;
   shape.blocks = 0;
   for (const Row& row : step_.rows) {
-    std::uint32_t blocks = stripe_.is_whole() ? row.blocks - gone(row) : stripe_.blocks(row.end);
+    const std::uint32_t skipped = gone(row);
+    add_lengths(shape, row.count(), length(row, skipped));
+    std::uint32_t blocks = stripe_.is_whole() ? row.blocks - skipped : stripe_.blocks(row.end);
     if (lane.is_state()) blocks = row.start > 0 && row.start < row.end ? 1 : 0;
     shape.width = std::max(shape.width, blocks);
     shape.blocks += blocks;
@@ -44,7 +50,7 @@ std::span<const GroupRow> GroupRows::list() {
   for (GroupRow* seen = rows_.data(); const Row& row : step_.rows) {
     const std::uint32_t skipped = gone(row);
     *seen = {.start = row.start - (skipped * stripe_.block_size),
-             .end = row.end - (skipped * stripe_.block_size),
+             .end = length(row, skipped),
              .tokens = row.count(),
              .samples = row.samples};
     if (!lane.is_state()) {
@@ -54,10 +60,7 @@ std::span<const GroupRow> GroupRows::list() {
       const bool has_own_sinks = sinks_ < lanes_.size() && row.stamp(sinks_) == 0;
       seen->version = has_own_sinks ? 0 : row.stamp(lane_);
       seen->gone = skipped;
-      if (!stripe_.is_whole()) {
-        seen->end = stripe_.count(row.end);
-        seen->blocks = stripe_.blocks(row.end);
-      }
+      if (!stripe_.is_whole()) seen->blocks = stripe_.blocks(row.end);
     } else if (!row.states().empty()) {
       const Row::States& states = row.states()[lane_ - lanes_.with_tokens()];
       seen->first = states.input.ids().data();

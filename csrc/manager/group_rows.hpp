@@ -44,6 +44,13 @@ struct GroupRow {
   [[nodiscard]] std::uint32_t count() const noexcept { return tokens; }
 };
 
+// Adds a row's count of tokens and its entry of kSeqLens to the shape's lengths.
+inline void add_lengths(StepShape& shape, std::uint32_t tokens, std::uint32_t length) noexcept {
+  shape.max_query_len = std::max(shape.max_query_len, tokens);
+  shape.max_seq_len = std::max(shape.max_seq_len, length);
+  shape.context += length;
+}
+
 // A step's rows as one group's kernels see them: a window lists only its sinks and the blocks in
 // reach, and a recurrent group only the state that the row starts from.
 class GroupRows {
@@ -55,6 +62,7 @@ class GroupRows {
 
  private:
   [[nodiscard]] std::uint32_t gone(const Row& row) const noexcept;
+  [[nodiscard]] std::uint32_t length(const Row& row, std::uint32_t skipped) const noexcept;
   const BlockId* ids_of(const Row& row, std::uint32_t skipped);
 
   const Step& step_;

@@ -378,6 +378,11 @@ void BlockManager::write_tables(StepId step, const TableBuffers& buffers) {
   kvcore::write_tables(state->pool, state[step], buffers, state->sequences.totals().has_gaps);
 }
 
+std::uint32_t BlockManager::common_prefix(StepId step, std::uint32_t group) {
+  const Locked state(*this);
+  return kvcore::common_prefix(state->pool, state[step], group);
+}
+
 void BlockManager::commit(StepId step, const Sampled& sampled, std::span<std::int32_t> gained) {
   const Locked state(*this);
   state->steps.commit(state[step], sampled, gained);

@@ -108,26 +108,13 @@ struct Move {
   std::int64_t shift = 0;
 };
 
-// What the step last wrote to a dense block table, so that it need only write the difference.
-struct WrittenTable {
-  struct Line {
-    std::uint64_t stamp = 0;    // the sequence's; 0 matches none
-    std::uint32_t skipped = 0;  // its first blocks, which are not listed
-    std::uint32_t filled = 0;   // entries [0, filled) are its ids
-    std::size_t padded = 0;     // entries [filled, padded) are padding
-  };
-  std::uint64_t id = 0;
-  BlockId pad = 0;
-  std::vector<Line> lines;
-};
-
 // The record of one forward pass: its rows, and the copies that must come before it. `Steps` owns
 // it.
 struct Step {
   std::vector<Row> rows;
   std::vector<Copy> copies;
   std::vector<Move> moves;            // by row and slot
-  StepShape shape;                    // as if it computed those too
+  StepShape shape;                    // as if it computed those too, and with no lengths
   std::uint64_t serial = 0;           // transfers before this were planned before its last add()
   std::vector<WrittenTable> written;  // for each view
 };

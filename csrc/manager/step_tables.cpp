@@ -8,6 +8,7 @@
 
 #include "containers/fail.hpp"
 #include "manager/spliced_rows.hpp"
+#include "manager/table_changes.hpp"
 
 namespace kvcore {
 namespace {
@@ -28,8 +29,9 @@ class Cursor {
     for (const std::int32_t value : values) put(value);
   }
   void seek(std::size_t index) noexcept { at_ = index; }
-  void pad(std::int64_t value) noexcept {
-    while (at_ < size_) put(value);
+  void pad(std::int64_t value, std::size_t end = SIZE_MAX) noexcept {
+    end = std::min(end, size_);
+    while (at_ < end) put(value);
   }
 
  private:
@@ -99,6 +101,7 @@ void validate(const TableBuffers& buffers, const StepShape& step, std::int64_t s
     if (buffers[field].data == nullptr) continue;
     std::int64_t widest = 0;
     if (field == Field::kIndptr) widest = static_cast<std::int64_t>(step.blocks);
+    if (field == Field::kCuSeqLensK) widest = static_cast<std::int64_t>(step.context);
     if (field == Field::kMoves && step.moves > 0) widest = slots - 1;
     if (field == Field::kSlotMapping) {
       validate(field, buffers[field], step, buffers.pad_slot);
@@ -224,6 +227,7 @@ void write_rows(std::span<const R> rows, std::uint32_t block_size, const TableBu
     });
   };
   offsets(Field::kQueryStartLoc, [](const R& row) { return row.count(); });
+  offsets(Field::kCuSeqLensK, [](const R& row) { return row.end; });
   offsets(Field::kIndptr, [](const R& row) { return row.blocks; });
   each(Field::kSeqLens, [](const R& row) { return row.end; }, 0);
   each(Field::kSamples, [](const R& row) { return row.samples ? 1 : 0; }, 0);
@@ -240,52 +244,72 @@ void write_rows(std::span<const R> rows, std::uint32_t block_size, const TableBu
   });
 }
 
-// Writes what differs from `line`. `row` is null for a row of padding.
+// Writes what differs from `line`.
 template <class R>
-[[gnu::noinline]] void write_line(const TableBuffers& to, std::size_t index, const R* row,
+[[gnu::noinline]] void write_line(const TableBuffers& to, std::size_t index, const R& row,
                                   WrittenTable::Line& line) {
   const TableBuffer& buffer = to[Field::kBlockTable];
-  const std::uint32_t blocks = row != nullptr ? row->blocks : 0;
-  const std::uint64_t stamp = row != nullptr ? row->stamp() : 0;
-  const std::uint32_t skipped = row != nullptr ? row->skipped() : 0;
-  const std::uint32_t same = stamp != 0 && stamp == line.stamp && skipped == line.skipped
-                                 ? std::min(line.filled, blocks)
-                                 : 0;
-  const std::size_t padded =
-      line.filled > blocks ? blocks : std::max<std::size_t>(line.padded, blocks);
+  const std::uint32_t same = line.shared_with(row);
   write_matrix_row(buffer, index, [&](auto out) {
     out.seek(same);
-    if (same < blocks) out.put(Blocks(row->ids() + same, blocks - same));
-    out.seek(padded);
+    if (same < row.blocks) out.put(Blocks(row.ids() + same, row.blocks - same));
+    out.pad(to.pad_block, line.filled);
+    out.seek(std::max<std::size_t>(line.padded, row.blocks));
     out.pad(to.pad_block);
   });
-  line = {.stamp = stamp,
-          .skipped = skipped,
-          .filled = blocks,
-          .padded = std::max(padded, buffer.columns)};
+  // A buffer that is narrower than before leaves old ids beyond its end.
+  line = {.stamp = row.stamp(),
+          .skipped = row.skipped(),
+          .filled = row.blocks,
+          .padded = std::max(line.filled > buffer.columns ? 0 : line.padded, buffer.columns)};
 }
 
+// `lines` has one for each row of the buffer, or none if nothing is known of it.
 template <class R>
-void write_block_table(std::span<const R> rows, WrittenTable& written, const TableBuffers& to) {
+void write_block_table(std::span<const R> rows, std::span<WrittenTable::Line> lines,
+                       const TableBuffers& to) {
   const TableBuffer& buffer = to[Field::kBlockTable];
   if (buffer.data == nullptr) return;
   std::size_t i = 0;
-  if (to.block_table_id != 0) {
+  if (!lines.empty()) {
     const std::size_t columns = buffer.columns;
-    for (WrittenTable::Line* line = written.lines.data(); i < rows.size(); ++i, ++line) {
+    for (WrittenTable::Line* line = lines.data(); i < rows.size(); ++i, ++line) {
       const std::uint64_t stamp = rows[i].stamp();
       if (stamp == 0 || stamp != line->stamp || rows[i].blocks != line->filled ||
           (std::is_same_v<R, GroupRow> && rows[i].skipped() != line->skipped) ||
           columns > line->padded) {
-        write_line(to, i, &rows[i], *line);
+        write_line(to, i, rows[i], *line);
       }
     }
   }
   for (; i < buffer.rows; ++i) {
     WrittenTable::Line blank;
-    write_line(to, i, i < rows.size() ? &rows[i] : nullptr,
-               to.block_table_id != 0 ? written.lines[i] : blank);
+    WrittenTable::Line& line = lines.empty() ? blank : lines[i];
+    if (i < rows.size()) {
+      write_line(to, i, rows[i], line);
+    } else if (line.filled > 0 || line.padded < buffer.columns) {
+      write_line(to, i, GroupRow(), line);
+    }
   }
+}
+
+// What the caller promises that its block table still has.
+std::span<WrittenTable::Line> known_lines(const BlockPool& pool, Step& step,
+                                          const TableBuffers& buffers) {
+  const TableBuffer& table = buffers[Field::kBlockTable];
+  WrittenTable* written = buffers.written;
+  if (table.data == nullptr || (written == nullptr && buffers.block_table_id == 0)) return {};
+  if (written == nullptr) {
+    // One for each group of the whole, and then of each domain.
+    const std::size_t index =
+        (std::size_t{buffers.view.domain + 1} * pool.lanes().groups()) + buffers.view.group;
+    if (index >= step.written.size()) step.written.resize(index + 1);
+    written = &step.written[index];
+  }
+  if (written->id != buffers.block_table_id || written->pad != buffers.pad_block)
+    *written = {.id = buffers.block_table_id, .pad = buffers.pad_block, .lines = {}};
+  written->lines.resize(std::max(written->lines.size(), table.rows));
+  return written->lines;
 }
 
 void write_copies(std::span<const Copy> copies, const TableBuffers& to) {
@@ -336,13 +360,34 @@ Stripe stripe_of(const BlockPool& pool, View view) {
   return {size, size / positions, view.domain % positions * (size / positions)};
 }
 
+StepShape plain_shape(const Step& step) noexcept {
+  StepShape shape = step.shape;
+  for (const Row& row : step.rows) add_lengths(shape, row.count(), row.end);
+  return shape;
+}
+
 }  // namespace
 
 StepShape shape_of(const BlockPool& pool, const Step& step, View view) {
   const Stripe stripe = stripe_of(pool, view);
   if (!step.moves.empty()) return SplicedRows(step, pool.block_size()).shape;
-  if (pool.lanes().are_plain() && stripe.is_whole()) return step.shape;
+  if (pool.lanes().are_plain() && stripe.is_whole()) return plain_shape(step);
   return GroupRows(step, pool.lanes(), view.group, stripe).shape();
+}
+
+std::uint32_t common_prefix(const BlockPool& pool, const Step& step, std::uint32_t group) {
+  const Stripe whole = stripe_of(pool, {.group = group});
+  if (step.rows.empty() || pool.lanes().kind_of(group) != GroupKind::kFull) return 0;
+  GroupRows seen(step, pool.lanes(), group, whole);
+  const std::span<const GroupRow> rows = seen.list();
+  Blocks common(rows[0].ids(), std::ranges::min(rows, {}, &GroupRow::start).start / whole.size);
+  for (const GroupRow& row : rows) {
+    const Blocks own(row.ids(), common.size());
+    // The first is a memcmp, and the second seldom runs.
+    if (!std::ranges::equal(common, own))
+      common = {common.begin(), std::ranges::mismatch(common, own).in1};
+  }
+  return static_cast<std::uint32_t>(common.size());
 }
 
 void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers, bool has_gaps) {
@@ -355,11 +400,11 @@ void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers
   }
   const std::uint32_t size = stripe.size;
   std::optional<GroupRows> seen;
-  if (!pool.lanes().are_plain() || !stripe.is_whole())
+  if (!pool.lanes().are_plain() || !stripe.is_whole() || buffers.changes != nullptr)
     seen.emplace(step, pool.lanes(), group, stripe);
   std::optional<SplicedRows> spliced;
   if (!step.moves.empty()) spliced.emplace(step, size);
-  const StepShape shape = seen ? seen->shape() : step.shape;
+  const StepShape shape = seen ? seen->shape() : plain_shape(step);
   validate(buffers, spliced ? spliced->shape : shape,
            std::int64_t{pool.arena().id_bound(group)} * size);
   if (const TableBuffer& positions = buffers[Field::kPositions];
@@ -368,19 +413,9 @@ void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers
       validate(Field::kPositions, positions, {}, row.position_of(row.end));
   }
   const std::span<const GroupRow> listed = seen ? seen->list() : std::span<const GroupRow>();
-  // One for each group of the whole, and then of each domain.
-  const std::size_t index = (std::size_t{buffers.view.domain + 1} * pool.lanes().groups()) + group;
-  if (index >= step.written.size()) step.written.resize(index + 1);
-  WrittenTable& written = step.written[index];
-  if (const TableBuffer& table = buffers[Field::kBlockTable];
-      table.data != nullptr && buffers.block_table_id != 0) {
-    if (written.id != buffers.block_table_id || written.pad != buffers.pad_block) {
-      written.lines.clear();
-      written.id = buffers.block_table_id;
-      written.pad = buffers.pad_block;
-    }
-    written.lines.resize(std::max(written.lines.size(), table.rows));
-  }
+  const std::span<WrittenTable::Line> lines = known_lines(pool, step, buffers);
+  if (buffers.changes != nullptr)
+    *buffers.changes = list_changes(spliced ? spliced->stretches : listed, lines, buffers);
 
   spliced ? write_tokens(*spliced, buffers) : write_tokens(step.rows, has_gaps, buffers);
   write_moves(step, size, buffers);
@@ -388,7 +423,7 @@ void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers
   const auto write = [&]<class R>(std::span<const R> rows, bool has_slots) {
     if (has_slots) write_slots(rows, size, buffers);
     write_rows(rows, size, buffers);
-    write_block_table(rows, written, buffers);
+    write_block_table(rows, lines, buffers);
   };
   if (spliced) return write(std::span<const GroupRow>(spliced->stretches), true);
   if (!seen) return write(std::span<const Row>(step.rows), true);

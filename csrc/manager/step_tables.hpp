@@ -6,6 +6,7 @@
 namespace kvcore {
 
 StepShape shape_of(const BlockPool& pool, const Step& step, View view);
+std::uint32_t common_prefix(const BlockPool& pool, const Step& step, std::uint32_t group);
 // Without `has_gaps`, no sequence's positions differ from its slots.
 void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers, bool has_gaps);
 

@@ -29,11 +29,14 @@ SLOTS = {
     "samples": [False, True, False],
     "copies": [[1, 3]],
     "moves": [],
+    "cu_seqlens_k": [0, 3, 10, 15],
 }
 
 
 def as_lists(tables):
-    return {name: array.tolist() for name, array in asdict(tables).items()}
+    values = asdict(tables)
+    assert (values.pop("max_query_len"), values.pop("max_seq_len")) == (3, 7)
+    return {name: array.tolist() for name, array in values.items()}
 
 
 def test_the_dense_form(step):
@@ -67,6 +70,7 @@ def test_the_callers_buffers_are_filled_and_padded(step, dtype, stride):
         "samples": [0, 1, 0, 0, 0, 0, 0],
         "copies": [[1, 3], [-1, -1]],
         "moves": [[-1, -1, -1]],
+        "cu_seqlens_k": [0, 3, 10, 15, 15, 15, 15],
         "block_table": [[2, 7, 7], [0, 3, 7], [0, 1, 7], [7, 7, 7]],
     }
 
@@ -154,6 +158,64 @@ def test_every_way_to_get_a_block_table_gives_the_right_one_whatever_came_before
             assert out is not None or table.flags.c_contiguous
             table *= 2
         step.commit([1] * len(rows))
+
+
+def test_steps_that_share_a_table_write_only_what_is_new_in_it():
+    manager, out = kvcore.BlockManager(8, 4), {"block_table": np.zeros((2, 4), np.int32)}
+    seq, first, second = manager.admit([1] * 4), manager.step(), manager.step()
+    first.add(seq, 4)
+    first.tables(out, patch=True)
+    out["block_table"][:] = 9  # against the promise, to show what is written
+    second.add(seq, 1)
+    assert second.tables(out, patch=True).block_table.tolist() == [[9, 1, 9, 9], [9] * 4]
+    assert first.tables(out, patch=True).block_table.tolist() == [[9, 0, 9, 9], [9] * 4]
+
+
+def test_managers_and_groups_that_share_a_table_each_get_their_own_blocks():
+    out, views = {"block_table": np.zeros((1, 4), np.int32)}, []
+    for null_block in (False, True):
+        groups = [kvcore.Group()] * 2
+        manager = kvcore.BlockManager(16, 4, null_block=null_block, groups=groups)
+        step, seq = manager.step(), manager.admit([1] * 16)
+        step.add(seq, 16)
+        views += [(step, group, ids.tolist()) for group, ids in enumerate(seq.block_tables)]
+    for step, group, ids in [*views, *views[::2], *views[::-1]]:
+        assert step.tables(out, group=group, patch=True).block_table.tolist() == [ids]
+
+
+def test_a_context_beyond_int32_is_exact_or_refused():
+    manager = kvcore.BlockManager(4096, 2**20)
+    seqs, (step, *earlier) = (
+        [manager.admit([1]) for _ in range(9)],
+        [manager.step() for _ in range(10)],
+    )
+    for seq, each in zip(seqs, earlier, strict=True):
+        each.add(seq, 2**28 - 1)  # slots that run ahead of the tokens take no memory
+    step.add(seqs, 1)
+    assert step.tables().cu_seqlens_k[-1] == 9 * 2**28
+    with pytest.raises(kvcore.ArgumentError, match="needs a buffer of int64"):
+        step.tables({"cu_seqlens_k": np.zeros(10, np.int32)})
+
+
+def test_the_common_prefix_is_of_blocks_that_all_rows_share_and_none_writes_to():
+    groups = [kvcore.Group("window", window=64), kvcore.Group()]
+    manager = kvcore.BlockManager(200, 4, groups=groups)
+    step, first, twin = manager.step(), manager.admit(range(18)), manager.admit(range(18))
+    assert step.common_prefix(1) == 0
+    step.add([first, twin], 18)
+    assert step.common_prefix(1) == 0
+    step.commit([1, 1])
+    step.add(first, 1)
+    assert (step.common_prefix(0), step.common_prefix(1)) == (0, 4)
+    step.abort()
+    step.add([first, manager.fork(first)], 1)
+    assert step.common_prefix(1) == 4
+    step.add(manager.admit([*range(8), *[50] * 9]), 9)
+    assert step.common_prefix(1) == 2
+    step.add(twin, 1)  # which has the same tokens in other blocks
+    assert step.common_prefix(1) == 0
+    with pytest.raises(kvcore.ArgumentError, match="group"):
+        step.common_prefix(2)
 
 
 def test_tables_outlive_their_step_and_manager():

@@ -109,6 +109,12 @@ static void test_the_layout_of_version_1(void) {
   EXPECT(kvcore_abi_version() == KVCORE_ABI_VERSION);
 }
 
+static void test_the_layout_of_version_2(void) {
+  ENDS(stats, stranded, 168), ENDS(admit_options, decode, 112), ENDS(shape, max_seq_len, 72);
+  ENDS(tables, cu_seqlens_k, 552), ENDS(claim, duration, 16), ENDS(retention, claim, 24);
+  ENDS(copy, target, 8);
+}
+
 static void test_options(void) {
   kvcore_manager* none = NULL;
 #define REFUSED(words, ...) \
@@ -153,6 +159,10 @@ static void test_structs_of_other_releases(void) {
   OK(get_stats, m, &shorter);
   EXPECT(shorter.capacity == 8 && shorter.free == 99 && shorter.struct_size == 32);
 
+  // Inputs of version 1: what lies beyond is not read.
+  OK(admit, m, T, 9, &(kvcore_admit_options){.struct_size = 88, .num_retention = 1}, &none);
+  OK(step_tables, m, step, &(kvcore_tables){.struct_size = 512, .cu_seqlens_k = {.rows = 1}});
+
   struct {
     kvcore_stats known;
     uint64_t unknown;
@@ -178,7 +188,7 @@ static void test_structs_of_other_releases(void) {
   add(seq, 1);
   OK(step_shape, m, step, 1, &shape);
   OK(step_tables, m, step, &MAKE(tables, .seq_lens = VECTOR(length), .group = 1));
-  EXPECT(shape.width == 2 && length[0] == 6);
+  EXPECT(shape.width == 2 && length[0] == 6 && shape.max_seq_len == 6);
   groups[1].unknown = 1;
   BAD("upgrade", manager_create, &options, &other);
 }
@@ -328,6 +338,93 @@ static void test_tables(void) {
          progress(seqs[1]).length == 3);
 }
 
+static void test_derived_values(void) {
+  start(MAKE(options, .num_blocks = 16));
+  cache(9, WITH(.flags = 0));
+  const kvcore_sequence seqs[] = {admit(T, 9, NULL), admit(T, 7, NULL), admit(T, 20, NULL)};
+  uint32_t common;
+  add(seqs[0], 2);
+  OK(step_common_prefix, m, step, 0, &common);
+  EXPECT(common == 2);
+  add(seqs[1], 3), add(seqs[2], 4);
+  OK(step_common_prefix, m, step, 0, &common);
+  EXPECT(common == 1);
+  BAD("group", step_common_prefix, m, step, 1, &common);
+  SIZED(shape, shape);
+  OK(step_shape, m, step, 0, &shape);
+  EXPECT(shape.max_query_len == 4 && shape.max_seq_len == 12);
+  int32_t sums[5], gained[] = {9, 9, 9, 9};
+  OK(step_tables, m, step, &MAKE(tables, .cu_seqlens_k = VECTOR(sums)));
+  SAME(sums, 0, 10, 17, 29, 29);
+
+  const int32_t sampled[] = {30, 31, 30, -1, 30, -1};
+  BAD("room for 2 rows", step_commit_counted, m, step, sampled, 3, 2, gained, 2);
+  EXPECT(gained[0] == 9 && progress(seqs[0]).scheduled == 2);
+  OK(step_commit_counted, m, step, sampled, 3, 2, gained, 4);
+  SAME(gained, 2, 1, 0, 0);
+}
+
+// Caches 8 tokens with these options and then 8 others, evicts two blocks, and looks the first up.
+static uint32_t kept_with(kvcore_admit_options options) {
+  start(MAKE(options, .num_blocks = 4));
+  const kvcore_sequence seq = compute(admit(T, 4, &options));
+  OK(append, m, seq, T + 4, 4, NULL, 0);
+  OK(release, m, compute(seq));
+  OK(release, m, compute(admit(T + 1, 8, NULL)));
+  compute(admit(T + 2, 8, NULL));
+  return hit(9, WITH(.flags = 0));
+}
+
+static void test_retention(void) {
+#define CLAIM(...) .retention = &(kvcore_retention){__VA_ARGS__}, .num_retention = 1
+  EXPECT(kept_with(WITH(.flags = 0)) == 0);
+  EXPECT(kept_with(WITH(CLAIM(0, KVCORE_ALL, {80, 0}))) == 4);
+  EXPECT(kept_with(WITH(CLAIM(0, KVCORE_ALL, {80, 0}), .decode = &(kvcore_claim){80, 1e9})) == 8);
+  EXPECT(kept_with(WITH(CLAIM(0, 8, {80, 1e-30}))) == 0);
+  kvcore_sequence seq;
+  UNADMITTED("priority is 101", CLAIM(0, 8, {101, 0}));
+  UNADMITTED("negative", .decode = &(kvcore_claim){50, -1});
+  UNADMITTED("ends before it starts", CLAIM(8, 4, {50, 0}));
+  UNADMITTED("retention is null", .num_retention = 1);
+}
+
+static void test_compaction(void) {
+  const kvcore_group groups[] = {MAKE(group, .size = 1),
+                                 MAKE(group, .kind = KVCORE_GROUP_RECURRENT, .size = 4)};
+  start(MAKE(options, .num_blocks = 48, .groups = groups, .num_groups = 2));
+  uint64_t one, longer;
+  OK(footprint, m, 1, 1, &one);
+  OK(footprint, m, 17, 1, &longer);
+  EXPECT(one > 4 && longer == one + 4 && stats().usable == 48);
+  kvcore_batch* batch;
+  size_t count;
+  OK(compact, m, &batch, &count);
+  EXPECT(batch == NULL && count == 0);
+
+  // Two sequences stay, whose blocks of group 0 lie in different slabs.
+  kvcore_sequence seqs[5];
+  for (int i = 0; i < 5; ++i) seqs[i] = compute(admit(T + i, 3, NULL));
+  for (int i = 1; i < 4; ++i) OK(release, m, seqs[i]);
+  int32_t kv[48] = {0}, ids[2];
+  for (int i = 0; i < 2; ++i) OK(get_block_table, m, seqs[4 * i], 0, &ids[i], 1, &count);
+  kv[ids[0]] = 100, kv[ids[1]] = 104;
+  EXPECT(stats().stranded == 6);
+  add(seqs[0], 1);
+  FAILS(STATE, "step", compact, m, &batch, &count);
+  OK(step_commit, m, step, T, 1, 1);
+  OK(compact, m, &batch, &count);
+  EXPECT(count == 1 && stats().stranded == 2);
+  const kvcore_copy* copies;
+  BAD("index is 2", get_copies, batch, 2, &copies, &count);
+  OK(get_copies, batch, 1, &copies, &count);
+  EXPECT(count == 0);
+  OK(get_copies, batch, 0, &copies, &count);
+  kv[copies->target] = kv[copies->source], kv[copies->source] = 0;
+  kvcore_batch_destroy(batch);
+  for (int i = 0; i < 2; ++i) OK(get_block_table, m, seqs[4 * i], 0, &ids[i], 1, &count);
+  EXPECT(kv[ids[0]] == 100 && kv[ids[1]] == 104);
+}
+
 static void test_segments(void) {
   start(MAKE(options, .num_blocks = 16));
   const kvcore_segment segment = {sizeof segment, TEXT("sidecar"), (int32_t[]){1, 4, 5}, 3};
@@ -358,15 +455,15 @@ static void test_segments(void) {
 }
 
 // Copies one integer a block between `tiers`, and returns how many blocks.
-static size_t run_transfers(int32_t tiers[2][16], uint32_t kind) {
+static size_t run_transfers(int32_t tiers[2][16], uint32_t kind, uint32_t blocking) {
   kvcore_batch* batch;
   size_t count, blocks = 0;
   OK(take_transfers, m, &batch, &count);
   for (size_t i = 0; i < count; ++i) {
     SIZED(transfer, t);
     OK(get_transfer, batch, i, &t);
-    EXPECT(t.kind == kind && t.blocking == (kind == KVCORE_TRANSFER_DEMOTE) && t.filled == 4);
-    const kvcore_location host = t.blocking ? t.target : t.source;
+    EXPECT(t.kind == kind && t.blocking == blocking && t.filled == 4);
+    const kvcore_location host = kind == KVCORE_TRANSFER_DEMOTE ? t.target : t.source;
     EXPECT(host.tier == 1 &&
            host.offsets[t.num_blocks - 1] == 2 * (uint64_t)host.blocks[t.num_blocks - 1]);
     for (const kvcore_span* span = t.spans; span < t.spans + t.num_spans; ++span) {
@@ -398,9 +495,9 @@ static void test_transfers(void) {
   OK(get_blocking, m, &blocking);
   EXPECT(blocking > 0);
   FAILS(STATE, "transfers", step_tables, m, step, &MAKE(tables, .group = 0));
-  EXPECT(run_transfers(tiers, KVCORE_TRANSFER_DEMOTE) == 2);
+  EXPECT(run_transfers(tiers, KVCORE_TRANSFER_DEMOTE, 1) == 2);
   OK(get_blocking, m, &blocking);
-  EXPECT(blocking == 0 && run_transfers(tiers, 0) == 0);
+  EXPECT(blocking == 0 && run_transfers(tiers, 0, 0) == 0);
   memset(tiers[0], 0, sizeof *tiers);
   OK(step_commit, m, step, NULL, 0, 0);
   OK(release, m, other);
@@ -414,7 +511,7 @@ static void test_transfers(void) {
   uint64_t missing;
   OK(load, m, seq, KVCORE_ALL, NULL, 0, &missing);
   EXPECT(missing == 0 && progress(seq).loading == 8);
-  EXPECT(run_transfers(tiers, KVCORE_TRANSFER_LOAD) == 2);
+  EXPECT(run_transfers(tiers, KVCORE_TRANSFER_LOAD, 0) == 2);
   size_t count;
   OK(get_block_table, m, seq, 0, table, 3, &count);
   EXPECT(progress(seq).computed == 8 && progress(seq).lossy == 1);
@@ -425,6 +522,43 @@ static void test_transfers(void) {
              .num_tiers = 1));
   cache(9, WITH(.flags = 0));
   EXPECT(add(admit(T + 8, 12, NULL), 12) == 0 && stats().transfers == 0);
+}
+
+static void test_transfers_that_nothing_waits_for(void) {
+  const kvcore_tier host =
+      MAKE(tier, .name = "host", .size = 32, .codecs = &(kvcore_codec){"none", 2}, .num_codecs = 1);
+  start(MAKE(options, .num_blocks = 3, .tiers = &host, .num_tiers = 1));
+  int32_t tiers[2][16] = {{100, 101}}, table[2];
+  uint64_t planned;
+  cache(9, WITH(.flags = 0));
+  BAD("the last tier is 1", write_behind, m, 0, 2, 3, &planned);
+  BAD("below the source", write_behind, m, 1, 0, 3, &planned);
+  OK(write_behind, m, 0, 1, 1, &planned);
+  EXPECT(planned == 0);  // one is free
+  OK(write_behind, m, 0, 1, 3, &planned);
+  EXPECT(planned == 2 && run_transfers(tiers, KVCORE_TRANSFER_DEMOTE, 0) == 2);
+  OK(write_behind, m, 0, 1, KVCORE_ALL, &planned);
+  EXPECT(planned == 0 && hit(9, WITH(.flags = 0)) == 8);
+  const kvcore_sequence other = admit(T + 8, 12, &WITH(.flags = KVCORE_ADMIT_NO_STORE));
+  OK(release, m, compute(other));
+  EXPECT(stats().transfers == 0 && hit(9, WITH(.flags = 0)) == 0);
+  memset(tiers[0], 0, sizeof *tiers);
+
+  BAD("tier", prefetch, m, T, 9, NULL, 2, &planned);
+  OK(prefetch, m, T, 9, &WITH(.salt = TEXT("other")), 0, &planned);
+  EXPECT(planned == 0);
+  OK(prefetch, m, T, 9, NULL, 0, &planned);
+  EXPECT(planned == 2 && run_transfers(tiers, KVCORE_TRANSFER_PREFETCH, 0) == 2);
+  size_t count;
+  OK(get_block_table, m, admit(T, 9, NULL), 0, table, 2, &count);
+  EXPECT(count == 2 && tiers[0][table[0]] == 100 && tiers[0][table[1]] == 101);
+
+  // The target is too small to keep a reserve.
+  start(MAKE(options, .num_blocks = 3, .tiers = &MAKE(tier, .name = "host", .size = 3),
+             .num_tiers = 1));
+  cache(9, WITH(.flags = 0));
+  OK(write_behind, m, 0, 1, 3, &planned);
+  EXPECT(planned == 0);
 }
 
 static void test_events(void) {
@@ -478,24 +612,26 @@ static void test_null_and_stale_arguments(void) {
   SIZED(shape, shape);
   SIZED(match, match);
 
-#define WITH_HANDLES(TRY, manager, of, in)                  \
-  TRY(fork, manager, of, &seq);                             \
-  TRY(append, manager, of, T, 1, NULL, 0);                  \
-  TRY(truncate, manager, of, 1);                            \
-  TRY(resume, manager, of, &number);                        \
-  TRY(release, manager, of);                                \
-  TRY(get_progress, manager, of, &now);                     \
-  TRY(get_tokens, manager, of, NULL, 0, &count);            \
-  TRY(get_block_table, manager, of, 0, NULL, 0, &count);    \
-  TRY(get_splices, manager, of, NULL, 0, &count);           \
-  TRY(reserve, manager, of, 1, NULL, 0, &missing);          \
-  TRY(reclaim, manager, 1, &of, 1, &number);                \
-  TRY(load, manager, of, 1, NULL, 0, &missing);             \
-  TRY(finish, manager, (kvcore_transfer_id){{0}}, 0);       \
-  TRY(step_add, manager, in, &rows, &missing);              \
-  TRY(step_shape, manager, in, 0, &shape);                  \
-  TRY(step_tables, manager, in, &MAKE(tables, .group = 0)); \
-  TRY(step_commit, manager, in, NULL, 0, 0);                \
+#define WITH_HANDLES(TRY, manager, of, in)                    \
+  TRY(fork, manager, of, &seq);                               \
+  TRY(append, manager, of, T, 1, NULL, 0);                    \
+  TRY(truncate, manager, of, 1);                              \
+  TRY(resume, manager, of, &number);                          \
+  TRY(release, manager, of);                                  \
+  TRY(get_progress, manager, of, &now);                       \
+  TRY(get_tokens, manager, of, NULL, 0, &count);              \
+  TRY(get_block_table, manager, of, 0, NULL, 0, &count);      \
+  TRY(get_splices, manager, of, NULL, 0, &count);             \
+  TRY(reserve, manager, of, 1, NULL, 0, &missing);            \
+  TRY(reclaim, manager, 1, &of, 1, &number);                  \
+  TRY(load, manager, of, 1, NULL, 0, &missing);               \
+  TRY(finish, manager, (kvcore_transfer_id){{0}}, 0);         \
+  TRY(step_add, manager, in, &rows, &missing);                \
+  TRY(step_shape, manager, in, 0, &shape);                    \
+  TRY(step_tables, manager, in, &MAKE(tables, .group = 0));   \
+  TRY(step_commit, manager, in, NULL, 0, 0);                  \
+  TRY(step_common_prefix, manager, in, 0, &number);           \
+  TRY(step_commit_counted, manager, in, NULL, 0, 0, NULL, 0); \
   TRY(step_abort, manager, in)
 #define STALE(...) FAILS(HANDLE, "this", __VA_ARGS__)
 #define UNMANAGED(...) BAD("manager is null", __VA_ARGS__)
@@ -525,6 +661,10 @@ static void test_null_and_stale_arguments(void) {
   UNMANAGED(take_events, NULL, &batch, &count);
   UNMANAGED(take_snapshot, NULL, &batch, &count);
   UNMANAGED(get_blocking, NULL, &number);
+  UNMANAGED(footprint, NULL, 1, 1, &missing);
+  UNMANAGED(compact, NULL, &batch, &count);
+  UNMANAGED(prefetch, NULL, T, 9, NULL, 0, &missing);
+  UNMANAGED(write_behind, NULL, 0, 1, 1, &missing);
 
   const kvcore_stats before = stats();
 #define NULLED(name, ...) BAD(name " is null", __VA_ARGS__)
@@ -569,6 +709,13 @@ static void test_null_and_stale_arguments(void) {
   NULLED("count", take_events, m, &batch, NULL);
   NULLED("batch", take_snapshot, m, NULL, &count);
   NULLED("count", get_blocking, m, NULL);
+  NULLED("blocks", footprint, m, 1, 1, NULL);
+  NULLED("blocks", step_common_prefix, m, step, 0, NULL);
+  NULLED("gained", step_commit_counted, m, step, NULL, 0, 0, NULL, 1);
+  NULLED("batch", compact, m, NULL, &count);
+  NULLED("copies", get_copies, NULL, 0, NULL, &count);
+  NULLED("planned", prefetch, m, T, 9, NULL, 0, NULL);
+  NULLED("planned", write_behind, m, 0, 1, 1, NULL);
   NULLED("batch", get_transfer, NULL, 0, &MAKE(transfer, .kind = 0));
   NULLED("batch", get_event, NULL, 0, &MAKE(event, .kind = 0));
   const kvcore_stats after = stats();
@@ -646,13 +793,18 @@ static void test_threads(void) {
 
 int main(void) {
   test_the_layout_of_version_1();
+  test_the_layout_of_version_2();
   test_options();
   test_structs_of_other_releases();
   test_scopes();
   test_sequences();
   test_tables();
+  test_derived_values();
+  test_retention();
+  test_compaction();
   test_segments();
   test_transfers();
+  test_transfers_that_nothing_waits_for();
   test_events();
   test_null_and_stale_arguments();
   test_running_out_of_memory();

@@ -107,10 +107,19 @@ def test_their_block_tables_do_not_mix(calls):
     manager = kvcore.BlockManager(8, 4)
     step = manager.step()
     step.add(manager.admit(range(8)), 8)
-    assert step.tables().block_table.tolist() == [[0, 1]]
+    assert step.tables(patch=True).block_table.tolist() == [[0, 1]]
     out = np.full((1, 2), 99, np.int32)
     calls.block_table(manager, step, out, 1)
     assert out.tolist() == [[0, 1]]
+
+
+def test_an_extension_gets_the_derived_values(calls):
+    manager = kvcore.BlockManager(8, 4)
+    step, seq = manager.step(), manager.admit(range(9))
+    step.add(seq, 8)
+    assert calls.decode_one(manager, step, 5) == (0, 8, 0)
+    step.add(seq, 1)
+    assert calls.decode_one(manager, step, 5) == (2, 9, 1)
 
 
 def test_a_python_clock_and_policy_get_the_gil(decode):

@@ -1,7 +1,7 @@
 # cython: language_level=3, freethreading_compatible=True
 """Single calls for cython_checks.py, each made without the GIL."""
 
-from libc.stdint cimport int32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from kvcore.native cimport *
 
@@ -46,6 +46,23 @@ def commit(manager, step):
     kvcore_borrow_step(step, &s)
     with nogil:
         kvcore_raise_for(kvcore_step_commit(m, s, NULL, 0, 0, &error), &error)
+
+
+def decode_one(manager, step, int32_t token):
+    """Commits a step of one row. Returns its common prefix, its length and the tokens gained."""
+    cdef kvcore_manager* m = kvcore_borrow_manager(manager)
+    cdef kvcore_step s
+    cdef kvcore_shape shape
+    cdef kvcore_error error
+    cdef uint32_t common
+    cdef int32_t gained
+    kvcore_borrow_step(step, &s)
+    with nogil:
+        KVCORE_INIT(&shape)
+        kvcore_raise_for(kvcore_step_shape(m, s, 0, &shape, &error), &error)
+        kvcore_raise_for(kvcore_step_common_prefix(m, s, 0, &common, &error), &error)
+        kvcore_raise_for(kvcore_step_commit_counted(m, s, &token, 1, 1, &gained, 1, &error), &error)
+    return common, shape.max_seq_len, gained
 
 
 def admit_on_its_own(int num_blocks, int32_t[::1] tokens):

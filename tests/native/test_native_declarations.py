@@ -24,15 +24,18 @@ TABLE = """
     append truncate resume release get_progress get_tokens get_block_table get_splices reserve
     reclaim step_create step_destroy step_add step_shape step_tables step_commit step_abort
     batch_destroy load take_transfers get_transfer finish get_blocking take_events take_snapshot
-    get_event borrow_manager borrow_sequence borrow_step raise_for
+    get_event borrow_manager borrow_sequence borrow_step raise_for footprint step_common_prefix
+    step_commit_counted compact get_copies prefetch write_behind
 """
 
 
 def test_the_table_has_every_function_in_its_place():
     text = read("csrc/include/kvcore/python.h", "//")
-    listed, own = re.findall(r"\bX\((\w+)\)", text), re.findall(r"\(\*(\w+)\)\(", text)
-    assert listed + own == TABLE.split()
-    assert set(listed) == set(FUNCTIONS)
+    lists = dict(re.findall(r"#define (KVCORE_FUNCTIONS_\d)\(X\)((?:.*\\\n)*.*)", text))
+    members = re.sub(r"(\w+)\(KVCORE_MEMBER\)", lambda found: lists[found[1]], text)
+    members = members[members.index("struct kvcore_functions") :]
+    assert re.findall(r"(?:\bX\(|\(\*)(\w+)\)", members) == TABLE.split()
+    assert set(re.findall(r"\bX\((\w+)\)", members)) == set(FUNCTIONS)
 
 
 def layouts(text):

@@ -32,7 +32,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 // Rises with each release that adds something here.
-#define KVCORE_ABI_VERSION 1
+#define KVCORE_ABI_VERSION 2
 uint32_t kvcore_abi_version(void);  // of the library
 
 // Zeroes a struct and sets its size, for languages that have no designated initializers.
@@ -40,7 +40,7 @@ uint32_t kvcore_abi_version(void);  // of the library
   (void)(__builtin_memset(pointer, 0, sizeof *(pointer)), \
          (pointer)->struct_size = sizeof *(pointer))
 
-#define KVCORE_ALL UINT32_MAX  // for `limit`, `blocks` and `arrived`
+#define KVCORE_ALL UINT32_MAX  // for `limit`, `blocks`, `arrived` and a range's `end`
 
 // --- Errors ---
 
@@ -162,6 +162,9 @@ typedef struct kvcore_stats {
   uint64_t copied_blocks;
   uint64_t resets;
   uint64_t event_overflows;
+  // Blocks now, with layer groups.
+  uint64_t usable;    // what sequences can count on
+  uint64_t stranded;  // not held, but only for the group of their slab until kvcore_compact
 } kvcore_stats;
 
 kvcore_status kvcore_get_stats(kvcore_manager* manager, kvcore_stats* stats, kvcore_error* error);
@@ -204,6 +207,20 @@ typedef struct kvcore_segment {
   size_t num_positions;
 } kvcore_segment;
 
+// What a request asks the cache to keep. The lowest priority is evicted first, and one below 30 is
+// not written to a lower tier. Where requests disagree, the highest that has not expired counts.
+typedef struct kvcore_claim {
+  uint64_t priority;  // from 0 to 100; tokens with no claim have 35
+  double duration;    // in seconds from the sequence's release; 0 is for ever
+} kvcore_claim;
+
+// A claim on tokens [start, end). A block takes the claim on its first token.
+typedef struct kvcore_retention {
+  uint32_t start;
+  uint32_t end;  // KVCORE_ALL for the end of the prompt
+  kvcore_claim claim;
+} kvcore_retention;
+
 #define KVCORE_ADMIT_NO_STORE 1U  // nothing of it, or of its forks, is cached
 #define KVCORE_ADMIT_EXACT 2U     // it hits nothing that a lossy codec has touched
 
@@ -214,10 +231,13 @@ typedef struct kvcore_admit_options {
   kvcore_label adapter;  // must change whenever the adapter's weights do
   const kvcore_media* media;
   size_t num_media;
-  const uint32_t* max_hit;        // in tokens; null for no cap
-  const char* kind;               // its class, for KVCORE_EVICT_ADAPTIVE; may be null
-  const kvcore_segment* segment;  // null for a prompt
-  uint64_t flags;                 // KVCORE_ADMIT_*
+  const uint32_t* max_hit;            // in tokens; null for no cap
+  const char* kind;                   // its class, for KVCORE_EVICT_ADAPTIVE; may be null
+  const kvcore_segment* segment;      // null for a prompt
+  uint64_t flags;                     // KVCORE_ADMIT_*
+  const kvcore_retention* retention;  // ranges that do not overlap
+  size_t num_retention;
+  const kvcore_claim* decode;  // for tokens after the prompt that are in no range; may be null
 } kvcore_admit_options;
 
 // A sequence that holds the longest cached prefix, in whole blocks and short of the last token.
@@ -315,6 +335,10 @@ kvcore_status kvcore_get_splices(kvcore_manager* manager, kvcore_sequence seq,
 // order given. A victim keeps its tokens, and its `computed` falls; one in an open step is skipped.
 // `missing` gets 0, or the blocks that would be missing even so. That is a result and no error.
 
+// The most blocks that a sequence of `length` tokens holds while a step computes `count` of them.
+kvcore_status kvcore_footprint(kvcore_manager* manager, uint32_t length, uint32_t count,
+                               uint64_t* blocks, kvcore_error* error);
+
 // The full groups' blocks for `length` tokens, ahead of time.
 kvcore_status kvcore_reserve(kvcore_manager* manager, kvcore_sequence seq, uint32_t length,
                              const kvcore_sequence* victims, size_t num_victims, uint64_t* missing,
@@ -356,11 +380,13 @@ typedef struct kvcore_shape {
   uint64_t tokens;
   uint64_t copies;
   uint64_t moves;
-  uint64_t width;   // blocks in the longest row
-  uint64_t blocks;  // in all rows
+  uint64_t width;          // blocks in the longest row
+  uint64_t blocks;         // in all rows
+  uint64_t max_query_len;  // the most tokens in a row
+  uint64_t max_seq_len;    // the highest entry of seq_lens
 } kvcore_shape;
 
-// The sizes of a group's tables.
+// The sizes of a group's tables, and the longest lengths in them.
 kvcore_status kvcore_step_shape(kvcore_manager* manager, kvcore_step step, uint32_t group,
                                 kvcore_shape* shape, kvcore_error* error);
 
@@ -405,12 +431,18 @@ typedef struct kvcore_tables {
   uint32_t block_table_id;
   int32_t pad_token;
   int32_t pad_block;
-  const int64_t* pad_slot;  // null for -1
+  const int64_t* pad_slot;     // null for -1
+  kvcore_buffer cu_seqlens_k;  // [rows + 1]; the running sum of seq_lens, from 0
 } kvcore_tables;
 
 // Fills the buffers. One that is too small is an error.
 kvcore_status kvcore_step_tables(kvcore_manager* manager, kvcore_step step,
                                  const kvcore_tables* tables, kvcore_error* error);
+
+// For cascade attention: how many blocks begin every row and lie wholly before its first slot. It
+// is 0 for a group that is not full.
+kvcore_status kvcore_step_common_prefix(kvcore_manager* manager, kvcore_step step, uint32_t group,
+                                        uint32_t* blocks, kvcore_error* error);
 
 // The step's KV is written: its full blocks can be hit, and each row that samples gains its row of
 // `sampled`, which is one token, or the accepted drafts and then the new token, padded with -1.
@@ -419,17 +451,43 @@ kvcore_status kvcore_step_tables(kvcore_manager* manager, kvcore_step step,
 kvcore_status kvcore_step_commit(kvcore_manager* manager, kvcore_step step, const int32_t* sampled,
                                  size_t rows, size_t columns, kvcore_error* error);
 
+// The same. `gained`, with room for at least the step's own rows, gets how many tokens each has
+// gained, and then zeros. A voided row gains none.
+kvcore_status kvcore_step_commit_counted(kvcore_manager* manager, kvcore_step step,
+                                         const int32_t* sampled, size_t rows, size_t columns,
+                                         int32_t* gained, size_t capacity, kvcore_error* error);
+
 // The step did not run, or has failed. Voids its sequences' rows in later steps.
 kvcore_status kvcore_step_abort(kvcore_manager* manager, kvcore_step step, kvcore_error* error);
 
 // --- Batches ---
 
-// Transfers or events that were taken from a manager. What is read from it points into it, and
-// lasts as long as it does. It may outlive the manager. One thread at a time may use it.
+// Transfers, events or copies that were taken from a manager. What is read from it points into it,
+// and lasts as long as it does. It may outlive the manager. One thread at a time may use it.
 typedef struct kvcore_batch kvcore_batch;
 
 // Ignores null. It does not finish the transfers.
 void kvcore_batch_destroy(kvcore_batch* batch);
+
+// --- Compaction ---
+//
+// The pool is divided into slabs, each of which serves one layer group at a time. A few held blocks
+// can so keep room from the other groups, and then even a lone sequence may have blocks missing.
+
+// Moves held blocks, and then cached ones, into as few slabs as will take them. `count` gets the
+// number of copies, and the batch is null if there are none. Make them before the next forward pass
+// or transfer. No step may be open, and no transfer may be using the device.
+kvcore_status kvcore_compact(kvcore_manager* manager, kvcore_batch** batch, size_t* count,
+                             kvcore_error* error);
+
+typedef struct kvcore_copy {
+  int32_t source;
+  int32_t target;
+} kvcore_copy;
+
+// One group's blocks to copy. Read all the sources before you write any target.
+kvcore_status kvcore_get_copies(kvcore_batch* batch, uint32_t group, const kvcore_copy** copies,
+                                size_t* count, kvcore_error* error);
 
 // --- Transfers ---
 //
@@ -441,6 +499,21 @@ void kvcore_batch_destroy(kvcore_batch* batch);
 kvcore_status kvcore_load(kvcore_manager* manager, kvcore_sequence seq, uint32_t limit,
                           const kvcore_sequence* victims, size_t num_victims, uint64_t* missing,
                           kvcore_error* error);
+
+// These two plan transfers that nothing waits for, and `planned` gets their blocks. They skip what
+// is there already, evict cached blocks for room, and do less if that is not enough. Until such a
+// transfer ends, its blocks cannot be evicted.
+
+// Copies to `tier` what lower tiers have of a prompt that is yet to be admitted.
+kvcore_status kvcore_prefetch(kvcore_manager* manager, const int32_t* tokens, size_t num_tokens,
+                              const kvcore_admit_options* options, uint32_t tier, uint64_t* planned,
+                              kvcore_error* error);
+
+// Copies the coldest blocks of tier `source` to the lower tier `target`, so that the next `blocks`
+// that `source` hands out need no blocking transfer. They stay cached in both, and take at most
+// half of `target`. Call it between steps, with what the next few steps will take.
+kvcore_status kvcore_write_behind(kvcore_manager* manager, uint32_t source, uint32_t target,
+                                  uint32_t blocks, uint64_t* planned, kvcore_error* error);
 
 // The transfers that can start now; the batch is null if there are none. They may run at the same
 // time and end in any order. Those that must wait for one of them come from a later call.

@@ -298,6 +298,10 @@ class BlockManager {
   [[nodiscard]] StepShape shape(StepId step, View view = {});
   void write_tables(StepId step, const TableBuffers& buffers);
 
+  // For cascade attention: how many blocks begin every row and lie wholly before its first slot.
+  // It is 0 for a group that is not full.
+  [[nodiscard]] std::uint32_t common_prefix(StepId step, std::uint32_t group = 0);
+
   // The step's KV is written: its full blocks can be hit, and each row that samples gains its row
   // of `sampled`. Steps that share a sequence commit in the order of their rows. Unless `gained` is
   // empty, it gets how many tokens each row has gained, and then zeros.

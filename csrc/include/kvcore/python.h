@@ -17,6 +17,9 @@
   X(step_create) X(step_destroy) X(step_add) X(step_shape) X(step_tables) X(step_commit) \
   X(step_abort) X(batch_destroy) X(load) X(take_transfers) X(get_transfer) X(finish) \
   X(get_blocking) X(take_events) X(take_snapshot) X(get_event)
+#define KVCORE_FUNCTIONS_2(X) \
+  X(footprint) X(step_common_prefix) X(step_commit_counted) X(compact) X(get_copies) X(prefetch) \
+  X(write_behind)
 // clang-format on
 #define KVCORE_MEMBER(name) __typeof__(kvcore_##name)* name;  // NOLINT: it is no expression
 
@@ -35,6 +38,8 @@ typedef struct kvcore_functions {
   // Returns 0 for KVCORE_OK. Otherwise it takes the GIL, sets the exception that the same fault has
   // in Python, and returns -1.
   int (*raise_for)(kvcore_status status, const kvcore_error* error);
+
+  KVCORE_FUNCTIONS_2(KVCORE_MEMBER)
 } kvcore_functions;
 
 // One for each source file.

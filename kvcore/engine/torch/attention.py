@@ -54,7 +54,7 @@ class PagedAttention:
     ) -> None:
         starts, lengths = np.asarray(tables.query_start_loc), np.asarray(tables.seq_lens)
         self._pool, self._lengths, self.window = pool, lengths, group.window
-        self.longest = int(lengths[: len(starts) - 1].max())
+        self.longest = tables.max_seq_len
         self.served: list[int] = []
         self._places = {layer: place for place, layer in enumerate(group.layers)}
         self._stride = pool.stride(2) // pool.shape[4:].numel()  # from block to block, in slots

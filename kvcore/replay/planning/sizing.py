@@ -120,6 +120,8 @@ def _rows(count: int, start: int, end: int, *, samples: bool) -> Tables:
     """As much of the tables of equal rows as a roofline reads."""
     unread = np.empty(0, np.int32)
     return Tables(
+        max_query_len=end - start,
+        max_seq_len=end,
         input_ids=unread,
         positions=np.tile(np.arange(start, end), count),
         slot_mapping=unread,
@@ -128,5 +130,6 @@ def _rows(count: int, start: int, end: int, *, samples: bool) -> Tables:
         samples=np.full(count, samples),
         copies=unread,
         moves=unread,
+        cu_seqlens_k=unread,
         block_table=unread,
     )
