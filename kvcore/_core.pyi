@@ -295,9 +295,19 @@ class BlockAllocator:
     def count_available(self, *, size_class: int = 0, domain: _Integer | None = None) -> int: ...
     def check(self) -> None: ...
 
+class Found:
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def blocks(self) -> NDArray[np.int32]: ...
+    @property
+    def path(self) -> list[tuple[int, int]]: ...
+
 class Hold:
     @property
     def blocks(self) -> NDArray[np.int32]: ...
+    @property
+    def path(self) -> list[tuple[int, int]]: ...
 
 class RouterIndex:
     def __init__(self, block_size: _Integer, tiers: Iterable[str], /) -> None: ...
@@ -317,7 +327,15 @@ class RouterIndex:
     def check(self) -> None: ...
 
 class PrefixIndex:
-    def __init__(self, block_size: _Integer = 16, *, hash_bits: int = 32) -> None: ...
+    def __init__(
+        self,
+        block_size: _Integer = 16,
+        *,
+        num_blocks: _Integer | None = None,
+        eviction: str | _Scorer = "lru",
+        clock: Callable[[], float] | None = None,
+        hash_bits: int = 32,
+    ) -> None: ...
     @property
     def block_size(self) -> int: ...
     @property
@@ -340,14 +358,31 @@ class PrefixIndex:
         salt: _Label | None = None,
         adapter: _Label | None = None,
         media: _Media = (),
+        retention: Retention | None = None,
+        kind: str | int | None = None,
     ) -> NDArray[np.int32]: ...
-    def hold(
+    def find(
         self,
         tokens: _Integers,
         *,
         salt: _Label | None = None,
         adapter: _Label | None = None,
         media: _Media = (),
+        max_hit: _Integer | None = None,
+    ) -> Found: ...
+    def extend(
+        self, hold: Hold, blocks: _Integers, tokens: _Integers = ()
+    ) -> NDArray[np.int32]: ...
+    def hold(
+        self,
+        tokens: _Integers | Found,
+        *,
+        salt: _Label | None = None,
+        adapter: _Label | None = None,
+        media: _Media = (),
+        retention: Retention | None = None,
+        kind: str | int | None = None,
+        counted: bool = True,
     ) -> Hold: ...
     def release(self, hold: Hold) -> None: ...
     def evict(self, count: _Integer) -> NDArray[np.int32]: ...

@@ -1,5 +1,7 @@
 // The manager's methods that steer eviction: pins, dropping, pruning and resizing; and the options
 // for it.
+#include "bindings/keeping.hpp"
+
 #include <array>
 #include <string>
 #include <utility>
@@ -128,9 +130,9 @@ py::object prune(Manager& manager, py::handle seq, py::handle keep, py::handle b
 }  // namespace
 
 // `Retention` has made each range a tuple of four.
-std::optional<Retention> read_retention(const Manager& manager, py::handle source) {
+std::optional<Retention> read_retention(py::handle retention_class, py::handle source) {
   if (is_absent(source)) return std::nullopt;
-  if (!py::isinstance(source, manager.retention_class)) {
+  if (!py::isinstance(source, retention_class)) {
     fail_type("retention", "a kvcore.Retention", source);
   }
   Retention retention{
@@ -145,8 +147,14 @@ std::optional<Retention> read_retention(const Manager& manager, py::handle sourc
   return retention;
 }
 
-std::shared_ptr<PythonScorer> read_eviction(py::handle eviction, py::handle quota,
-                                            py::handle quotas, ManagerOptions& options) {
+std::string read_kind(py::handle kind) {
+  if (is_absent(kind)) return {};
+  if (!PyUnicode_Check(kind.ptr()) && PyIndex_Check(kind.ptr()) == 0)
+    fail_type("kind", "a str or an int", kind);
+  return py::str(kind).attr("encode")("utf-8", "backslashreplace").cast<std::string>();
+}
+
+void read_quotas(py::handle quota, py::handle quotas, ManagerOptions& options) {
   if (!is_absent(quota)) options.quota = read_number(quota, "quota");
   if (!is_absent(quotas)) {
     if (!py::hasattr(quotas, "items")) fail_type("quotas", "a dict of shares by salt", quotas);
@@ -154,10 +162,37 @@ std::shared_ptr<PythonScorer> read_eviction(py::handle eviction, py::handle quot
       options.quotas.push_back({read_label(salt, "a quota's salt"), read_number(share, "a quota")});
     }
   }
-  if (!py::isinstance<py::str>(eviction)) return std::make_shared<PythonScorer>(eviction);
-  options.eviction = static_cast<Eviction>(read_choice(
-      eviction, "eviction", kEvictions.size(), [](std::size_t i) { return kEvictions.at(i); }));
-  return nullptr;
+}
+
+void Hooks::read_eviction(py::handle eviction, Eviction& choice) {
+  if (!py::isinstance<py::str>(eviction)) {
+    scorer = std::make_shared<PythonScorer>(eviction);
+    return;
+  }
+  choice = static_cast<Eviction>(read_choice(eviction, "eviction", kEvictions.size(),
+                                             [](std::size_t i) { return kEvictions.at(i); }));
+}
+
+std::function<double()> Hooks::read_clock(py::handle given) {
+  clock = std::make_shared<py::object>(py::reinterpret_borrow<py::object>(given));
+  if (given.is_none()) return {};
+  if (PyCallable_Check(given.ptr()) == 0)
+    fail_type("clock", "a function that gives seconds", given);
+  return [own = clock] {
+    const py::gil_scoped_acquire gil;  // an extension may call the manager without it
+    return read_number((*own)(), "the clock's time");
+  };
+}
+
+int Hooks::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(clock->ptr());
+  if (scorer) Py_VISIT(scorer->policy.ptr());
+  return 0;
+}
+
+void Hooks::clear() const {
+  *clock = py::none();
+  if (scorer) scorer->policy = py::none();
 }
 
 void bind_keeping(py::module_& module, py::class_<Manager>& cls) {

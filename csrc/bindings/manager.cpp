@@ -35,12 +35,8 @@ AdmitOptions read_options(py::handle salt, py::handle adapter, py::handle media,
 
 void read_keeping(const Manager& manager, py::handle retention, py::handle kind,
                   AdmitOptions& options) {
-  options.retention = read_retention(manager, retention);
-  if (!is_absent(kind)) {
-    if (!PyUnicode_Check(kind.ptr()) && PyIndex_Check(kind.ptr()) == 0)
-      fail_type("kind", "a str or an int", kind);
-    options.kind = py::str(kind).attr("encode")("utf-8", "backslashreplace").cast<std::string>();
-  }
+  options.retention = read_retention(manager.retention_class, retention);
+  options.kind = read_kind(kind);
 }
 
 namespace {
@@ -68,17 +64,11 @@ std::unique_ptr<Manager> make_manager(py::handle num_blocks, py::handle block_si
                          .replica_budget = read_limit(replica_budget, "replica_budget"),
                          .pin_budget = read_count(pin_budget, "pin_budget"),
                          .events = read_count(events, "events")};
-  const std::shared_ptr<PythonScorer> scorer = read_eviction(eviction, quota, quotas, options);
-  options.scorer = scorer;
-  const auto own_clock = std::make_shared<py::object>(py::reinterpret_borrow<py::object>(clock));
-  if (!clock.is_none()) {
-    if (PyCallable_Check(clock.ptr()) == 0)
-      fail_type("clock", "a function that gives seconds", clock);
-    options.clock = [own_clock] {
-      const py::gil_scoped_acquire gil;  // an extension may call the manager without it
-      return read_number((*own_clock)(), "the clock's time");
-    };
-  }
+  read_quotas(quota, quotas, options);
+  Hooks hooks;
+  hooks.read_eviction(eviction, options.eviction);
+  options.scorer = hooks.scorer;
+  options.clock = hooks.read_clock(clock);
   const auto listeners = std::make_shared<py::list>();
   options.on_drop = [listeners](const Prefix& dropped, std::uint32_t head) {
     const py::gil_scoped_acquire gil;
@@ -89,41 +79,11 @@ std::unique_ptr<Manager> make_manager(py::handle num_blocks, py::handle block_si
   manager->drop_listeners = listeners;
   manager->tiers = given;
   manager->groups = layers;
-  manager->clock = own_clock;
-  manager->scorer = scorer;
-  if (scorer) scorer->manager = manager.get();
+  manager->hooks = hooks;
+  if (hooks.scorer) {
+    hooks.scorer->to_columns = [own = manager.get()](auto runs) { return to_runs(*own, runs); };
+  }
   return manager;
-}
-
-// Null before __init__, and for a class with a second C++ base. constructed() may take a lock,
-// which a thread that the garbage collector has stopped could hold.
-const Manager* seen_by_collector(PyObject* self) noexcept {
-  const auto& instance = *reinterpret_cast<const py::detail::instance*>(self);
-  return instance.simple_layout && instance.simple_holder_constructed
-             ? static_cast<const Manager*>(instance.simple_value_holder[0])
-             : nullptr;
-}
-
-// Lets the garbage collector see a cycle through the clock, the policy or a listener.
-void expose_references(PyHeapTypeObject* heap_type) {
-  PyTypeObject& type = heap_type->ht_type;
-  type.tp_flags |= Py_TPFLAGS_HAVE_GC;
-  type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(Py_TYPE(self));
-    const Manager* manager = seen_by_collector(self);
-    if (manager == nullptr) return 0;
-    Py_VISIT(manager->clock->ptr());
-    Py_VISIT(manager->drop_listeners->ptr());
-    if (manager->scorer) Py_VISIT(manager->scorer->policy.ptr());
-    return 0;
-  };
-  type.tp_clear = [](PyObject* self) {
-    const Manager* manager = seen_by_collector(self);
-    if (manager == nullptr) return 0;
-    *manager->clock = py::none();
-    if (manager->scorer) manager->scorer->policy = py::none();
-    return 0;
-  };
 }
 
 constexpr std::array kPromptParameters{"tokens", "salt",  "adapter", "media",     "max_hit",
@@ -230,7 +190,8 @@ py::object stats(Manager& manager) {
       now.transfers, now.replica_blocks, now.pinned_blocks, now.admitted, now.prompt_tokens,
       now.hit_tokens, now.resumed_tokens, now.evicted_blocks, now.trimmed_blocks,
       now.trimmed_tokens, now.copied_blocks, now.resets, now.event_overflows,
-      manager.scorer ? manager.scorer->errors.load() : 0, by_tier(manager, tiers), groups);
+      manager.hooks.scorer ? manager.hooks.scorer->errors.load() : 0, by_tier(manager, tiers),
+      groups);
 }
 
 std::string describe_manager(Manager& manager) {
@@ -243,7 +204,7 @@ std::string describe_manager(Manager& manager) {
 }  // namespace
 
 void bind_manager(py::module_& module) {
-  py::class_<Manager> cls(module, "BlockManager", py::custom_type_setup(expose_references),
+  py::class_<Manager> cls(module, "BlockManager", py::custom_type_setup(expose_references<Manager>),
                           R"(One KV cache.
 
 It decides which block holds which tokens, who shares it, and what goes when memory is short. The

@@ -11,7 +11,7 @@
 
 #include "bindings/classes.hpp"
 #include "bindings/convert.hpp"
-#include "bindings/scorer.hpp"
+#include "bindings/keeping.hpp"
 #include "kvcore/manager.hpp"
 
 namespace kvcore::bindings {
@@ -22,15 +22,19 @@ namespace py = pybind11;
 struct Manager : BlockManager {
   using BlockManager::BlockManager;
 
+  int traverse(visitproc visit, void* arg) const {
+    Py_VISIT(drop_listeners->ptr());
+    return hooks.traverse(visit, arg);
+  }
+
+
   py::object results = py::module_::import("kvcore.results");
   py::object allocation_class = results.attr("Allocation");
   py::object retention_class = py::module_::import("kvcore.retention").attr("Retention");
   py::object segment_class = py::module_::import("kvcore.segment").attr("Segment");
   py::tuple tiers;  // as they were given
   py::tuple groups;
-  // The user's objects, which may refer back to the manager.
-  std::shared_ptr<PythonScorer> scorer;
-  std::shared_ptr<py::object> clock;
+  Hooks hooks;
   std::shared_ptr<py::list> drop_listeners;
 };
 
@@ -99,10 +103,7 @@ Stripes read_stripes(py::handle stripes);
 void bind_groups(py::class_<Manager>& cls);
 
 // keeping.cpp
-std::optional<Retention> read_retention(const Manager& manager, py::handle source);
-// Returns the scorer, if `eviction` is a Python policy.
-std::shared_ptr<PythonScorer> read_eviction(py::handle eviction, py::handle quota,
-                                            py::handle quotas, ManagerOptions& options);
+void read_quotas(py::handle quota, py::handle quotas, ManagerOptions& options);
 void bind_keeping(py::module_& module, py::class_<Manager>& cls);
 
 // own_tables.cpp

@@ -6,10 +6,24 @@
 
 #include "bindings/convert.hpp"
 #include "bindings/errors.hpp"
-#include "bindings/manager.hpp"
 #include "containers/fail.hpp"
 
 namespace kvcore::bindings {
+
+py::object to_runs(std::span<const RunInfo> runs, const py::tuple& tier_names,
+                   const std::vector<std::string>& kind_names) {
+  const auto column = [&](auto field) { return to_column(runs, field); };
+  py::list kinds;
+  for (const std::string& kind : kind_names) kinds.append(kind);
+  return py::module_::import("kvcore.results")
+      .attr("Runs")(column(&RunInfo::handle), column(&RunInfo::id), column(&RunInfo::age),
+                    column(&RunInfo::inserted), column(&RunInfo::hits), column(&RunInfo::length),
+                    column(&RunInfo::units), column(&RunInfo::depth), column(&RunInfo::priority),
+                    column(&RunInfo::expires), column(&RunInfo::kind), column(&RunInfo::tier),
+                    column(&RunInfo::codec), column(&RunInfo::domain), column(&RunInfo::group),
+                    column(&RunInfo::replicas), column(&RunInfo::tiers), tier_names,
+                    py::tuple(kinds));
+}
 
 PythonScorer::PythonScorer(py::handle given) : policy(py::reinterpret_borrow<py::object>(given)) {
   if (PyType_Check(given.ptr()) || !py::hasattr(given, "score")) {
@@ -42,17 +56,19 @@ void PythonScorer::observe(std::span<const RunEvent> events) {
   const auto is = [&](RunEvent::Type type) {
     return to_column(events, [=](const RunEvent& event) { return event.type == type; });
   };
-  const py::object batch_of_events = manager->results.attr("RunEvents")(
-      is(RunEvent::Type::kInserted), is(RunEvent::Type::kHit), is(RunEvent::Type::kEvicted),
-      to_column(events, &RunEvent::id), to_column(events, &RunEvent::length),
-      to_column(events, &RunEvent::depth), to_column(events, &RunEvent::hits),
-      to_column(events, &RunEvent::tier));
+  const py::object batch_of_events =
+      py::module_::import("kvcore.results")
+          .attr("RunEvents")(
+              is(RunEvent::Type::kInserted), is(RunEvent::Type::kHit), is(RunEvent::Type::kEvicted),
+              to_column(events, &RunEvent::id), to_column(events, &RunEvent::length),
+              to_column(events, &RunEvent::depth), to_column(events, &RunEvent::hits),
+              to_column(events, &RunEvent::tier));
   attempt("observe", [&] { policy.attr("observe")(batch_of_events); });
 }
 
 std::vector<double> PythonScorer::score(std::span<const RunInfo> runs) {
   const py::gil_scoped_acquire gil;
-  const py::object columns = to_runs(*manager, runs);
+  const py::object columns = to_columns(runs);
   std::vector<double> scores;
   attempt("score", [&] {
     const py::object answer = policy.attr("score")(columns);

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <set>
 #include <span>
 #include <string>
@@ -13,7 +14,9 @@
 
 namespace kvcore::bindings {
 
-struct Manager;
+// A `Runs`.
+pybind11::object to_runs(std::span<const RunInfo> runs, const pybind11::tuple& tier_names,
+                         const std::vector<std::string>& kind_names);
 
 // An eviction policy written in Python. One that raises or returns nonsense is passed over. It
 // takes the GIL, as an extension may call the manager without.
@@ -25,7 +28,8 @@ class PythonScorer : public Scorer {
   std::vector<double> score(std::span<const RunInfo> runs) override;
 
   pybind11::object policy;
-  Manager* manager = nullptr;
+  // Set by its owner, which knows the names of the tiers and the kinds.
+  std::function<pybind11::object(std::span<const RunInfo>)> to_columns;
   std::atomic<std::uint64_t> errors = 0;
 
  private:

@@ -96,19 +96,10 @@ const std::string& tier_name(const BlockManager& manager, std::size_t tier) {
 }
 
 py::object to_runs(Manager& manager, std::span<const RunInfo> runs) {
-  const auto column = [&](auto field) { return to_column(runs, field); };
   py::list names;
   for (std::size_t i = 0; i <= manager.options().tiers.size(); ++i)
     names.append(tier_name(manager, i));
-  py::list kinds;
-  for (const std::string& kind : manager.kinds()) kinds.append(kind);
-  return manager.results.attr("Runs")(
-      column(&RunInfo::handle), column(&RunInfo::id), column(&RunInfo::age),
-      column(&RunInfo::inserted), column(&RunInfo::hits), column(&RunInfo::length),
-      column(&RunInfo::units), column(&RunInfo::depth), column(&RunInfo::priority),
-      column(&RunInfo::expires), column(&RunInfo::kind), column(&RunInfo::tier),
-      column(&RunInfo::codec), column(&RunInfo::domain), column(&RunInfo::group),
-      column(&RunInfo::replicas), column(&RunInfo::tiers), py::tuple(names), py::tuple(kinds));
+  return to_runs(runs, py::tuple(names), manager.kinds());
 }
 
 // `Tier` has checked the types.

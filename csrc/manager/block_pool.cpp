@@ -11,10 +11,6 @@ namespace kvcore {
 namespace {
 
 TreeOptions tree_options(const ManagerOptions& options, std::vector<Tier>& tiers) {
-  if (options.scorer && !(options.scorer->batch >= 0 && options.scorer->batch <= 1)) {
-    fail(ErrorKind::kArgument, "the policy's batch is ", options.scorer->batch,
-         " but must be a share of the cache, 0 to 1");
-  }
   TreeOptions tree{.block_size = options.block_size,
                    .hash_bits = options.hash_bits,
                    .domains = {},

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
-#include <cmath>
 #include <mutex>
 #include <variant>
 
@@ -23,19 +21,6 @@
 #include "manager/step_tables.hpp"
 
 namespace kvcore {
-namespace {
-
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-bool expires(const Retention& retention) noexcept {
-  return retention.decode.duration != kForever ||
-         std::ranges::any_of(retention.ranges,
-                             [](const auto& range) { return range.claim.duration != kForever; });
-}
-
-}  // namespace
 
 // The components, each made from those before it, and the lock around them.
 struct BlockManager::State {
@@ -126,12 +111,7 @@ struct BlockManager::State {
     pins.expire();
   }
 
-  [[nodiscard, gnu::noinline]] double read_clock() const {
-    const double now = pool.options().clock ? pool.options().clock() : steady_seconds();
-    if (!std::isfinite(now))
-      fail(ErrorKind::kArgument, "the clock gave ", now, ", which is no time");
-    return now;
-  }
+  [[nodiscard]] double read_clock() const { return read_time(pool.options().clock); }
 
   std::mutex mutex;
   // Each part uses only those before it.
@@ -204,12 +184,8 @@ void BlockManager::consult(Estimate estimate, std::uint32_t tier) {
     const Locked state(*this);
     return state->scoring.begin_round(estimate(state), tier);
   }();
-  if (!round.events.empty()) scorer->observe(round.events);
-  for (const std::vector<RunInfo>& runs : round.tiers) {
-    if (runs.empty()) continue;
-    const std::vector<double> scores = scorer->score(runs);
-    Locked(*this)->scoring.end_round(runs, scores);
-  }
+  round.play(*scorer,
+             [this](auto runs, auto scores) { Locked(*this)->scoring.end_round(runs, scores); });
 }
 
 // --- Sequences ---

@@ -4,12 +4,9 @@
 #include <set>
 
 #include "containers/fail.hpp"
+#include "index/requests.hpp"
 
 namespace kvcore {
-
-void check_duration(double seconds, const char* name) {
-  if (!(seconds >= 0)) fail(ErrorKind::kArgument, name, " is ", seconds, " but cannot be negative");
-}
 
 void Pins::prepare_ids() {
   if (pool_.options().pin_budget == 0) return;

@@ -59,6 +59,4 @@ class Pins {
   std::uint64_t units_ = 0;
 };
 
-void check_duration(double seconds, const char* name);
-
 }  // namespace kvcore

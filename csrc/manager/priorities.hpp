@@ -15,7 +15,7 @@ class Priorities {
  public:
   explicit Priorities(BlockPool& pool) : pool_(pool) {}
 
-  [[nodiscard]] const std::vector<std::string>& kinds() const noexcept { return kinds_; }
+  [[nodiscard]] const std::vector<std::string>& kinds() const noexcept { return kinds_.names(); }
 
   // Throws if the retention is impossible for a prompt of `length` tokens. It has no usage yet.
   [[nodiscard]] Wishes read(const AdmitOptions& options, std::uint32_t length) const;
@@ -26,10 +26,8 @@ class Priorities {
   void release(const Sequence& seq);
 
  private:
-  std::uint32_t kind_named(const std::string& name);
-
   BlockPool& pool_;
-  std::vector<std::string> kinds_ = {""};
+  Kinds kinds_;
 };
 
 }  // namespace kvcore

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "index/score_rounds.hpp"
 #include "manager/sequence.hpp"
 
 namespace kvcore {
@@ -14,25 +15,23 @@ std::vector<RunInfo> runs_in(BlockPool& pool, std::uint32_t tier, std::uint64_t 
                              bool with_held);
 std::vector<RunInfo> runs_of(const BlockPool& pool, const Sequence& seq);
 
-// A Scorer must not run under the manager's lock, so it works in rounds: before a call that may
-// evict, it is shown a tier's unheld runs, and they are then evicted in the order of its scores.
-// This class decides when a round is due, so that one serves a whole batch of evictions.
+// Estimates what a call will evict from each tier, for the rounds of a Scorer.
 class Scoring {
  public:
-  struct Round {
-    std::vector<RunEvent> events;
-    std::vector<std::vector<RunInfo>> tiers;  // the runs to be scored
-  };
+  using Round = ScoreRounds::Round;
 
-  explicit Scoring(BlockPool& pool) : pool_(pool), scored_until_(pool.tiers().size()) {}
+  explicit Scoring(BlockPool& pool)
+      : pool_(pool), rounds_(pool.tree(), pool.options().scorer.get(), pool.tiers().size()) {}
 
   // Before a call that may take `blocks` blocks of `first_tier`, and so of the tiers below it.
   Round begin_round(std::uint64_t blocks, std::uint32_t first_tier);
-  void end_round(std::span<const RunInfo> runs, std::span<const double> scores);
+  void end_round(std::span<const RunInfo> runs, std::span<const double> scores) {
+    rounds_.end_round(runs, scores);
+  }
 
  private:
   BlockPool& pool_;
-  std::vector<std::uint64_t> scored_until_;  // for each tier, its evicted blocks at the next round
+  ScoreRounds rounds_;
 };
 
 }  // namespace kvcore

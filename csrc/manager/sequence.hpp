@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "index/requests.hpp"
 #include "manager/block_table.hpp"
 #include "manager/loss.hpp"
 #include "manager/step.hpp"
@@ -13,12 +14,6 @@
 #include "manager/totals.hpp"
 
 namespace kvcore {
-
-// The priority that a request asks for its blocks from position `begin` up to the next such entry.
-struct ClaimFrom {
-  std::uint32_t begin;
-  Claim claim;
-};
 
 // What the eviction order is told of a sequence when it is released.
 struct Wishes {

@@ -1,0 +1,124 @@
+#include "index/score_rounds.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "containers/fail.hpp"
+
+namespace kvcore {
+namespace {
+
+constexpr std::size_t kEventBatch = 4096;
+
+}  // namespace
+
+RunInfo describe(const Tree& tree, ExtentId id) noexcept {
+  const Extent& extent = tree.extent(id);
+  const Run& run = tree.run(extent.run);
+  RunInfo info{.handle = tree.handle(extent.run),
+               .age = tree.clock() - run.used,
+               .hits = run.hits,
+               .length = run.length(),
+               .depth = run.begin,
+               .tier = extent.traits.tier,
+               .codec = extent.traits.codec,
+               .domain = extent.traits.domain,
+               .group = extent.traits.group};
+  info.units = static_cast<std::int64_t>(tree.lanes().units(extent.traits.group, run.length()));
+  info.priority = run.priority;
+  if (const Notes* notes = run.notes.get()) {
+    info.id = notes->id;
+    info.inserted = tree.observer().is_on() ? tree.clock() - notes->inserted : 0;
+    info.kind = notes->kind;
+    if (!notes->claims.empty()) info.expires = notes->claims.front().until;
+  }
+  tree.for_each_extent(extent.run, [&](ExtentId each) {
+    const Traits& traits = tree.extent(each).traits;
+    if (tree.extent(each).holds > 0) info.age = 0;
+    if (traits.state == State::kFailed || traits.group != info.group) return;
+    info.tiers |= std::uint64_t{1} << traits.tier;
+    info.replicas += traits.replica ? 1 : 0;
+  });
+  return info;
+}
+
+std::vector<RunInfo> list_runs(Tree& tree, std::uint32_t tier, std::uint64_t blocks,
+                               bool with_held) {
+  std::vector<ExtentId> extents = tree.order().coldest(tier, blocks);
+  if (const auto unheld = std::ssize(extents); with_held && tier == kDevice) {
+    tree.for_each_device_extent([&](ExtentId id, const Extent& extent) {
+      if (extent.holds > 0) extents.push_back(id);
+    });
+    std::ranges::stable_sort(extents.begin() + unheld, extents.end(), std::greater(),
+                             [&](ExtentId id) { return tree.run(tree.extent(id).run).begin; });
+  }
+  std::vector<RunInfo> found;
+  for (const ExtentId id : extents) {
+    const Run& run = tree.run(tree.extent(id).run);
+    if (run.epoch == tree.epoch() && tree.extent(id).traits.state != State::kFailed &&
+        !run.is_fragment()) {
+      found.push_back(describe(tree, id));
+    }
+  }
+  return found;
+}
+
+ScoreRounds::ScoreRounds(Tree& tree, const Scorer* scorer, std::size_t tiers)
+    : tree_(tree), scorer_(scorer), scored_until_(tiers) {
+  if (scorer != nullptr && !(scorer->batch >= 0 && scorer->batch <= 1)) {
+    fail(ErrorKind::kArgument, "the policy's batch is ", scorer->batch,
+         " but must be a share of the cache, 0 to 1");
+  }
+}
+
+void ScoreRounds::add_if_due(Round& round, std::uint32_t tier, std::uint64_t capacity,
+                             std::uint64_t evicted, std::uint64_t more) {
+  if (more == 0 || evicted + more <= scored_until_[tier]) return;
+  round.tiers.push_back(list_runs(tree_, tier, UINT64_MAX, false));
+  const double batch = scorer_->batch * static_cast<double>(capacity);
+  scored_until_[tier] = evicted + (batch > 0 ? more + static_cast<std::uint64_t>(batch) : 0);
+}
+
+void ScoreRounds::add_events(Round& round) noexcept {
+  RunObserver& observer = tree_.observer();
+  if (!round.tiers.empty() || observer.events() >= kEventBatch) round.events = observer.drain();
+}
+
+// A parent must not go before its children, so it takes the highest score among them.
+void ScoreRounds::end_round(std::span<const RunInfo> runs, std::span<const double> scores) {
+  if (runs.empty() || scores.size() != runs.size()) return;
+  struct Entry {
+    double score;
+    std::uint32_t depth;
+    RunId run;
+  };
+  std::vector<Entry> entries;
+  entries.reserve(runs.size());
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    const RunId run = tree_.find(runs[i].handle);
+    if (run != kNone && !std::isnan(scores[i]))
+      entries.push_back({scores[i], tree_.run(run).begin, run});
+  }
+  std::ranges::stable_sort(entries, std::greater(), &Entry::depth);
+  std::unordered_map<RunId, double> highest_child;
+  for (Entry& entry : entries) {
+    const Run& run = tree_.run(entry.run);
+    if (const auto child = run.children > 0 ? highest_child.find(entry.run) : highest_child.end();
+        child != highest_child.end()) {
+      entry.score = std::max(entry.score, child->second);
+    }
+    if (run.parent == kRoot || tree_.run(run.parent).priority != run.priority) continue;
+    double& highest = highest_child.try_emplace(run.parent, entry.score).first->second;
+    highest = std::max(highest, entry.score);
+  }
+  std::ranges::stable_sort(entries, {}, &Entry::score);
+  for (const Entry& entry : entries) {
+    tree_.for_each_extent(entry.run, [&](ExtentId id) {
+      const Extent& extent = tree_.extent(id);
+      if (extent.traits.tier == runs[0].tier && extent.holds == 0) tree_.order().file_scored(id);
+    });
+  }
+}
+
+}  // namespace kvcore
