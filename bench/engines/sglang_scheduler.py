@@ -1,0 +1,161 @@
+"""SGLang's real scheduler and event loop, with a function in place of the model's forward pass.
+
+SGLang keeps its settings in globals, so each scheduler needs a process of its own: see `isolated`.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bench.engines import sglang_cpu
+
+sglang_cpu.prepare()
+
+import torch  # noqa: E402
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput  # noqa: E402
+from sglang.srt.managers import io_struct, scheduler, utils  # noqa: E402
+from sglang.srt.managers.scheduler_components.output_sender import SenderWrapper  # noqa: E402
+from sglang.srt.plugins import load_plugins  # noqa: E402
+from sglang.srt.runtime_context import SpawnRanks, publish  # noqa: E402
+from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
+from sglang.srt.server_args import PortArgs, prepare_server_args  # noqa: E402
+
+KVCORE = ("--radix-cache-backend", "kvcore")
+VOCABULARY = 250_000
+# As small as a model can be, so that a pool of millions of tokens is small too.
+_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 2,
+    "intermediate_size": 2,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+    "max_position_embeddings": 2**18,
+    "vocab_size": VOCABULARY,
+    "eos_token_id": 0,
+}
+
+Result = TypeVar("Result")
+
+
+def isolated(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """Calls it in a fork of a process that has imported SGLang and nothing else."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with ProcessPoolExecutor(1, mp_context=context) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def message(name: object, tokens: Sequence[int], new_tokens: int, **fields: Any) -> Any:
+    """A request, as the tokenizer sends it."""
+    sampling = SamplingParams(
+        max_new_tokens=new_tokens, temperature=0, ignore_eos=fields.pop("ignore_eos", False)
+    )
+    sampling.normalize(None)
+    plain = dict.fromkeys(
+        ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
+    )
+    return io_struct.TokenizedGenerateReqInput(
+        rid=str(name),
+        input_ids=array("q", np.asarray(tokens, np.int64).tobytes()),
+        sampling_params=sampling,
+        return_logprob=False,
+        logprob_start_len=-1,
+        top_logprobs_num=0,
+        stream=False,
+        **plain | fields,
+    )
+
+
+@dataclass
+class Served:
+    """What the scheduler has sent back."""
+
+    outputs: dict[str, list[int]] = field(default_factory=dict)
+    finished: int = 0
+    hit_tokens: int = 0
+    retractions: int = 0
+    aborted: int = 0
+
+
+class Engine:
+    """`forward` is given each batch, and returns a token for each of its requests."""
+
+    def __init__(self, flags: Iterable[object], forward: Callable[[Any], Sequence[int]]) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            self.scheduler = _make_scheduler(Path(name), flags)
+        self.served = Served()
+        self._forward = forward
+        self.scheduler.model_worker.forward_batch_generation = self._run
+        SenderWrapper.send_output = self._receive
+
+    def serve(self, messages: Iterable[Any], at_once: int) -> Served:
+        """Runs the event loop until all are answered, with at most `at_once` of them unanswered."""
+        served = self.served = Served()
+        waiting, sent = iter(messages), 0
+
+        def receive(*_: Any, **__: Any) -> list[Any]:
+            nonlocal sent
+            new = []
+            while sent - served.finished < at_once and (one := next(waiting, None)) is not None:
+                new.append(one)
+                sent += isinstance(one, io_struct.TokenizedGenerateReqInput)
+            is_done = sent == served.finished and not new and self.scheduler.is_fully_idle()
+            self.scheduler.gracefully_exit = is_done
+            return new
+
+        type(self.scheduler.request_receiver).recv_requests = receive
+        self.scheduler.gracefully_exit = False
+        self.scheduler.run_event_loop()
+        return served
+
+    def _run(self, batch: Any, **_: Any) -> Any:
+        return utils.GenerationBatchResult(
+            logits_output=LogitsProcessorOutput(next_token_logits=None),
+            next_token_ids=torch.as_tensor(self._forward(batch), dtype=torch.int64),
+        )
+
+    def _receive(self, output: Any, *_: Any) -> None:
+        served = self.served
+        if isinstance(output, io_struct.AbortReq):
+            served.finished += 1
+            served.aborted += 1
+        if not isinstance(output, io_struct.BatchTokenIDOutput):
+            return
+        for row, name in enumerate(output.rids):
+            start, end = output.output_ids_offsets[row : row + 2]
+            served.outputs.setdefault(name, []).extend(output.output_ids_flat[start:end])
+            if (reason := output.finished_reasons[row]) is not None:
+                served.finished += 1
+                served.aborted += reason["type"] == "abort"
+                served.hit_tokens += output.request_stats[row].cached_tokens
+                served.retractions += output.request_stats[row].retraction_count
+
+
+def _make_scheduler(folder: Path, flags: Iterable[object]) -> Any:
+    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    os.environ.update(sglang_cpu.rendezvous(folder))
+    load_plugins()
+    arguments = prepare_server_args(
+        [
+            *("--model-path", str(folder), "--load-format", "dummy", "--skip-tokenizer-init"),
+            *("--log-level", "error", "--grammar-backend", "none"),
+            *sglang_cpu.cpu_flags(),
+            *map(str, flags),
+        ]
+    )
+    arguments.resolve_once()
+    ports = PortArgs.init_new(arguments)
+    publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+    return scheduler.Scheduler(arguments, ports)

@@ -1,0 +1,104 @@
+"""What depends on SGLang's version: the names that we import, and the settings that we read.
+
+Importing this module refuses a version that has not been tested, before any name can be missing.
+"""
+
+# ruff: noqa: E402
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import sglang
+
+from kvcore import ArgumentError
+
+TESTED_VERSION = "1.0.1"
+_OR_STOCK = "or leave out --radix-cache-backend kvcore"
+
+if sglang.__version__.partition("+")[0] != TESTED_VERSION:
+    raise ArgumentError(
+        f"kvcore was tested with SGLang {TESTED_VERSION}, but this is {sglang.__version__}; "
+        f"install sglang=={TESTED_VERSION}, {_OR_STOCK}"
+    )
+
+from sglang.srt.configs.model_config import is_unlimited_ocr_v2
+from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_prefix_cache import (
+    BasePrefixCache,
+    EvictResult,
+    MatchResult,
+    TreeLock,
+)
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.runtime_context import (
+    get_disagg,
+    get_exec,
+    get_memory,
+    get_observability,
+    get_serving,
+)
+
+__all__ = ["BasePrefixCache", "EvictResult", "MatchResult", "RadixKey", "TreeLock"]
+
+# Settings that need SGLang's own tree, by the group that has them. Each has the value for "off".
+REFUSED_SETTINGS: dict[Any, dict[str, object]] = {
+    get_memory: {
+        "disable_radix_cache": False,
+        "enable_hierarchical_cache": False,
+        "enable_lmcache": False,
+        "enable_flexkv": False,
+        "enable_unified_cache_external_linker": False,
+        "enable_session_radix_cache": False,
+        "enable_unified_memory": False,
+        "enable_hisparse": False,
+    },
+    get_disagg: {"disaggregation_mode": "null", "enable_pd_role_switch": False},
+    get_serving: {"enable_streaming_session": False},
+    get_observability: {"kv_events_config": None, "kv_canary": "none"},
+    lambda: get_exec().dllm: {"dllm_algorithm": None},
+}
+
+
+def check_support(context: Any) -> None:
+    """Raises if a setting or the model needs more than a tree over one pool of full attention."""
+    for group, settings in REFUSED_SETTINGS.items():
+        for name, off in settings.items():
+            if getattr(group(), name) != off:
+                flag = "--" + name.replace("_", "-")
+                raise ArgumentError(
+                    f"kvcore cannot serve {flag}, which only SGLang's own cache implements; "
+                    f"leave it out, {_OR_STOCK}"
+                )
+    for reason in _model_obstacles(context):
+        raise ArgumentError(
+            f"kvcore cannot serve this model, because {reason}; "
+            "leave out --radix-cache-backend kvcore"
+        )
+
+
+def _model_obstacles(context: Any) -> Iterator[str]:
+    params, config = context.params, context.model_config
+    allocator = params.token_to_kv_pool_allocator
+    if context.disable_radix_cache:
+        yield "SGLang allows it no prefix cache"
+    if context.is_hybrid_ssm:
+        yield "it has recurrent state"
+    if context.is_hybrid_swa or context.tp_worker.model_runner.prefill_aware_swa:
+        yield "its sliding windows are cached apart (see --disable-hybrid-swa-memory)"
+    if getattr(config, "compress_ratios", None):
+        yield "its layers compress their KV"
+    if is_unlimited_ocr_v2(config.hf_config):
+        yield "it reuses documents through SGLang's own tree"
+    if type(allocator) not in (TokenToKVPoolAllocator, PagedTokenToKVPoolAllocator):
+        yield f"its pool has a {type(allocator).__name__}"
+    if allocator.page_size != params.page_size:
+        yield f"its pool has pages of {allocator.page_size} tokens, not {params.page_size}"
+
+
+def eviction_flags(context: Any) -> tuple[str | None, Any]:
+    """`--radix-eviction-policy`, or None if the user gave none, and its `-config`."""
+    given = context.server_args
+    is_chosen = given._radix_eviction_policy_explicitly_set or given.radix_eviction_policy != "lru"
+    return given.radix_eviction_policy if is_chosen else None, context.params.eviction_policy_config
