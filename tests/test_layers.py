@@ -35,7 +35,7 @@ MANAGER = [
     ["renumbering", "resize", "compact", "check"],
     ["manager"],
 ]
-PYTHON = ["policy", "storage", "cluster", "engine", "replay", "cli"]
+PYTHON = ["policy", "storage", "cluster", "engine", "replay", "cli", "integrations"]
 
 
 def includes(path):
