@@ -114,7 +114,7 @@ cdef extern from "kvcore/python.h" nogil:
     ctypedef struct kvcore_match:
         size_t struct_size
         uint32_t tokens, loadable
-        uint64_t blocks_needed
+        uint64_t blocks_needed, blocks_taken
 
     ctypedef struct kvcore_part:
         const int32_t* tokens
@@ -158,6 +158,12 @@ cdef extern from "kvcore/python.h" nogil:
 
     ctypedef struct kvcore_batch:
         pass
+
+    ctypedef struct kvcore_new_blocks:
+        size_t struct_size
+        uint32_t group, first
+        const int32_t* ids
+        size_t num_ids
 
     ctypedef struct kvcore_copy:
         int32_t source, target
@@ -326,6 +332,28 @@ cdef extern from "kvcore/python.h" nogil:
     kvcore_status kvcore_write_behind "kvcore_api()->write_behind"(
         kvcore_manager* manager, uint32_t source, uint32_t target, uint32_t blocks,
         uint64_t* planned, kvcore_error* error
+    )
+    kvcore_status kvcore_allocate "kvcore_api()->allocate"(
+        kvcore_manager* manager, kvcore_sequence seq, uint32_t length,
+        const kvcore_sequence* victims, size_t num_victims, uint64_t* missing, kvcore_batch** batch,
+        size_t* count, kvcore_error* error
+    )
+    kvcore_status kvcore_get_new_blocks "kvcore_api()->get_new_blocks"(
+        kvcore_batch* batch, size_t index, kvcore_new_blocks* blocks, kvcore_error* error
+    )
+    kvcore_status kvcore_publish "kvcore_api()->publish"(
+        kvcore_manager* manager, kvcore_sequence seq, uint32_t computed, const int32_t* sampled,
+        size_t num_sampled, kvcore_error* error
+    )
+    kvcore_status kvcore_slide "kvcore_api()->slide"(
+        kvcore_manager* manager, kvcore_sequence seq, uint32_t tokens, kvcore_error* error
+    )
+    kvcore_status kvcore_roll_back "kvcore_api()->roll_back"(
+        kvcore_manager* manager, kvcore_sequence seq, uint32_t computed, uint32_t length,
+        uint32_t* in_place, kvcore_error* error
+    )
+    kvcore_status kvcore_release_valid "kvcore_api()->release_valid"(
+        kvcore_manager* manager, kvcore_sequence seq, uint32_t valid, kvcore_error* error
     )
     int kvcore_raise_for "kvcore_api()->raise_for"(kvcore_status, const kvcore_error*) except -1
 

@@ -45,7 +45,8 @@ kvcore_status kvcore_lookup(kvcore_manager* manager, const int32_t* tokens, size
         manager_of(manager).lookup(read_array(tokens, num_tokens, "tokens"), read_options(options));
     write_struct({.tokens = found.tokens,
                   .loadable = std::reduce(found.by_tier.begin(), found.by_tier.end()),
-                  .blocks_needed = found.blocks_needed},
+                  .blocks_needed = found.blocks_needed,
+                  .blocks_taken = found.blocks_taken},
                  match, "match");
   });
 }

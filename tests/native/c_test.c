@@ -112,7 +112,7 @@ static void test_the_layout_of_version_1(void) {
 static void test_the_layout_of_version_2(void) {
   ENDS(stats, stranded, 168), ENDS(admit_options, decode, 112), ENDS(shape, max_seq_len, 72);
   ENDS(tables, cu_seqlens_k, 552), ENDS(claim, duration, 16), ENDS(retention, claim, 24);
-  ENDS(copy, target, 8);
+  ENDS(copy, target, 8), ENDS(match, blocks_taken, 32), ENDS(new_blocks, num_ids, 32);
 }
 
 static void test_options(void) {
@@ -425,6 +425,79 @@ static void test_compaction(void) {
   EXPECT(kv[ids[0]] == 100 && kv[ids[1]] == 104);
 }
 
+// Writes the new ids to `tables`, and returns how many there were.
+static size_t allocate(kvcore_sequence seq, uint32_t length, int32_t tables[2][5]) {
+  kvcore_batch* batch;
+  size_t count, ids = 0;
+  uint64_t missing;
+  SIZED(new_blocks, blocks);
+  OK(allocate, m, seq, length, NULL, 0, &missing, &batch, &count);
+  EXPECT(missing == 0 && (batch == NULL) == (count == 0));
+  for (size_t i = 0; i < count; ++i, ids += blocks.num_ids) {
+    OK(get_new_blocks, batch, i, &blocks);
+    memcpy(&tables[blocks.group][blocks.first], blocks.ids, blocks.num_ids * sizeof *blocks.ids);
+    BAD("index is", get_new_blocks, batch, count, &blocks);
+  }
+  kvcore_batch_destroy(batch);
+  return ids;
+}
+
+static void test_own_tables(void) {
+  start(MAKE(options, .num_blocks = 5));
+  int32_t table[2][5], other[2][5];
+  const kvcore_sequence seq = admit(T, 7, NULL);
+  EXPECT(allocate(seq, 7, table) == 2 && allocate(seq, 8, table) == 0);
+  EXPECT(allocate(seq, 9, table) == 1 && hit(9, WITH(.flags = 0)) == 0);
+  BAD("10", publish, m, seq, 10, T + 7, 2);
+  OK(publish, m, seq, 8, T + 7, 2);
+  EXPECT(progress(seq).length == 9 && hit(9, WITH(.flags = 0)) == 8);
+  kvcore_sequence fork;
+  FAILS(STATE, "table", fork, m, seq, &fork);
+
+  uint32_t in_place = 9;
+  OK(roll_back, m, seq, 5, 6, &in_place);
+  EXPECT(in_place == 1 && progress(seq).length == 6 && hit(9, WITH(.flags = 0)) == 4);
+  OK(publish, m, seq, 8, T + 6, 3);
+  const kvcore_sequence reader = admit(T, 20, NULL);
+  kvcore_batch* batch;
+  size_t count;
+  uint64_t missing;
+  OK(allocate, m, reader, 20, &seq, 1, &missing, &batch, &count);
+  EXPECT(missing == 1 && batch == NULL && count == 0);
+  EXPECT(allocate(reader, 9, other) == 3 && other[0][2] != table[0][2]);
+  SAME(other[0], table[0][0], table[0][1]);
+  OK(roll_back, m, seq, 4, KVCORE_ALL, &in_place);
+  EXPECT(in_place == 0 && hit(9, WITH(.flags = 0)) == 4);
+  OK(release, m, reader);
+  OK(release_valid, m, seq, KVCORE_ALL);
+  SIZED(match, match);
+  OK(lookup, m, T, 9, NULL, &match);
+  EXPECT(match.tokens == 4 && match.blocks_taken == 1);
+
+  const kvcore_sequence unrun = admit(T, 13, NULL);
+  allocate(unrun, 13, table);
+  OK(publish, m, unrun, 13, NULL, 0);
+  OK(release_valid, m, unrun, 8);
+  EXPECT(hit(13, WITH(.flags = 0)) == 8 && stats().held == 0);
+}
+
+static void test_own_tables_with_a_window(void) {
+  const kvcore_group groups[] = {MAKE(group, .size = 1),
+                                 MAKE(group, .kind = KVCORE_GROUP_WINDOW, .window = 4)};
+  start(MAKE(options, .num_blocks = 16, .groups = groups, .num_groups = 2));
+  int32_t tables[2][5], window[2];
+  memset(tables, -1, sizeof tables);
+  const kvcore_sequence seq = admit(T, 17, NULL);
+  OK(slide, m, seq, 12);
+  EXPECT(allocate(seq, 17, tables) == 8 && tables[1][1] == -1 && tables[1][2] != -1);
+  OK(publish, m, seq, 16, NULL, 0);
+  OK(slide, m, seq, 16);
+  size_t count;
+  OK(get_block_table, m, seq, 1, window, 2, &count);
+  SAME(window, tables[1][3], tables[1][4]);
+  EXPECT(count == 2 && stats().held == 7);
+}
+
 static void test_segments(void) {
   start(MAKE(options, .num_blocks = 16));
   const kvcore_segment segment = {sizeof segment, TEXT("sidecar"), (int32_t[]){1, 4, 5}, 3};
@@ -612,26 +685,31 @@ static void test_null_and_stale_arguments(void) {
   SIZED(shape, shape);
   SIZED(match, match);
 
-#define WITH_HANDLES(TRY, manager, of, in)                    \
-  TRY(fork, manager, of, &seq);                               \
-  TRY(append, manager, of, T, 1, NULL, 0);                    \
-  TRY(truncate, manager, of, 1);                              \
-  TRY(resume, manager, of, &number);                          \
-  TRY(release, manager, of);                                  \
-  TRY(get_progress, manager, of, &now);                       \
-  TRY(get_tokens, manager, of, NULL, 0, &count);              \
-  TRY(get_block_table, manager, of, 0, NULL, 0, &count);      \
-  TRY(get_splices, manager, of, NULL, 0, &count);             \
-  TRY(reserve, manager, of, 1, NULL, 0, &missing);            \
-  TRY(reclaim, manager, 1, &of, 1, &number);                  \
-  TRY(load, manager, of, 1, NULL, 0, &missing);               \
-  TRY(finish, manager, (kvcore_transfer_id){{0}}, 0);         \
-  TRY(step_add, manager, in, &rows, &missing);                \
-  TRY(step_shape, manager, in, 0, &shape);                    \
-  TRY(step_tables, manager, in, &MAKE(tables, .group = 0));   \
-  TRY(step_commit, manager, in, NULL, 0, 0);                  \
-  TRY(step_common_prefix, manager, in, 0, &number);           \
-  TRY(step_commit_counted, manager, in, NULL, 0, 0, NULL, 0); \
+#define WITH_HANDLES(TRY, manager, of, in)                          \
+  TRY(fork, manager, of, &seq);                                     \
+  TRY(append, manager, of, T, 1, NULL, 0);                          \
+  TRY(truncate, manager, of, 1);                                    \
+  TRY(resume, manager, of, &number);                                \
+  TRY(release, manager, of);                                        \
+  TRY(get_progress, manager, of, &now);                             \
+  TRY(get_tokens, manager, of, NULL, 0, &count);                    \
+  TRY(get_block_table, manager, of, 0, NULL, 0, &count);            \
+  TRY(get_splices, manager, of, NULL, 0, &count);                   \
+  TRY(reserve, manager, of, 1, NULL, 0, &missing);                  \
+  TRY(reclaim, manager, 1, &of, 1, &number);                        \
+  TRY(load, manager, of, 1, NULL, 0, &missing);                     \
+  TRY(allocate, manager, of, 1, NULL, 0, &missing, &batch, &count); \
+  TRY(publish, manager, of, 0, NULL, 0);                            \
+  TRY(slide, manager, of, 0);                                       \
+  TRY(roll_back, manager, of, 0, 1, &number);                       \
+  TRY(release_valid, manager, of, 0);                               \
+  TRY(finish, manager, (kvcore_transfer_id){{0}}, 0);               \
+  TRY(step_add, manager, in, &rows, &missing);                      \
+  TRY(step_shape, manager, in, 0, &shape);                          \
+  TRY(step_tables, manager, in, &MAKE(tables, .group = 0));         \
+  TRY(step_commit, manager, in, NULL, 0, 0);                        \
+  TRY(step_common_prefix, manager, in, 0, &number);                 \
+  TRY(step_commit_counted, manager, in, NULL, 0, 0, NULL, 0);       \
   TRY(step_abort, manager, in)
 #define STALE(...) FAILS(HANDLE, "this", __VA_ARGS__)
 #define UNMANAGED(...) BAD("manager is null", __VA_ARGS__)
@@ -712,6 +790,11 @@ static void test_null_and_stale_arguments(void) {
   NULLED("blocks", footprint, m, 1, 1, NULL);
   NULLED("blocks", step_common_prefix, m, step, 0, NULL);
   NULLED("gained", step_commit_counted, m, step, NULL, 0, 0, NULL, 1);
+  NULLED("missing", allocate, m, live, 9, NULL, 0, NULL, &batch, &count);
+  NULLED("batch", allocate, m, live, 9, NULL, 0, &missing, NULL, &count);
+  NULLED("batch", get_new_blocks, NULL, 0, &MAKE(new_blocks, .group = 0));
+  NULLED("sampled", publish, m, live, 0, NULL, 1);
+  NULLED("in_place", roll_back, m, live, 0, 1, NULL);
   NULLED("batch", compact, m, NULL, &count);
   NULLED("copies", get_copies, NULL, 0, NULL, &count);
   NULLED("planned", prefetch, m, T, 9, NULL, 0, NULL);
@@ -763,6 +846,14 @@ static void test_running_out_of_memory(void) {
   SURVIVES(take_transfers, m, &batch, &count);
   EXPECT(count > 0 && count == stats().transfers);
   kvcore_batch_destroy(batch);
+
+  start(options);
+  seq = admit(T, 9, NULL);
+  SURVIVES(allocate, m, seq, 9, NULL, 0, &missing, &batch, &count);
+  SIZED(new_blocks, blocks);
+  OK(get_new_blocks, batch, 0, &blocks);
+  EXPECT(blocks.first == 0 && blocks.num_ids == 3);
+  kvcore_batch_destroy(batch);
 }
 
 static void* serve(void* first) {
@@ -802,6 +893,8 @@ int main(void) {
   test_derived_values();
   test_retention();
   test_compaction();
+  test_own_tables();
+  test_own_tables_with_a_window();
   test_segments();
   test_transfers();
   test_transfers_that_nothing_waits_for();

@@ -122,6 +122,13 @@ def test_an_extension_gets_the_derived_values(calls):
     assert calls.decode_one(manager, step, 5) == (2, 9, 1)
 
 
+def test_an_extension_keeps_its_own_tables(calls):
+    manager = kvcore.BlockManager(8, 4)
+    first = manager.admit(range(9))
+    assert calls.prefill(manager, first) == first.block_table.tolist() == [0, 1, 2]
+    assert calls.prefill(manager, manager.admit(range(9))) == [0, 1, 3]
+
+
 def test_a_python_clock_and_policy_get_the_gil(decode):
     class Policy:
         def score(self, runs):

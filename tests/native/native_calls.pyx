@@ -65,6 +65,30 @@ def decode_one(manager, step, int32_t token):
     return common, shape.max_seq_len, gained
 
 
+def prefill(manager, seq):
+    """Allocates and publishes a prompt with no step, and returns its block ids."""
+    cdef kvcore_manager* m = kvcore_borrow_manager(manager)
+    cdef kvcore_sequence handle
+    cdef kvcore_batch* batch = NULL
+    cdef kvcore_new_blocks blocks
+    cdef kvcore_error error
+    cdef uint32_t length = len(seq)
+    cdef uint64_t missing
+    cdef size_t count
+    kvcore_borrow_sequence(seq, &handle)
+    try:
+        with nogil:
+            KVCORE_INIT(&blocks)
+            kvcore_raise_for(
+                kvcore_allocate(m, handle, length, NULL, 0, &missing, &batch, &count, &error), &error
+            )
+            kvcore_raise_for(kvcore_get_new_blocks(batch, 0, &blocks, &error), &error)
+            kvcore_raise_for(kvcore_publish(m, handle, length, NULL, 0, &error), &error)
+        return [blocks.ids[i] for i in range(blocks.num_ids)]
+    finally:
+        kvcore_batch_destroy(batch)
+
+
 def admit_on_its_own(int num_blocks, int32_t[::1] tokens):
     """Makes a manager of its own, and returns the sequence's length."""
     cdef kvcore_options options

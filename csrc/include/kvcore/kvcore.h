@@ -40,7 +40,7 @@ uint32_t kvcore_abi_version(void);  // of the library
   (void)(__builtin_memset(pointer, 0, sizeof *(pointer)), \
          (pointer)->struct_size = sizeof *(pointer))
 
-#define KVCORE_ALL UINT32_MAX  // for `limit`, `blocks`, `arrived` and a range's `end`
+#define KVCORE_ALL UINT32_MAX  // for `limit`, `blocks`, `arrived`, and where a comment says
 
 // --- Errors ---
 
@@ -251,6 +251,7 @@ typedef struct kvcore_match {
   uint32_t tokens;         // that kvcore_admit would hit
   uint32_t loadable;       // tokens that would be computed after kvcore_load
   uint64_t blocks_needed;  // by which computing the prompt would lower free + cached
+  uint64_t blocks_taken;   // by which kvcore_admit alone would lower them
 } kvcore_match;
 
 // What kvcore_admit would find. Changes nothing, not even recency.
@@ -462,12 +463,61 @@ kvcore_status kvcore_step_abort(kvcore_manager* manager, kvcore_step step, kvcor
 
 // --- Batches ---
 
-// Transfers, events or copies that were taken from a manager. What is read from it points into it,
-// and lasts as long as it does. It may outlive the manager. One thread at a time may use it.
+// Transfers, events, ids or copies that were taken from a manager. What is read from it points into
+// it, and lasts as long as it does. It may outlive the manager. One thread at a time may use it.
 typedef struct kvcore_batch kvcore_batch;
 
 // Ignores null. It does not finish the transfers.
 void kvcore_batch_destroy(kvcore_batch* batch);
+
+// --- For an engine that keeps its own block tables ---
+//
+// These are what a step does, one at a time. The first kvcore_allocate or kvcore_slide fixes a
+// sequence's ids: it then joins no step, is no victim, cannot be forked, truncated, resumed or
+// loaded, and keeps the pool from being compacted. Not with recurrent groups or segments.
+
+// Slots for `length` tokens in every group, with `victims` and `missing` as in "Making room". The
+// batch has `count` lists of the ids that no call has returned for `seq`, which at first include
+// those of its hit. It is null if there are none.
+kvcore_status kvcore_allocate(kvcore_manager* manager, kvcore_sequence seq, uint32_t length,
+                              const kvcore_sequence* victims, size_t num_victims, uint64_t* missing,
+                              kvcore_batch** batch, size_t* count, kvcore_error* error);
+
+// Entries of one group's table. Entry i has the tokens from i * block_size on, in a window too.
+typedef struct kvcore_new_blocks {
+  size_t struct_size;
+  uint32_t group;
+  uint32_t first;  // the entry of ids[0]
+  const int32_t* ids;
+  size_t num_ids;
+} kvcore_new_blocks;
+
+kvcore_status kvcore_get_new_blocks(kvcore_batch* batch, size_t index, kvcore_new_blocks* blocks,
+                                    kvcore_error* error);
+
+// `seq` gains the `sampled` tokens, and the KV of its first `computed` tokens may be hit. This may
+// come before the forward pass, if whoever hits those blocks runs in that pass or after it. If the
+// pass then does not write them, take them back with kvcore_roll_back or kvcore_release_valid.
+kvcore_status kvcore_publish(kvcore_manager* manager, kvcore_sequence seq, uint32_t computed,
+                             const int32_t* sampled, size_t num_sampled, kvcore_error* error);
+
+// Its windows let go of the blocks that no token after its first `tokens` attends to. Count only
+// tokens whose forward pass has ended, or whose KV you will load from elsewhere. The windows of
+// those then get no blocks before their start.
+kvcore_status kvcore_slide(kvcore_manager* manager, kvcore_sequence seq, uint32_t tokens,
+                           kvcore_error* error);
+
+// Only its first `computed` tokens have valid KV, and it keeps `length` tokens, or KVCORE_ALL. Its
+// later blocks leave the cache, with all that follows them, and keep their ids. `in_place` gets 1
+// if you may write them again. It gets 0 if others have hit them or a window has slid too far, and
+// `seq` can then only be released. Sequences that have hit invalid KV are yours to restart, and
+// publish nothing more.
+kvcore_status kvcore_roll_back(kvcore_manager* manager, kvcore_sequence seq, uint32_t computed,
+                               uint32_t length, uint32_t* in_place, kvcore_error* error);
+
+// As kvcore_release, after a roll-back to `valid` tokens.
+kvcore_status kvcore_release_valid(kvcore_manager* manager, kvcore_sequence seq, uint32_t valid,
+                                   kvcore_error* error);
 
 // --- Compaction ---
 //
