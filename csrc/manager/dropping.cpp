@@ -9,10 +9,10 @@ namespace {
 
 // After runs were forgotten. A sequence may be affected although it holds none of them.
 void disown(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins,
-            const auto& is_affected) noexcept {
+            const auto& is_affected, const Sequence* spared = nullptr) noexcept {
   pins.end_stale();
   sequences.for_each([&](Sequence& seq) {
-    if (!seq.tables().are_stale(pool.tree()) && !is_affected(seq.tokens())) return;
+    if (&seq == spared || (!seq.tables().are_stale(pool.tree()) && !is_affected(seq))) return;
     loads.cancel(seq);
     seq.disown();
   });
@@ -27,14 +27,23 @@ bool is_within(std::string_view mark, const Owner& scope) noexcept {
 
 }  // namespace
 
-void disown_stale(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept {
-  disown(pool, sequences, loads, pins, [](const TokenList&) { return false; });
+// A reader may no longer hold the block, if its window has slid or it was trimmed to a fragment.
+void disown_readers(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins,
+                    const Sequence& writer, std::uint32_t position) noexcept {
+  const std::uint32_t start = position * pool.block_size();
+  const auto may_have_read = [&](const Sequence& seq) {
+    const Sequence::Fragment fragment = seq.fragment();
+    return (seq.computed() > start || (fragment.run != kNone && fragment.end > start)) &&
+           seq.tokens().common_blocks(writer.tokens(), position, position + 1, pool.block_size()) >
+               position;
+  };
+  disown(pool, sequences, loads, pins, may_have_read, &writer);
 }
 
 void reset(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept {
   pool.tree().reset();
   ++sequences.totals().counts.resets;
-  disown(pool, sequences, loads, pins, [](const TokenList&) { return true; });
+  disown(pool, sequences, loads, pins, [](const Sequence&) { return true; });
 }
 
 Dropped drop(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins,
@@ -54,7 +63,7 @@ Dropped drop(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins,
       return tree.run(id).parent == kRoot && is_within(tree.run(id).mark_text(), scope);
     });
     disown(pool, sequences, loads, pins,
-           [&](const TokenList& own) { return is_within(own.marks.at(0), scope); });
+           [&](const Sequence& seq) { return is_within(seq.tokens().marks.at(0), scope); });
     return {.blocks = blocks};
   }
   const Key key{tokens.data(), marks};
@@ -63,7 +72,8 @@ Dropped drop(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins,
       top != kNone ? tree.run(top).begin : std::min(tree.follow(key, whole).end, whole - 1);
   const std::uint64_t blocks =
       top == kNone ? 0 : tree.forget_below([top](RunId id) { return id == top; });
-  disown(pool, sequences, loads, pins, [&](const TokenList& own) {
+  disown(pool, sequences, loads, pins, [&](const Sequence& seq) {
+    const TokenList& own = seq.tokens();
     return own.size() >= tokens.size() && own.marks.at(0) == marks.at(0) &&
            std::ranges::equal(tokens, own.ids.view().first(tokens.size()));
   });

@@ -14,8 +14,10 @@ struct Dropped {
   std::uint32_t head = 0;  // the prefix's first blocks, which stay
 };
 
-// After runs were forgotten: the pins, the loads and the sequences that hold them.
-void disown_stale(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept;
+// The block of `writer` at `position` is invalid, and what the tree had from there on is forgotten.
+// Ends the pins and loads on that, and keeps all who may have read the block from publishing.
+void disown_readers(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins,
+                    const Sequence& writer, std::uint32_t position) noexcept;
 
 // As the calls of BlockManager.
 void reset(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins) noexcept;

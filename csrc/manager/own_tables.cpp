@@ -12,22 +12,22 @@ namespace {
 Hold published_from(BlockPool& pool, const Sequence& seq, std::uint32_t from) {
   Tree& tree = pool.tree();
   Hold path = seq.tables()[0].hold();
-  if (!pool.lanes()[0].is_full()) {
-    // A window holds only the end of its path.
-    const std::uint32_t published =
-        std::min(seq.computed() / pool.block_size(), seq.publish_limit());
-    path = tree.follow(seq.tokens().key(), std::max(published, path.end));
-  }
+  // A window holds only the end of its path.
+  if (!pool.lanes()[0].is_full())
+    path = tree.follow(seq.tokens().key(), seq.computed() / pool.block_size());
   seq.tables().for_each([&](const BlockTable& table) { table.split(tree, from); });
   return tree.split(path.run, from, path.end);
 }
 
-// Does anybody else hold one of its blocks from position `from` on?
-bool has_other_readers(const Tree& tree, const Sequence& seq, std::uint32_t from) noexcept {
+// Does anybody else hold one of its blocks from position `from` on? A fork may share private ones.
+bool has_other_readers(const BlockPool& pool, const Sequence& seq, std::uint32_t from) noexcept {
+  const Tree& tree = pool.tree();
   bool found = false;
   seq.tables().for_each([&](const BlockTable& table) {
     tree.for_each_run(table.held_from(from),
                       [&](RunId run) { found |= table.extent(tree, run).holders() > 1; });
+    for (std::uint32_t at = std::max(from, table.hold().end); at < table.end(); ++at)
+      found |= table.is_shared(pool, at);
   });
   return found;
 }
@@ -85,12 +85,11 @@ bool roll_back(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins, 
     fail(ErrorKind::kArgument, "length is ", length, " but must be at least 1, and at least the ",
          computed, " tokens that stay computed");
   }
-  computed = std::min(computed, seq.computed());
   Tree& tree = pool.tree();
-  const std::uint32_t from = computed / pool.block_size();
+  const std::uint32_t from = std::min(computed, seq.computed()) / pool.block_size();
   const Hold range = published_from(pool, seq, from);
   const bool goes_on =
-      !seq.is_stuck() && seq.has_windows_for(computed) && !has_other_readers(tree, seq, from);
+      !seq.is_stuck() && seq.has_windows_for(computed) && !has_other_readers(pool, seq, from);
 
   // Whatever others have computed on top of those blocks is as wrong as they are.
   const bool forgets = range.run != kRoot && !(goes_on && is_all_there_is(tree, seq, range));
@@ -99,8 +98,9 @@ bool roll_back(BlockPool& pool, Sequences& sequences, Loads& loads, Pins& pins, 
     tree.for_each_run(range, [&](RunId run) { top = run; });
     tree.forget_below([top](RunId run) { return run == top; });
   }
-  goes_on ? seq.roll_back_in_place(computed, length) : seq.get_stuck();
-  if (forgets) disown_stale(pool, sequences, loads, pins);
+  if (from < seq.computed() / pool.block_size())
+    disown_readers(pool, sequences, loads, pins, seq, from);
+  goes_on ? seq.roll_back_in_place(std::min(computed, seq.computed()), length) : seq.get_stuck();
   return goes_on;
 }
 

@@ -26,6 +26,9 @@ void Sequence::check_can_fix() const {
   };
   if (lanes().have_states()) refuse("with a recurrent group; use steps");
   if (pool_->options().history < kMaxCount) refuse("whose manager has a history; use steps");
+  // Evicting one block writes its whole prefix there, which may be published and not yet written.
+  if (std::ranges::any_of(pool_->options().tiers, &TierOptions::persistent))
+    refuse("whose manager has a persistent tier; use steps");
   if (tokens_.gaps || tokens_.inserts || tokens_.marks.is_segment())
     refuse("that is pruned, composed or a segment; use steps");
   if (in_step()) refuse("that is in an open step; commit or abort first");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -39,6 +40,25 @@ struct TokenList {
     const std::size_t listed = gaps->positions.size();
     return index < listed ? gaps->positions[index]
                           : gaps->next + static_cast<std::int64_t>(index - listed);
+  }
+  // How many of their first `most` blocks the two have in common, or 0 if the one at `needed` is
+  // not among those. That one is compared first, since many prompts begin alike.
+  [[nodiscard]] std::uint32_t common_blocks(const TokenList& other, std::uint32_t needed,
+                                            std::uint32_t most,
+                                            std::uint32_t block_size) const noexcept {
+    const auto agree = [&](std::uint32_t from, std::uint32_t to) {
+      const std::size_t begin = std::size_t{from} * block_size;
+      return std::equal(ids.data() + begin, ids.data() + (std::size_t{to} * block_size),
+                        other.ids.data() + begin);
+    };
+    most = std::min(most, std::min(size(), other.size()) / block_size);
+    if (most <= needed || !agree(needed, needed + 1) || !agree(0, needed)) return 0;
+    std::uint32_t end = needed + 1;
+    while (end < most && agree(end, end + 1)) ++end;
+    std::uint32_t at = 0;
+    while (at < end && marks.at(at) == other.marks.at(at))
+      at = std::min(marks.next_after(at, end), other.marks.next_after(at, end));
+    return at > needed ? at : 0;
   }
   // Are its slots from this one on those of an ordinary prompt: not copied, and not a segment's?
   [[nodiscard]] bool is_ordinary_from(std::uint32_t slot) const noexcept {

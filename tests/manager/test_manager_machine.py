@@ -7,6 +7,7 @@ from group_driver import GROUP_ACTIONS, GroupDriver
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from manager_driver import ACTIONS, Driver
+from own_driver import OWN_ACTIONS, OwnDriver
 from segment_driver import SEGMENT_ACTIONS, SegmentDriver
 from tier_driver import TIER_ACTIONS, TierDriver
 
@@ -51,15 +52,16 @@ TestManagerMachine = machine(Driver, weighted(ACTIONS))
 TestTierMachine = machine(TierDriver, weighted(TIER_ACTIONS))
 TestGroupMachine = machine(GroupDriver, weighted(GROUP_ACTIONS))
 TestSegmentMachine = machine(SegmentDriver, weighted(SEGMENT_ACTIONS))
+TestOwnTablesMachine = machine(OwnDriver, weighted(OWN_ACTIONS))
 
 
-def walk(make_driver, actions, last=()):
+def walk(make_driver, actions, last=(), length=250):
     """Returns the names of the cases that came up."""
     seen = Counter()
     for seed in range(int(os.environ.get("KVCORE_TEST_SEEDS", "300"))):
         rng = random.Random(seed)
         driver = make_driver(rng.randint)
-        for number in range(250):
+        for number in range(length):
             action = rng.choice(actions)
             try:
                 action(driver)
@@ -123,4 +125,11 @@ def test_long_seeded_walks_with_segments_keep_every_byte_and_reach_the_hard_case
         *("moved", "moved a compressed slot", "moved a lossy slot", "boundary row"),
         *("hit a whole segment", "loaded a segment", "dropped a segment"),
         *("demote", "load", "failed", "quantized", "restored", "unfinished block"),
+    }
+
+
+def test_seeded_walks_with_own_tables_keep_every_id_and_reach_the_hard_cases():
+    assert walk(OwnDriver, weighted(OWN_ACTIONS), length=60) == {
+        *("hit", "hit early", "short", "slid"),
+        *("rolled back", "stuck", "took back", "restarted a reader"),
     }

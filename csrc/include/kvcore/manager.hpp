@@ -258,7 +258,8 @@ class BlockManager {
   //
   // These are what a step does, one at a time. The first allocate() or slide() fixes a sequence's
   // ids: it then joins no step, is no victim, cannot be forked, truncated, pruned or moved, and
-  // keeps the pool from shrinking. Not with recurrent groups, a history or segments.
+  // keeps the pool from shrinking. Not with recurrent groups, a history, segments or a persistent
+  // tier.
 
   // Slots for `length` tokens in every group. Returns the ids that no call has returned for `seq`,
   // which at first include those of its hit.

@@ -35,6 +35,10 @@ void Engine::end_pins(HasEnded has_ended) {
   });
 }
 
+void Engine::end_uncached_pins() {
+  end_pins([this](const Pin& pin) { return !is_cached(pin); });
+}
+
 void Engine::pin() {
   if (pins_.size() >= 3) return unpin();
   Pin pin{.request = any_request()};
@@ -81,7 +85,7 @@ void Engine::drop() {
     expect(world_.is_shared || in_any_tier(look_up(manager(), request)) < whole,
            "a dropped prefix can be hit");
     counts.dropped_prefix += blocks > 0;
-    return end_pins([this](const Pin& pin) { return !is_cached(pin); });
+    return end_uncached_pins();
   }
   const std::uint32_t named = request.owner > 0 ? request.owner : random_.between(1, kOwners - 1);
   const Scope scope = scope_of(named);
@@ -122,6 +126,7 @@ void Engine::copy_blocks(std::uint32_t group, std::span<const BlockCopy> copies)
 // Mostly ends what would keep the manager from moving blocks. Returns whether it has.
 bool Engine::come_to_rest() {
   if (random_.one_in(4)) return false;
+  while (Sequence* seq = some_fixed_sequence()) release(*seq);
   while (!open_.empty()) commit();
   drain();
   return true;

@@ -39,6 +39,8 @@ void Engine::run(std::uint64_t operations) {
                               {&Engine::reserve, 3},
                               {&Engine::reclaim, 4},
                               {&Engine::misuse, 1},
+                              {&Engine::run_own_pass, 12, can_fix()},
+                              {&Engine::roll_back, 4, can_fix()},
                               {&Engine::prune, 5, world_.is_plain && is_alone},
                               {&Engine::admit_segment, 3, has_segments},
                               {&Engine::compose, 6, has_segments},
@@ -196,7 +198,7 @@ void Engine::follow_others(bool has_succeeded) {
       expect(now.loading == 0, "a load has changed without ending");
       counts.load_cut_short += now.computed < was.computed + was.loading;
     } else {
-      expect(role == Sequence::Role::kVictim && has_succeeded && !has_row(*seq),
+      expect(role == Sequence::Role::kVictim && has_succeeded && !has_row(*seq) && !seq->own,
              "a sequence was trimmed that must not be");
       ++counts.trimmed;
     }
@@ -219,6 +221,7 @@ void Engine::follow(Sequence& seq, const Progress& now) {
              now.pending == now.length - std::min(now.length, reach),
          "a sequence has tokens or KV that nothing gave it");
   expect(!now.lossy || !seq.is_exact, "an exact sequence is lossy");
+  if (seq.own) return;
   seq.kv.resize(reach);
   seq.cut(std::max(seq.length, reach));
   std::uint32_t scheduled = 0;

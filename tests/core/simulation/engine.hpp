@@ -19,8 +19,9 @@ struct Row {
   std::uint32_t forgotten = 0;  // tokens that its sequence has dropped from before it since
   bool samples = false;
   bool is_void = false;
-  std::vector<Cell> cells;  // its own
-  std::vector<Slot> kv;     // of its sequence, to its end
+  std::uint64_t faults = 0;  // of the KV that it has read
+  std::vector<Cell> cells;   // its own
+  std::vector<Slot> kv;      // of its sequence, to its end
   // Each group and slot, or state, that it wrote to.
   std::vector<std::pair<std::uint32_t, std::int32_t>> written;
 };
@@ -69,6 +70,15 @@ class Engine {
     Pinned real;
     Request request;
     double until = kForever;
+  };
+  // Slots [start, end) of a sequence whose table it keeps. Those before `loaded` come from
+  // elsewhere.
+  struct OwnRow {
+    Sequence* seq;
+    std::uint32_t start;
+    std::uint32_t loaded;
+    std::uint32_t end;
+    std::uint32_t room;  // slots that it may write to
   };
   using Refusals = std::initializer_list<ErrorKind>;
 
@@ -132,6 +142,7 @@ class Engine {
   void admit(Request request);
   void load(Sequence& seq, std::uint32_t limit, const Match* match);
   void release(Sequence& seq);
+  void forget(Sequence& seq);
   void admit();
   void admit_segment();
   void compose();
@@ -160,6 +171,27 @@ class Engine {
   void launch();
   void commit();
   void abort();
+
+  // --- own_tables.cpp ---
+  bool can_fix() const;
+  bool has_unknown_fault() const;
+  Sequence* some_fixed_sequence();
+  bool verify_own(const Sequence& seq, std::uint32_t group, Blocks table);
+  template <class Body>
+  bool call_to_fix(const char* name, Sequence& seq, Body body);
+  bool allocate(Sequence& seq, std::uint32_t length);
+  bool slide(Sequence& seq, std::uint32_t tokens);
+  void publish(Sequence& seq, std::uint32_t computed);
+  void release(Sequence& seq, std::uint32_t valid);
+  void roll_back(Sequence& seq, std::uint32_t valid, std::uint32_t length);
+  Sequence* own_candidate(std::span<const OwnRow> rows);
+  std::optional<OwnRow> schedule(Sequence& seq);
+  void take_back(std::vector<OwnRow>& rows);
+  void write_own(const OwnRow& row);
+  void end_own(const OwnRow& row);
+  void misuse_fixed(Sequence& seq);
+  void run_own_pass();
+  void roll_back();
 
   // --- forward.cpp: reading and writing the device ---
   void fetch(Step& step, View view, Tables& tables);
@@ -199,6 +231,7 @@ class Engine {
   bool is_cached(const Pin& pin);
   template <class HasEnded>
   void end_pins(HasEnded has_ended);
+  void end_uncached_pins();
   void copy_blocks(std::uint32_t group, std::span<const BlockCopy> copies);
   bool come_to_rest();
   void pin();
@@ -232,7 +265,9 @@ class Engine {
   Random random_;
   std::uint32_t max_length_;
   std::uint64_t digest_ = 0;
-  bool was_refused_ = false;  // the last call, and not for want of memory
+  bool was_refused_ = false;       // the last call, and not for want of memory
+  bool has_unwritten_ = false;     // some KV is published and not yet written, so nothing is read
+  std::uint64_t faults_read_ = 0;  // verify_slot() adds to it
   std::vector<std::unique_ptr<Sequence>> seqs_;
   std::vector<Step> open_;  // oldest first
   std::vector<Step> spare_;

@@ -51,6 +51,7 @@ inline bool Engine::verify_slot(const Slot& slot, const Slot& expected) {
   expect(!slot.is_private || expected.is_private, "KV was hit that must not be cached");
   expect(slot.quantized <= 1, "a slot was quantized twice");
   ++counts.slots_verified;
+  faults_read_ |= slot.faults;
   return slot.is_lossy();
 }
 
@@ -128,6 +129,7 @@ void Engine::write_row(Step& step, std::size_t number, bool is_lossy, std::size_
   for (std::uint32_t i = 0; i < row.cells.size(); ++i) {
     const Cell& cell = row.cells[i];
     Slot slot = row.is_void ? Slot() : row.kv[row.start + i];
+    slot.faults = row.faults;
     if (cell.source != nullptr) {
       expect(entry == stretch_end && moves < lead.shape.moves, "a move is missing");
       const std::int32_t* move = &lead[Field::kMoves][3 * moves++];
@@ -216,8 +218,11 @@ void Engine::forward(Step& step) {
     }
   }
   std::uint64_t lossy_rows = 0;
-  for (std::size_t row = 0; row < step.rows.size(); ++row)
+  for (std::size_t row = 0; row < step.rows.size(); ++row) {
+    faults_read_ = 0;
     lossy_rows |= std::uint64_t{verify_inputs(step, row, step.rows[row].start)} << row % 64;
+    step.rows[row].faults = faults_read_;
+  }
   std::size_t moves = 0;
   std::size_t extra = step.rows.size();
   for (std::size_t row = 0; row < step.rows.size(); ++row)
@@ -234,14 +239,17 @@ void Engine::forward(Step& step) {
 // All that its next token would read.
 void Engine::verify(Sequence& seq) {
   const Progress& now = seq.now;
-  if (now.computed == 0 || now.loading > 0) return;
+  if ((now.computed == 0 && !seq.own) || now.loading > 0 || has_unwritten_) return;
+  faults_read_ = 0;
   // A step that has not run may still have to copy the last block.
   const bool may_copy = now.scheduled > 0 && has_row(seq, 0, true);
   const std::uint32_t settled = now.computed - (may_copy ? now.computed % block_size_ : 0);
   bool is_lossy = false;
   for (std::uint32_t group = 0; group < options_.groups.size(); ++group) {
     const std::vector<BlockId> table = manager().block_table(seq.id, group);
-    if (options_.groups[group].kind != GroupKind::kRecurrent) {
+    if (seq.own && seq.own->is_told) {
+      is_lossy |= verify_own(seq, group, table);
+    } else if (options_.groups[group].kind != GroupKind::kRecurrent) {
       const std::uint32_t blocks = (seq.frontier() + block_size_ - 1) / block_size_;
       const auto gone = blocks - std::min(blocks, static_cast<std::uint32_t>(table.size()));
       is_lossy |= verify_attended(group, table, gone * block_size_,
@@ -253,6 +261,9 @@ void Engine::verify(Sequence& seq) {
     }
   }
   expect(!is_lossy || now.lossy, "a sequence has lossy KV and does not say so");
+  if ((faults_read_ & world_.known_faults) == 0) return;
+  expect(!manager().origin(seq.id).current, "KV that was taken back can be hit or published");
+  ++counts.outlived_invalid_hit;
 }
 
 }  // namespace simulation

@@ -69,6 +69,16 @@ void Sequence::cut(std::uint32_t count) {
   cells.resize(count);
 }
 
+bool Sequence::truncate(std::uint32_t count) {
+  cut(length = count);
+  next_position = cells.back().position + 1;
+  std::erase_if(media, [&](const Media& range) { return range.start >= count; });
+  if (std::ranges::none_of(media, [&](const Media& range) { return range.end > count; }))
+    return false;
+  private_from = std::min(private_from, count);
+  return true;
+}
+
 void Sequence::compute(std::uint32_t end, std::uint64_t weights, std::uint32_t block_size) {
   if (kv.empty()) first_weights = weights;
   kv.reserve(cells.capacity());

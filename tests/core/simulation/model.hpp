@@ -41,6 +41,15 @@ struct Cell {
   std::int32_t shift = 0;            // and moved this far
 };
 
+// What an engine that keeps a sequence's tables knows of them.
+struct OwnTables {
+  std::vector<std::vector<BlockId>> ids;  // of each group, by position; -1 where it has none
+  bool is_told = false;                   // has allocate() succeeded?
+  std::uint32_t slid = 0;                 // tokens
+  std::uint64_t faults = 0;               // of its failed loads, which the engine will learn of
+  std::uint32_t valid = kMaxCount;        // tokens before the first of those
+};
+
 struct Sequence {
   // What the next call may do to it.
   enum class Role : std::uint8_t { kBystander, kVictim, kSubject };
@@ -50,6 +59,8 @@ struct Sequence {
   void push(Token token);
   void add_media(const Media& range);
   void cut(std::uint32_t count);  // the cells
+  // Keeps so many known tokens. Returns whether that cuts through media.
+  bool truncate(std::uint32_t count);
   // Makes `kv` reach `end`. One that starts from nothing takes these `weights`.
   void compute(std::uint32_t end, std::uint64_t weights, std::uint32_t block_size);
   // The same for KV from the cache, which is what any sequence with these tokens would compute now.
@@ -63,6 +74,7 @@ struct Sequence {
   const Document* document;
   bool is_exact;
   bool is_composed = false;
+  bool was_pruned = false;
   std::uint32_t private_from;  // what it computes from this token on must not be cached
   std::uint32_t length = 0;    // known tokens
   std::vector<Cell> cells;     // those, and then the guesses that open rows run ahead with
@@ -72,6 +84,9 @@ struct Sequence {
   std::uint64_t first_weights = 0;  // those that `kv` began with
   Progress now;                     // as the manager last told it
   Role role = Role::kBystander;
+  // Once its ids are fixed. `kv` is then all that is written, and `cells` also has the sampled
+  // tokens that the manager has not been given.
+  std::optional<OwnTables> own;
 };
 
 }  // namespace simulation

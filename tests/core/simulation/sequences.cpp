@@ -205,7 +205,8 @@ void Engine::compose() {
 
 void Engine::fork() {
   Sequence* parent = some_idle_sequence();
-  if (parent == nullptr || has_row(*parent) || seqs_.size() >= kMostSequences) return;
+  if (parent == nullptr || parent->own || has_row(*parent) || seqs_.size() >= kMostSequences)
+    return;
   if (world_.is_shared && parent->now.loading > 0) return;  // the load could end meanwhile
   SequenceId id;
   if (!call("fork", [&] { id = manager().fork(parent->id); })) return;
@@ -217,6 +218,7 @@ void Engine::fork() {
 void Engine::append() {
   Sequence* seq = some_sequence();
   if (seq == nullptr || seq->document != nullptr) return;
+  if (seq->own && seq->cells.size() > seq->length) return;
   std::vector<Token> tokens(random_.between(1, block_size_ + 1));
   const auto length = static_cast<std::uint32_t>(seq->length + tokens.size());
   if (length > longest()) return;
@@ -236,7 +238,7 @@ void Engine::append() {
 
 void Engine::truncate() {
   Sequence* seq = some_sequence();
-  if (seq == nullptr || seq->document != nullptr) return;
+  if (seq == nullptr || seq->document != nullptr || seq->own || has_unknown_fault()) return;
   const std::uint32_t most = random_.below(seq->length);
   const std::uint32_t length = seq->length - (most / random_.between(1, 3));
   const bool ends_on_copy = seq->cells[length - 1].source != nullptr;
@@ -245,14 +247,8 @@ void Engine::truncate() {
   if (!call("truncate", [&] { manager().truncate(seq->id, length); }, {ErrorKind::kArgument}))
     return expect(!was_refused_ || ends_on_copy, "a valid length was refused");
   expect(!ends_on_copy, "a sequence ends on a copied slot");
-  seq->cut(seq->length = length);
-  seq->next_position = seq->cells.back().position + 1;
+  counts.cut_media += seq->truncate(length);
   seq->kv.resize(std::min<std::size_t>(seq->kv.size(), length - 1));
-  std::erase_if(seq->media, [&](const Media& range) { return range.start >= length; });
-  if (std::ranges::any_of(seq->media, [&](const Media& range) { return range.end > length; })) {
-    seq->private_from = std::min(seq->private_from, length);
-    ++counts.cut_media;
-  }
   // It may have fallen to 0 and resumed, under other weights.
   if (!world_.is_shared && !world_.is_plain && manager().stats().resumed_tokens > resumed) {
     seq->kv.clear();
@@ -294,7 +290,7 @@ void Engine::load() {
 
 void Engine::reserve() {
   Sequence* seq = some_sequence();
-  if (seq == nullptr) return;
+  if (seq == nullptr || seq->own) return;
   const std::uint32_t length = std::min(seq->length + random_.below(2 * block_size_), longest());
   const SequenceIds others = victims();
   seq->role = Sequence::Role::kBystander;
@@ -313,7 +309,7 @@ void Engine::reclaim() {
 void Engine::prune() {
   Sequence* seq = some_idle_sequence();
   if (seq == nullptr || seq->document != nullptr || seq->is_composed || has_row(*seq) ||
-      seq->now.loading > 0 || seq->now.computed == 0) {
+      seq->now.loading > 0 || seq->now.computed == 0 || seq->own || has_unknown_fault()) {
     return;
   }
   const std::uint32_t computed = seq->now.computed;
@@ -344,6 +340,7 @@ void Engine::prune() {
   seq->cells.erase(seq->cells.begin() + kept, seq->cells.begin() + computed);
   seq->kv.resize(kept);
   seq->length -= computed - kept;
+  seq->was_pruned = true;
   follow(*seq);
   expect(seq->now.computed == kept, "pruning has lost a survivor");
 
@@ -381,6 +378,11 @@ void Engine::release(Sequence& seq) {
   } else if (!call("release", [&] { manager().release(seq.id); })) {
     return;
   }
+  forget(seq);
+}
+
+// It has been released.
+void Engine::forget(Sequence& seq) {
   released_ = seq.id;
   for (Step& step : open_) {
     for (Row& row : step.rows) {
@@ -405,6 +407,7 @@ void Engine::release() {
 void Engine::misuse() {
   Sequence* seq = some_sequence();
   if (seq == nullptr) return;
+  if (seq->own) return misuse_fixed(*seq);
   const StepId step = open_[step_to_fill()].id;
   const std::array<std::int32_t, 1> one{1};
   const std::array<Token, 2> negative{0, -2};

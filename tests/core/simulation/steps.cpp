@@ -120,7 +120,8 @@ void Engine::add() {
   std::size_t rows = 0;
   for (std::uint32_t left = random_.between(1, 4); left > 0; --left) {
     Sequence& seq = *some_sequence();
-    if (seq.now.loading > 0 || has_row(seq, step) || std::ranges::count(seqs, &seq) > 0) continue;
+    if (seq.own || seq.now.loading > 0 || has_row(seq, step) || std::ranges::count(seqs, &seq) > 0)
+      continue;
     std::uint32_t count = seq.now.pending;
     if (random_.one_in(3)) {
       count = random_.between(random_.one_in(10) ? 0 : std::min(count, 1U), count);

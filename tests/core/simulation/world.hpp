@@ -54,6 +54,8 @@ struct World {
   std::atomic<std::uint32_t> seconds = 0;
   std::array<std::uint64_t, kOwners> weights{};  // a reset or a drop comes with new ones
   std::uint64_t weights_changes = 0;
+  std::uint64_t next_fault = 1;    // for Slot::faults; 0 once all are used
+  std::uint64_t known_faults = 0;  // those whose KV has been taken back
 
   std::mutex mirror_mutex;
   Mirror mirror;

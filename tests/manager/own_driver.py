@@ -1,0 +1,222 @@
+"""An engine that keeps its own block tables, which it builds only from what `allocate` returns.
+
+It publishes some rows when it schedules them, and takes some of those back before their pass.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pytest
+from picker import Picker
+
+import kvcore
+
+GARBAGE = "garbage"
+LONGEST = 24
+
+
+@dataclass(eq=False)
+class Request:
+    real: kvcore.Sequence
+    tokens: list  # with the sampled ones that the manager has not been given
+    written: int
+    tables: list  # for each group, the id at each position
+    slid: int = 0
+    weights: int = 0  # those that its KV began under
+    row: range = field(default=range(0))  # the slots that the next pass writes
+
+    def kv(self, index):
+        return self.weights, *self.tokens[: index + 1]
+
+
+class OwnDriver(Picker):
+    def __init__(self, pick):
+        self.pick, self.size = pick, pick(1, 4)
+        self.groups = [self.new_group() for _ in range(pick(1, 2))]
+        blocks = len(self.groups) * (LONGEST + 8) // self.size * pick(1, 3)
+        self.manager = kvcore.BlockManager(blocks, self.size, groups=self.groups)
+        self.requests, self.prompts, self.memory = [], [[]], {}
+        self.weights = 0
+        self.seen = Counter()
+
+    def new_group(self):
+        window = kvcore.Group("window", window=self.pick(1, 6), sinks=self.one_of([0, 0, 1, 4]))
+        return self.one_of([kvcore.Group(), window])
+
+    def attends(self, group, query, index):
+        options = self.groups[group]
+        return query - index < (options.window or LONGEST * 2) or index < options.sinks
+
+    def slot(self, request, group, index):
+        return request.tables[group][index // self.size], index % self.size
+
+    def holders(self, block):
+        return [r for r in self.requests if any(block in table.values() for table in r.tables)]
+
+    # --- Actions ---
+
+    def admit(self):
+        if len(self.requests) >= 5:
+            return self.release()
+        tokens = self.one_of(self.prompts[-3:])
+        tokens = tokens[: len(tokens) - self.pick(0, 1) * self.pick(0, len(tokens))]
+        tokens = (tokens + self.new_tokens(not tokens, 2 * self.size))[: LONGEST // 2]
+        self.prompts.append(tokens)
+        match, available = self.manager.lookup(tokens), self.manager.available
+        real = self.manager.admit(tokens)
+        assert real.computed == match.tokens
+        assert self.manager.available == available - match.blocks_taken
+        request = Request(real, tokens, real.computed, [{} for _ in self.groups])
+        request.weights = self.weights
+        assert self.allocate(request, real.computed)
+        self.requests.append(request)
+        self.seen["hit"] += real.computed > 0
+        self.seen["hit early"] += not self.is_readable(request, real.computed)
+        self.schedule(request)
+
+    def add(self):
+        for request in self.some_of(self.requests, 3):
+            if not request.row and len(request.tokens) < LONGEST:
+                self.schedule(request)
+
+    def run(self):
+        """The pass writes the KV of all its rows before any of them attends."""
+        running = [request for request in self.requests if request.row]
+        for request in running:
+            for index in request.row:
+                kv = request.kv(index) if index < len(request.tokens) else GARBAGE
+                for group in range(len(self.groups)):
+                    self.memory[self.slot(request, group, index)] = kv
+        for request in running:
+            assert self.is_readable(request, request.row.start)
+            request.written = min(request.row.stop, len(request.tokens))
+            request.row = range(0)
+            if request.written == len(request.tokens):
+                request.tokens = request.tokens + self.new_tokens(1, 1)
+            if self.pick(0, 3):
+                self.publish(request, request.written)
+                self.slide(request, request.written - self.pick(0, 1) * request.written % self.size)
+
+    def release(self):
+        for request in self.some_of(self.requests, 1):
+            self.prompts.append(request.tokens[: LONGEST // 2])
+            self.take_back(request, request.written)
+
+    def roll_back(self):
+        for request in self.some_of(self.requests, 1):
+            valid = request.written - self.pick(0, request.written) // 2
+            length = self.pick(valid + 1, len(request.tokens))
+            has_window = all(
+                not self.attends(group, valid, index) or index // self.size in table
+                for group, table in enumerate(request.tables)
+                for index in range(valid + (valid < request.slid))
+            )
+            is_alone = all(
+                self.holders(block) == [request]
+                for table in request.tables
+                for position, block in table.items()
+                if position >= valid // self.size
+            )
+            goes_on = self.manager.roll_back(request.real, valid, length=length)
+            assert goes_on == (is_alone and has_window)
+            self.seen["rolled back" if goes_on else "stuck"] += 1
+            if goes_on:
+                request.written, request.row = valid, range(0)
+                request.tokens = request.tokens[:length]
+                self.restart_readers()
+            else:
+                with pytest.raises(kvcore.StateError):
+                    self.manager.allocate(request.real, 1)
+                self.take_back(request, None)
+
+    def reset(self):
+        if self.pick(0, 3) == 3:
+            self.run()
+            self.manager.reset()
+            self.weights += 1
+
+    # --- Their parts ---
+
+    def allocate(self, request, length):
+        available = self.manager.available
+        allocation = self.manager.allocate(request.real, length)
+        for group, first, ids in allocation.blocks:
+            assert first > max(request.tables[group], default=-1)
+            request.tables[group].update(enumerate(ids.tolist(), first))
+        if allocation.missing:
+            assert (allocation.blocks, self.manager.available) == ([], available)
+            self.seen["short"] += 1
+        return not allocation.missing
+
+    def schedule(self, request):
+        end = len(request.tokens) + self.pick(0, 2)
+        if self.pick(0, 3) == 3:
+            end = self.pick(request.written + 1, end)
+        if self.allocate(request, end):
+            request.row = range(request.written, end)
+            if self.pick(0, 1):
+                self.publish(request, min(end, len(request.tokens)))
+
+    def publish(self, request, computed):
+        self.manager.publish(request.real, computed, sampled=request.tokens[len(request.real) :])
+        assert request.real.computed == computed
+
+    def slide(self, request, tokens):
+        self.manager.slide(request.real, tokens)
+        request.slid = max(request.slid, tokens)
+        for group, table in enumerate(request.tables):
+            for position in list(table):
+                slots = range(position * self.size, (position + 1) * self.size)
+                if not any(self.attends(group, tokens, index) for index in slots):
+                    del table[position]
+                    self.seen["slid"] += 1
+
+    def take_back(self, request, valid):
+        self.seen["took back"] += valid is not None and valid < request.real.computed
+        self.manager.release(request.real, valid=valid)
+        self.requests.remove(request)
+        self.restart_readers()
+
+    def restart_readers(self):
+        """Ends those that have hit KV which nobody is going to write."""
+        for request in self.requests:
+            if not self.is_readable(request, request.written, after_pass=True):
+                self.seen["restarted a reader"] += 1
+                return self.take_back(request, request.written)
+
+    def is_readable(self, request, query, after_pass=False):
+        memory = self.memory | {
+            self.slot(each, group, index): each.kv(index)
+            for each in self.requests
+            for index in (each.row if after_pass else ())
+            for group in range(len(self.groups))
+        }
+        return all(
+            memory.get(self.slot(request, group, index)) == request.kv(index)
+            for group in range(len(self.groups))
+            for index in range(query)
+            if self.attends(group, query, index)
+        )
+
+    # --- After every action ---
+
+    def verify(self):
+        self.manager.check()
+        held = set()
+        for request in self.requests:
+            tables = [list(table.values()) for table in request.tables]
+            assert [table.tolist() for table in request.real.block_tables] == tables
+            assert request.real.tokens.tolist() == request.tokens[: len(request.real)]
+            assert self.is_readable(request, request.written, after_pass=True)
+            held.update(*tables)
+        assert self.manager.stats().held == len(held)
+
+
+OWN_ACTIONS = {
+    OwnDriver.admit: 4,
+    OwnDriver.add: 4,
+    OwnDriver.run: 3,
+    OwnDriver.release: 2,
+    OwnDriver.roll_back: 2,
+    OwnDriver.reset: 1,
+}

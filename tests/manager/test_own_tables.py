@@ -1,0 +1,162 @@
+"""Corner cases and refusals of the calls for an engine that keeps its own block tables."""
+
+import pytest
+
+import kvcore
+
+WINDOW = kvcore.Group("window", window=5)
+
+
+def published(manager, tokens, **options):
+    seq = manager.admit(tokens, **options)
+    assert manager.allocate(seq, len(seq)).missing == 0
+    manager.publish(seq, len(seq))
+    return seq
+
+
+def stepped(manager, tokens, **options):
+    seq, step = manager.admit(tokens, **options), manager.step()
+    assert step.add(seq, seq.pending) == 0
+    step.commit()
+    return seq
+
+
+def entries(allocation):
+    return [(group, first, len(ids)) for group, first, ids in allocation.blocks]
+
+
+def test_the_first_allocation_that_succeeds_tells_the_ids_of_the_hit():
+    manager = kvcore.BlockManager(6, 4)
+    first = published(manager, range(13))
+    seq = manager.admit([*range(8), *range(50, 62)])
+    short = manager.allocate(seq, 20)
+    assert (short.missing, short.blocks) == (1, [])
+    ((_, start, ids),) = manager.allocate(seq, 12).blocks
+    assert (start, ids[:2].tolist()) == (0, first.block_table[:2].tolist())
+    assert entries(manager.allocate(seq, 12)) == []
+    assert entries(manager.allocate(seq, 13)) == [(0, 3, 1)]
+
+
+def test_sinks_and_their_window_come_as_two_ranges_of_one_table():
+    manager = kvcore.BlockManager(16, 4, groups=[kvcore.Group("window", window=5, sinks=2)])
+    seq = manager.admit(range(30))
+    manager.slide(seq, 24)
+    assert entries(manager.allocate(seq, 30)) == [(0, 0, 1), (0, 5, 3)]
+
+
+def test_a_reader_of_blocks_that_were_taken_back_publishes_nothing():
+    manager = kvcore.BlockManager(16, 4)
+    writer = published(manager, range(9))
+    reader = published(manager, range(13))
+    assert not manager.roll_back(writer, 4)
+    with pytest.raises(kvcore.StateError, match="release it"):
+        manager.publish(writer, 9)
+    assert manager.allocate(reader, 16).missing == 0
+    manager.publish(reader, 16, sampled=[13, 14, 15])
+    assert manager.lookup(range(17)).tokens == 4
+
+
+def test_nor_does_one_whose_window_has_left_those_blocks():
+    manager = kvcore.BlockManager(16, 4, groups=[WINDOW])
+    writer, reader = published(manager, range(5)), manager.admit(range(17))
+    assert reader.computed == 4
+    assert manager.allocate(reader, 17).missing == 0
+    manager.slide(reader, 12)
+    manager.release(writer, valid=0)
+    manager.publish(reader, 17)
+    assert manager.lookup(range(17)).tokens == 0
+
+
+def test_taking_back_spares_a_sequence_that_shares_only_earlier_blocks():
+    manager = kvcore.BlockManager(16, 4)
+    writer, other = published(manager, range(9)), published(manager, [*range(7), 70, 71])
+    manager.release(writer, valid=4)
+    manager.publish(other, 12, sampled=[72, 73, 74])
+    assert manager.lookup([*other.tokens, 0]).tokens == 12
+
+
+def test_a_block_that_a_fork_shares_is_not_written_again():
+    manager = kvcore.BlockManager(16, 4)
+    seq = stepped(manager, range(8), store=False)
+    child = manager.fork(seq)
+    assert manager.allocate(seq, 9).missing == 0
+    assert not manager.roll_back(seq, 5)
+    assert child.computed == 8
+
+
+def test_a_rollback_goes_by_the_valid_tokens_even_if_they_are_not_published_yet():
+    manager = kvcore.BlockManager(16, 4, groups=[WINDOW])
+    seq = manager.admit(range(20))
+    assert manager.allocate(seq, 20).missing == 0
+    manager.slide(seq, 16)
+    assert manager.roll_back(seq, 16, length=17)
+    assert not manager.roll_back(seq, 15)
+
+
+def test_a_window_may_slide_beyond_the_tokens_that_the_manager_has():
+    manager = kvcore.BlockManager(16, 4, groups=[WINDOW])
+    seq = published(manager, range(8))
+    manager.slide(seq, 1 << 20)
+    manager.release(seq, valid=4)
+    manager.check()
+    assert manager.lookup(range(9)).tokens == 4
+
+
+def test_fixed_ids_are_not_trimmed_or_moved():
+    manager = kvcore.BlockManager(8, 4)
+    seq = manager.admit(range(13))
+    assert manager.allocate(seq, 13).missing == 0
+    twin = stepped(manager, range(13))
+    assert (manager.reclaim(4, [seq]), manager.resume(seq), seq.computed) == (0, 0, 0)
+    assert not set(seq.block_table) & set(twin.block_table)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda manager, seq: manager.step().add(seq, 1), kvcore.StateError, "engine keeps"),
+        (lambda manager, seq: manager.fork(seq), kvcore.StateError, "engine keeps"),
+        (lambda manager, seq: seq.truncate(3), kvcore.StateError, "engine keeps"),
+        (lambda manager, seq: manager.reserve(seq, 20), kvcore.StateError, "engine keeps"),
+        (lambda manager, seq: manager.prune(seq, [0]), kvcore.StateError, "engine keeps"),
+        (lambda manager, seq: manager.resize(8), kvcore.StateError, "engine keeps"),
+        (lambda manager, seq: manager.allocate(seq, 99), kvcore.CapacityError, "needs 25 blocks"),
+        (lambda manager, seq: manager.publish(seq, 7), ValueError, "from the 8"),
+        (lambda manager, seq: manager.publish(seq, 9), ValueError, "8 tokens"),
+        (lambda manager, seq: manager.publish(seq, 9, sampled=[1]), ValueError, "allocate first"),
+        (lambda manager, seq: manager.publish(seq, 8, sampled=[1, -1]), ValueError, "-1"),
+        (lambda manager, seq: manager.roll_back(seq, 5, length=4), ValueError, "length is 4"),
+        (lambda manager, seq: manager.roll_back(seq, 0, length=0), ValueError, "at least 1"),
+    ],
+)
+def test_a_refused_call_changes_nothing(call, error, words):
+    manager = kvcore.BlockManager(16, 4)
+    seq = published(manager, range(8))
+    before = manager.stats(), seq.block_table.tolist(), len(seq), seq.computed
+    with pytest.raises(error, match=words):
+        call(manager, seq)
+    assert (manager.stats(), seq.block_table.tolist(), len(seq), seq.computed) == before
+
+
+def test_a_sequence_of_the_steps_cannot_be_published_or_rolled_back():
+    manager = kvcore.BlockManager(16, 4)
+    seq = stepped(manager, range(6))
+    for call in manager.publish, manager.roll_back, lambda seq, n: manager.release(seq, valid=n):
+        with pytest.raises(kvcore.StateError, match="call allocate first"):
+            call(seq, 4)
+    with pytest.raises(kvcore.StateError, match="shares its unfinished block"):
+        manager.allocate(manager.fork(seq), 7)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"groups": [kvcore.Group("recurrent")]}, "recurrent"),
+        ({"groups": [WINDOW], "history": 8}, "history"),
+        ({"tiers": [kvcore.Tier("disk", 8, persistent=True)]}, "persistent"),
+    ],
+)
+def test_what_needs_steps_is_refused_by_name(options, words):
+    manager = kvcore.BlockManager(16, 4, **options)
+    with pytest.raises(kvcore.StateError, match=words):
+        manager.allocate(manager.admit(range(6)), 6)
