@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SANITIZED := .venv-sanitize
 PEERS := .venv-peers
+ENGINES := .venv-engines
 DIST := $(CURDIR)/build/dist
 CLANG ?= clang++
 TORCH ?= torch==2.13.0
@@ -46,6 +47,26 @@ demo: install
 
 test: install .venv/extras .venv/interop/installed
 	$(BIN)/pytest $(ARGS)
+
+# vLLM and SGLang, in an environment of their own. Without compiled bytecode each start takes minutes.
+$(ENGINES)/installed: tests/engines/requirements.txt tests/engines/requirements-engines.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r tests/engines/requirements.txt
+	$(@D)/bin/pip install --quiet --no-deps -r tests/engines/requirements-engines.txt
+	touch $@
+
+# kvcore goes in as an editable wheel of the build above, and must leave every package as it was.
+.PHONY: engines
+engines: install $(ENGINES)/installed
+	rm -rf build/engines
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -c "from scikit_build_core.build import build_editable as build; \
+		build('build/engines', {'cmake.define.CMAKE_INSTALL_MESSAGE': 'NEVER'})"
+	$(ENGINES)/bin/pip uninstall --quiet --yes kvcore
+	$(ENGINES)/bin/pip freeze > build/engines/before.txt
+	$(ENGINES)/bin/pip install --quiet build/engines/*.whl
+	$(ENGINES)/bin/pip freeze > build/engines/after.txt
+	! grep --invert-match --line-regexp --fixed-strings -f build/engines/after.txt build/engines/before.txt
+	$(ENGINES)/bin/python -m pytest --confcutdir=tests/engines $(or $(ARGS),tests/engines)
 
 # The core's tests again, on an ordinary (not editable) install built with ASan and UBSan.
 $(SANITIZED)/installed: $(SANITIZED)/tools $(SOURCES) $(CPP_TESTS) $(NATIVE)
@@ -204,4 +225,4 @@ microbench: install .venv/extras
 	$(BIN)/pytest bench/micro --benchmark-columns=min,median --benchmark-sort=name $(ARGS)
 
 clean:
-	rm -rf build .venv $(SANITIZED) $(PEERS)
+	rm -rf build .venv $(SANITIZED) $(PEERS) $(ENGINES)

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from valkey_servers import Server, cluster
 
+collect_ignore = ["engines"]  # `make engines` runs them, in an environment of their own
+
 # The same examples on every run. HYPOTHESIS_PROFILE=deep searches longer, and at random.
 _shared = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile(

@@ -1,0 +1,5 @@
+"""vLLM on kvcore: `vllm serve MODEL --scheduler-cls kvcore.integrations.vllm.Scheduler`."""
+
+from kvcore.integrations.vllm.scheduler import Scheduler
+
+__all__ = ["Scheduler"]

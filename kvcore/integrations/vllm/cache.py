@@ -1,0 +1,143 @@
+"""The blocks of vLLM's requests, on the calls for an engine that keeps its own tables."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+
+from kvcore import BlockManager, Match
+from kvcore.integrations.vllm.events import Events
+from kvcore.integrations.vllm.internals import Request, token_slice, tokens_of
+from kvcore.integrations.vllm.scopes import media_of, scope_of
+from kvcore.integrations.vllm.tables import NULL_BLOCK, Ids, Track
+
+_NEVER = 2**31
+
+
+class Cache:
+    """As vLLM does, it publishes a row when that is scheduled, so that one batch shares a prefix.
+
+    It takes back what then does not run, and publishes a load only once that has succeeded.
+    """
+
+    def __init__(self, manager: BlockManager, stores: bool, events: Events | None) -> None:
+        self.manager, self.stores, self._events = manager, stores, events
+        self.block_size, self.max_length = manager.block_size, manager.max_length
+        self.tracks: dict[str, Track] = {}
+        self._windows = [group.window for group in manager.groups]
+        self._has_windows = any(self._windows)
+
+    def lookup(self, request: Request, max_hit: int) -> Match:
+        scope = scope_of(request, self.block_size)
+        return self.manager.lookup(tokens_of(request), max_hit=max_hit, **scope)
+
+    def admit(self, request: Request, max_hit: int) -> Track:
+        scope = scope_of(request, self.block_size)
+        seq = self.manager.admit(tokens_of(request), max_hit=max_hit, store=self.stores, **scope)
+        hit = seq.computed
+        ids: Ids = tuple([] for _ in self._windows)
+        next_slide = 0 if self._has_windows else _NEVER
+        track = Track(request, seq, ids, hit, len(seq), hit, hit + self.block_size, next_slide)
+        self.tracks[request.request_id] = track
+        if self._events:
+            self._events.report_hit(request, hit // self.block_size)
+        return track
+
+    def allocate(self, track: Track, slots: int) -> Ids | None:
+        """The ids that each table gains, or None if there is no room."""
+        if slots > self.max_length:
+            return None
+        allocation = self.manager.allocate(track.seq, slots)
+        if allocation.missing:
+            return None
+        track.slots = max(track.slots, -(-slots // self.block_size) * self.block_size)
+        if self._events:
+            self._events.collect()
+        return track.extend(allocation)
+
+    def publish(self, track: Track, computed: int) -> None:
+        """Lets others hit the full blocks of so many tokens, as far as those are known."""
+        tokens = tokens_of(track.request)
+        computed = min(computed, len(tokens))
+        if computed < track.next_full or track.is_spoiled:
+            return
+        if track.loading and track.settled <= track.loading:
+            return
+        sampled = token_slice(tokens, track.known, computed)
+        self.manager.publish(track.seq, computed, sampled=sampled)
+        track.known, track.published, track.loading = track.known + len(sampled), computed, 0
+        track.next_full = computed - computed % self.block_size + self.block_size
+        if self._events:
+            self._events.collect(track.request)
+
+    def slide(self, track: Track, settled: int) -> None:
+        """The windows keep what a hit on the last full block needs."""
+        settled -= settled % self.block_size
+        if settled >= track.next_slide:
+            self.publish(track, settled)
+            self.skip(track, settled)
+
+    def skip(self, track: Track, tokens: int) -> None:
+        """The windows keep nothing that the token after so many does not attend to."""
+        self.manager.slide(track.seq, tokens)
+        track.slid = tokens
+        track.next_slide = max(
+            track.next_slide, tokens - tokens % self.block_size + self.block_size
+        )
+
+    def skipped(self, tokens: int) -> list[int]:
+        """For each group, the blocks that the token after so many does not attend to."""
+        size = self.block_size
+        return [max(tokens - window + 1, 0) // size if window else 0 for window in self._windows]
+
+    def live_ids(self, track: Track) -> Ids:
+        """Its tables, with the null block wherever vLLM's own manager would have it."""
+        skipped = self.skipped(max(track.slid, track.settled))
+        return tuple(
+            [NULL_BLOCK] * min(gone, len(table)) + table[gone:]
+            for table, gone in zip(track.ids, skipped, strict=True)
+        )
+
+    def cached(self, track: Track) -> int:
+        return track.next_full - self.block_size if self.stores else 0
+
+    def can_go_on(self, track: Track) -> bool:
+        """Has it valid KV for all that the request's next token attends to?"""
+        needed, kept = self.skipped(track.request.num_computed_tokens), self.skipped(track.slid)
+        return not track.is_spoiled and all(map(operator.ge, needed, kept))
+
+    def continue_session(self, track: Track, kept: int) -> bool:
+        """The request has kept so many tokens, and gained a turn. Can it go on in its blocks?"""
+        request = track.request
+        track.published = min(track.published, request.num_computed_tokens)
+        goes_on = self.manager.roll_back(track.seq, track.published, length=kept)
+        if not goes_on or request.num_tokens > self.max_length:
+            return False
+        track.next_full = track.published - track.published % self.block_size + self.block_size
+        start, track.known = len(track.seq), request.num_tokens
+        turn = token_slice(tokens_of(request), start, track.known)
+        track.seq.append(turn, media=media_of(request, start))
+        return self.can_go_on(track)
+
+    def spoil(self, blocks: Iterable[int]) -> None:
+        """These have invalid KV, and so has whatever follows them."""
+        blocks = set(blocks) - {NULL_BLOCK}
+        for track in self.tracks.values():
+            tables = self.live_ids(track)
+            places = (i for ids in tables for i, block in enumerate(ids) if block in blocks)
+            if (first := min(places, default=None)) is not None:
+                self.manager.roll_back(track.seq, first * self.block_size)
+                track.is_spoiled = True
+
+    def end(self, track: Track) -> None:
+        """The request gives up its blocks. They stay held until `release`."""
+        request = track.request
+        del self.tracks[request.request_id]
+        if track.loading:
+            self.publish(track, track.settled)
+        # A row that is preempted in the step that scheduled it is not counted as computed.
+        if (valid := max(request.num_computed_tokens, track.hit)) < track.published:
+            self.manager.roll_back(track.seq, valid)
+
+    def release(self, track: Track) -> None:
+        self.manager.release(track.seq)

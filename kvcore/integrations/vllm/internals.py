@@ -1,0 +1,96 @@
+"""All that the plug-in takes from vLLM or changes in it, and the releases that this is true of."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib.metadata import version
+from typing import Any
+from unittest import mock
+
+from kvcore import StateError
+
+TESTED = ("0.36.0",)
+
+# Before the imports, which may fail in another release. A local part names only the build.
+if (_found := version("vllm")).partition("+")[0] not in TESTED:
+    raise StateError(
+        f"kvcore has not been tested with vLLM {_found}, and relies on its internals. Install "
+        f"vllm=={TESTED[-1]}, upgrade kvcore, or leave out --scheduler-cls."
+    )
+
+from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.logger import init_logger
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_utils import (
+    KVCacheBlock,
+    generate_block_hash_extra_keys,
+    make_block_hash_with_group_id,
+    maybe_convert_block_hash,
+    to_event_extra_keys,
+)
+from vllm.v1.core.sched import scheduler as _scheduler
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    SlidingWindowManager,
+    get_kv_cache_kind,
+)
+from vllm.v1.engine import core as _core
+from vllm.v1.metrics.stats import PrefixCacheStats
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.token_buffer import token_slice
+
+__all__ = [
+    "AllBlocksCleared",
+    "AsyncScheduler",
+    "BlockRemoved",
+    "BlockStored",
+    "FullAttentionManager",
+    "KVCacheBlock",
+    "KVCacheBlocks",
+    "KVConnectorBase_V1",
+    "PrefixCacheStats",
+    "Request",
+    "RequestStatus",
+    "SlidingWindowManager",
+    "StockScheduler",
+    "generate_block_hash_extra_keys",
+    "get_kv_cache_kind",
+    "make_block_hash_with_group_id",
+    "maybe_convert_block_hash",
+    "to_event_extra_keys",
+    "token_slice",
+]
+
+logger = init_logger("vllm.kvcore")  # vLLM shows only the loggers under its own
+
+# Connectors that are given the manager, and ask it only for what ours answers.
+MODEST_CONNECTORS = ("NixlBaseConnector", "MooncakeConnector", "OffloadingConnector")
+
+# EngineCore calls each once, just after it has made its scheduler: the first for the function that
+# hashes a request's blocks, and the second for what lets front ends hash them.
+_HASHING = {name: getattr(_core, name) for name in ("get_request_block_hasher", "PrefixHashConfig")}
+
+
+def replacing_manager(make: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Within this, vLLM's scheduler calls `make` for its KV cache manager."""
+    return mock.patch.object(_scheduler, "KVCacheManager", make)
+
+
+def set_hashing(is_on: bool) -> None:
+    """Decides whether the engine that is starting hashes blocks. Later ones are not affected."""
+
+    def skip_once(name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: setattr(_core, name, _HASHING[name])
+
+    for name, stock in _HASHING.items():
+        setattr(_core, name, stock if is_on else skip_once(name))
+
+
+def tokens_of(request: Request) -> Any:
+    """The request's own buffer of int32, which `token_slice` cuts without making a list."""
+    return request._all_token_ids

@@ -1,0 +1,333 @@
+"""What vLLM's scheduler and its connectors take for its `KVCacheManager`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from kvcore import BlockManager
+from kvcore.integrations.vllm import support
+from kvcore.integrations.vllm.block_uses import BlockUses
+from kvcore.integrations.vllm.cache import Cache
+from kvcore.integrations.vllm.events import Events
+from kvcore.integrations.vllm.internals import (
+    PrefixCacheStats,
+    Request,
+    RequestStatus,
+    logger,
+)
+from kvcore.integrations.vllm.tables import Blocks, Ids, Track
+
+_MOST_EVENTS = 2**31 - 1  # the queue is emptied after every call
+
+
+class Hit(NamedTuple):
+    """What a lookup hands to `allocate_slots`, by way of the scheduler."""
+
+    max_hit: int = 0
+    blocks_taken: int = 0
+
+
+class CacheManager:
+    """The methods are those of vLLM's class, and decide as those do whether a request fits."""
+
+    def __init__(
+        self,
+        options: dict[str, Any],
+        *,
+        kv_cache_config: Any,
+        max_model_len: int,
+        max_in_flight_tokens: int,
+        enable_caching: bool,
+        collect_stats: bool,
+        enable_kv_cache_events: bool,
+        dcp_world_size: int,
+        scheduler_block_size: int,
+        hash_block_size: int,
+        metrics_collector: Any,
+        watermark: float,
+        **_: Any,  # for what `support` refuses
+    ) -> None:
+        size, groups = scheduler_block_size, kv_cache_config.kv_cache_groups
+        has_events = enable_kv_cache_events and enable_caching
+        self.manager = BlockManager(
+            kv_cache_config.num_blocks,
+            size,
+            null_block=True,
+            groups=support.layer_groups(kv_cache_config, size, hash_block_size, dcp_world_size),
+            events=_MOST_EVENTS if has_events else 0,
+            **options,
+        )
+        self._events = Events(self.manager, groups) if has_events else None
+        self._cache = Cache(self.manager, enable_caching, self._events)
+        self._tracks, self._capacity = self._cache.tracks, self.manager.capacity
+        self._max_model_len, self._block_size = max_model_len, size
+        self._watermark = int(watermark * kv_cache_config.num_blocks)
+        self._stats = PrefixCacheStats() if collect_stats else None
+        self._uses = BlockUses(kv_cache_config.needs_kv_cache_zeroing, metrics_collector)
+        self._most_at_once = [
+            group.manager_cls.max_admission_blocks(
+                group.manager_config, size, max_in_flight_tokens, max_model_len
+            )
+            for group in groups
+        ]
+        self.kv_cache_config, self.enable_caching = kv_cache_config, enable_caching
+        self.empty_kv_cache_blocks = Blocks(tuple([] for _ in groups))
+        self.block_pool = SimpleNamespace(
+            get_num_free_blocks=lambda: self.manager.available, free_blocks=self._release
+        )
+        # vLLM reads the class and the block size of each, and gives them no work.
+        described = [
+            group.manager_cls(
+                group,
+                block_pool=SimpleNamespace(null_block=None),
+                enable_caching=enable_caching,
+                kv_cache_group_id=number,
+                scheduler_block_size=size,
+                dcp_world_size=dcp_world_size,
+            )
+            for number, group in enumerate(groups)
+        ]
+        self.coordinator = SimpleNamespace(
+            single_type_managers=described, get_num_blocks_to_allocate=self._blocks_to_finish
+        )
+
+    # Hits
+
+    def get_computed_blocks(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> tuple[Hit, int, int]:
+        if not self._may_hit(request) or request.num_tokens > self._cache.max_length:
+            return Hit(), 0, 0
+        max_hit = request.get_max_cache_hit_length(max_cache_hit_length)
+        match = self._cache.lookup(request, max_hit)
+        return Hit(max_hit, match.blocks_taken), match.tokens, 0
+
+    def get_computed_blocks_for_connector(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> tuple[Hit, int, int, bool]:
+        return *self.get_computed_blocks(request, max_cache_hit_length), False
+
+    def get_num_cached_tokens(self, request: Request) -> int:
+        return self.get_computed_blocks(request)[1]
+
+    def extend_cached_prefix(self, request: Request, num_tokens: int) -> int:
+        return max(num_tokens, self.get_num_cached_tokens(request))
+
+    def _may_hit(self, request: Request) -> bool:
+        return self.enable_caching and request.prefix_cache_hit_limit != 0
+
+    # Blocks
+
+    def allocate_slots(
+        self, request: Request, num_new_tokens: int, num_lookahead_tokens: int = 0, **admission: Any
+    ) -> Blocks | None:
+        if admission:
+            return self._admit(request, num_new_tokens, num_lookahead_tokens, **admission)
+        track = self._tracks[request.request_id]
+        end = request.num_computed_tokens + num_new_tokens
+        has_slots = end + num_lookahead_tokens <= track.slots
+        if has_slots and end < track.next_full and end < track.next_slide:
+            return self.empty_kv_cache_blocks  # as in most steps of decoding
+        self._cache.slide(track, track.settled)
+        blocks: Blocks = self.empty_kv_cache_blocks
+        if (slots := min(end + num_lookahead_tokens, self._max_model_len)) > track.slots:
+            if (gained := self._cache.allocate(track, slots)) is None:
+                return None
+            for ids in gained if self._uses.is_on else ():
+                self._uses.allocated(ids)
+            blocks = Blocks(gained)
+        self._cache.publish(track, end)
+        return blocks
+
+    def _admit(
+        self,
+        request: Request,
+        num_new_tokens: int,
+        num_lookahead_tokens: int,
+        *,
+        num_new_computed_tokens: int,
+        new_computed_blocks: Hit | Blocks,
+        num_external_computed_tokens: int,
+        delay_cache_blocks: bool,
+        skip_zeroing_group_ids: tuple[int, ...],
+        full_sequence_must_fit: bool,
+        reserved_blocks: int,
+        has_scheduled_reqs: bool,
+        num_encoder_tokens: int,
+    ) -> Blocks | None:
+        """For a waiting request, which has blocks already after a load or between turns."""
+        cache, size = self._cache, self._block_size
+        hit = new_computed_blocks if isinstance(new_computed_blocks, Hit) else Hit()
+        local = request.num_computed_tokens + num_new_computed_tokens
+        computed = min(local + num_external_computed_tokens, self._max_model_len)
+        slots = min(computed + num_new_tokens + num_lookahead_tokens, self._max_model_len)
+        if max(slots, request.num_tokens) > cache.max_length:
+            return None
+        if (track := self._tracks.get(request.request_id)) is not None:
+            cache.slide(track, track.settled)
+        had = (track.slots if track else local) // size
+        ends = [max(had, skipped) for skipped in cache.skipped(computed)]
+        room = self.manager.available - hit.blocks_taken
+        if has_scheduled_reqs and request.status != RequestStatus.RUNNING:
+            room -= self._watermark
+        whole = min(request.num_tokens, self._max_model_len)
+        if full_sequence_must_fit and self._lacking(ends, whole, at_once=False) > room:
+            return None
+        if self._lacking(ends, slots, at_once=True) > room - reserved_blocks:
+            return None
+
+        track = track or cache.admit(request, hit.max_hit)
+        if num_external_computed_tokens:
+            cache.skip(track, computed)
+            track.loading = 0 if delay_cache_blocks else computed
+        gained = cache.allocate(track, slots)
+        assert gained is not None  # its blocks were counted above
+        for group, ids in enumerate(track.ids if self._uses.is_on else ()):
+            self._uses.hit(ids[: num_new_computed_tokens // size])
+            self._uses.allocated(ids[had:], is_loaded=group in skip_zeroing_group_ids)
+        if not delay_cache_blocks:
+            cache.publish(track, computed + num_new_tokens)
+        return Blocks(gained)
+
+    def _lacking(self, ends: list[int], tokens: int, *, at_once: bool) -> int:
+        """The blocks that tables which end at `ends` lack. Over many steps a window needs fewer."""
+        blocks = -(-tokens // self._block_size)
+        return sum(
+            max((blocks if at_once or most is None else min(blocks, most)) - end, 0)
+            for end, most in zip(ends, self._most_at_once, strict=True)
+        )
+
+    def _blocks_to_finish(self, request_id: str, num_tokens: int, **_: Any) -> int:
+        track = self._tracks.get(request_id)
+        ends = [track.slots // self._block_size if track else 0] * len(self._most_at_once)
+        return self._lacking(ends, num_tokens, at_once=False)
+
+    def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
+        track = self._tracks[request.request_id]
+        if num_computed_tokens >= track.next_full:
+            # The last token is computed again even if it was loaded.
+            self._cache.publish(track, min(num_computed_tokens, request.num_tokens - 1))
+
+    def remove_skipped_blocks(
+        self, request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
+    ) -> None:
+        if track := self._tracks.get(request_id):
+            self._cache.slide(track, processed_computed_tokens)
+
+    def continue_session(self, request: Request, kept: int) -> None:
+        """Not vLLM's. A streaming request has kept so many tokens, and gained a turn."""
+        track = self._tracks.get(request.request_id)
+        if track and not self._cache.continue_session(track, kept):
+            self._start_again(request)
+
+    def continue_load(self, request: Request) -> None:
+        """Not vLLM's. A load has ended, and the request's computed tokens may have fallen.
+
+        After a load of a whole prompt the last token is computed again. vLLM loads only the window
+        of the token after it, which may begin a block too late.
+        """
+        track = self._tracks.get(request.request_id)
+        if track and not self._cache.can_go_on(track):
+            request.has_failed_kv_load = True  # so that it is not loaded once more
+            self._start_again(request)
+
+    def _start_again(self, request: Request) -> None:
+        self.free(request)
+        request.num_computed_tokens = 0
+
+    def free(self, request: Request) -> None:
+        self._release(self.pop_blocks_for_free(request))
+
+    def pop_blocks_for_free(self, request: Request) -> list[Track]:
+        """vLLM keeps the result unread until no step can write the blocks, and then frees it."""
+        if (track := self._tracks.get(request.request_id)) is None:
+            return []
+        self._cache.end(track)
+        return [track]
+
+    def _release(self, tracks: Iterable[Track]) -> None:
+        for track in tracks:
+            self._cache.release(track)
+
+    def evict_blocks(self, block_ids: set[int]) -> None:
+        self._cache.spoil(block_ids)
+
+    def reset_prefix_cache(self) -> bool:
+        if held := self._capacity - self.manager.available:
+            logger.warning("The prefix cache was not reset, because requests hold %d blocks", held)
+            return False
+        self.manager.reset()
+        if self._stats is not None:
+            self._stats.reset = True
+        self._uses.reset()
+        return True
+
+    # Tables
+
+    def get_blocks(self, request_id: str) -> Blocks:
+        if (track := self._tracks.get(request_id)) is None:
+            return self.empty_kv_cache_blocks
+        hashes = track.request.block_hashes[: self._cache.cached(track) // self._block_size]
+        return Blocks(self._cache.live_ids(track), hashes)
+
+    def get_block_ids(self, request_id: str) -> Any:
+        return self.get_blocks(request_id).get_block_ids()
+
+    def get_block_ids_for_computed_tokens(self, request_id: str, num_computed_tokens: int) -> Ids:
+        end = -(-num_computed_tokens // self._block_size)
+        return tuple(ids[:end] for ids in self.get_block_ids(request_id))
+
+    def take_new_block_ids(self) -> list[int]:
+        return self._uses.take_blocks_to_zero()
+
+    def record_blocks_for_zeroing(self, request_id: str, start_token: int) -> None:
+        for ids in self.get_block_ids(request_id):
+            self._uses.zero(ids[start_token // self._block_size :])
+
+    # Metrics and events
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.manager.available / self._capacity
+
+    def record_prefix_cache_stats(self, request: Request, num_hits: int) -> None:
+        if self._stats is not None and self._may_hit(request):
+            self._stats.record(request.num_tokens, num_hits, request.num_preemptions > 0)
+
+    def make_prefix_cache_stats(self) -> Any:
+        stats = self._stats
+        if stats is not None:
+            self._stats = PrefixCacheStats()
+        return stats
+
+    def estimate_cached_tokens(self, request: Request) -> int:
+        track = self._tracks.get(request.request_id)
+        return self._cache.cached(track) if track else 0
+
+    def take_events(self) -> list[Any]:
+        return self._events.take() if self._events else []
+
+    # Only recurrent states and hits inside a block would give these any work.
+
+    def new_step_starts(self) -> None:
+        pass
+
+    def defers_hit(self, new_computed_blocks: Hit) -> bool:
+        return False
+
+    def get_state_checkpoint_tokens(self, num_tokens: int) -> int:
+        return 0
+
+    def take_boundary_state_offloads(self) -> dict[str, Any]:
+        return {}
+
+    def finalize_partial_tail_offloads(self, request: Request) -> list[Any]:
+        return []
+
+    def take_kv_cache_block_copies(self) -> tuple[list[Any], list[Any]]:
+        return [], []
+
+    def take_mamba_prefill_checkpoints(self) -> tuple[dict[int, Any], list[Any]]:
+        return {}, []

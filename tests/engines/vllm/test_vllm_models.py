@@ -1,0 +1,110 @@
+"""Real vLLM on a real model gives the greedy tokens of its own cache."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+import requests
+from vllm_generate import MODEL, SYSTEM, TOPICS
+
+from bench.engines.vllm_rig import KVCORE, LOOPBACK
+
+HERE = Path(__file__).parent
+ENVIRONMENT = os.environ | LOOPBACK
+ENVIRONMENT |= {
+    "PYTHONPATH": str(HERE / "site"),  # the platform that needs no compiled kernel
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_LOGGING_LEVEL": "INFO",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+@cache
+def generate(scheduler, *flags):
+    done = subprocess.run(
+        [sys.executable, HERE / "vllm_generate.py", scheduler, *flags],
+        env=ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr[-5_000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("flags", [(), ("async",), ("window", "async")], ids=str)
+def test_the_tokens_are_those_of_vllms_own_cache(flags):
+    with ThreadPoolExecutor() as threads:
+        runs = [("stock", *{"window"} & {*flags}), (KVCORE, *flags)]
+        stock, ours = threads.map(lambda run: generate(*run), runs)
+    assert ours["manager"].startswith("kvcore.") and not ours["hashes"]
+    assert ours["groups"] == 1 + ("window" in flags)
+    assert ours["steps_in_flight"] == 1 + ("async" in flags)
+    assert ours["tokens"] == stock["tokens"]
+    assert ours["preemptions"] > 0
+    *batch, turn, other_turn, salted, salted_again, after_reset = ours["cached"]
+    assert batch[0] == 0 < min(batch[1:]) and max(turn, other_turn) > max(batch)
+    assert salted == after_reset == 0 < salted_again
+
+
+@contextmanager
+def server(log):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = f"""
+        serve {MODEL} --scheduler-cls {KVCORE} --host 127.0.0.1 --port {port} --dtype float32
+        --enforce-eager --max-model-len 320 --block-size 32 --max-num-seqs 8
+        --kv-cache-memory-bytes {1 << 28} --enable-prompt-tokens-details --generation-config vllm
+        --additional-config {{"kvcore":{{"eviction":"slru"}}}}
+    """
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "vllm.entrypoints.cli.main", *command.split()],
+            env=ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"},  # for /reset_prefix_cache
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + 900
+        while "Application startup complete" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-5_000:]
+            time.sleep(1)
+        time.sleep(1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def test_vllm_serve_answers_over_http(tmp_path):
+    expected = generate("stock")["tokens"][0][:8]
+    client = requests.Session()
+    client.trust_env = False
+
+    def cached_tokens(**extra):
+        prompt = f"{SYSTEM}\nUser: Tell me about {TOPICS[0]}.\nAssistant:"
+        body = {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": 8, **extra}
+        answer = client.post(f"{url}/v1/completions", json=body | {"return_token_ids": True}).json()
+        assert answer["choices"][0]["token_ids"] == expected
+        return (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
+    with server(log := tmp_path / "log") as url:
+        first, again, salted = cached_tokens(), cached_tokens(), cached_tokens(cache_salt="other")
+        assert first == salted == 0 < again
+        assert client.post(f"{url}/reset_prefix_cache").ok
+        assert cached_tokens() == 0
+        metrics = client.get(f"{url}/metrics").text
+        assert float(re.search(r"vllm:prefix_cache_hits_total\S* (\S+)", metrics)[1]) == again
+    assert "kvcore manages the KV cache" in log.read_text()

@@ -1,0 +1,133 @@
+"""Through vLLM's real scheduler, every slot that a kernel would read has the right KV."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from vllm_traffic import Engine, Traffic
+
+from bench.engines.vllm_rig import KVCORE, STOCK, Setup
+
+# isort: split
+from vllm.config import KVTransferConfig
+
+HYBRID = (None, 48)
+PRIORITY = {"policy": "priority", "long_prefill_token_threshold": 32}
+
+
+def remote(is_async, on_failure="recompute"):
+    config = KVTransferConfig(
+        kv_connector="Remote",
+        kv_connector_module_path="vllm_worker",
+        kv_role="kv_both",
+        kv_connector_extra_config={"async": is_async},
+        kv_load_failure_policy=on_failure,
+    )
+    return {"kv_transfer_config": config}
+
+
+# Each with what its traffic has, and the counts that show that the case came up.
+CASES = {
+    "plain": (Setup(), (), ()),
+    "drafts": (Setup(drafts=3), (), ("accepted_drafts",)),
+    "priorities": (Setup(scheduler=PRIORITY), (), ()),
+    "windows": (Setup(windows=HYBRID), (), ()),
+    "windows and drafts": (Setup(48, windows=(20, None, 48), drafts=3), (), ("accepted_drafts",)),
+    "only a window": (Setup(22, windows=(33,), scheduler=PRIORITY), (), ()),
+    "scopes": (Setup(), ("scopes", "logprobs"), ("scopes", "logprobs")),
+    "aborts and resets": (Setup(drafts=2), ("aborts", "resets"), ("aborts", "resets")),
+    "sessions": (Setup(96, drafts=2), ("sessions",), ("turns",)),
+    "sessions with windows": (Setup(windows=HYBRID), ("sessions",), ("turns",)),
+    "watermark": (Setup(scheduler={"watermark": 0.1, "scheduler_reserve_full_isl": False}), (), ()),
+    "order by hits": (Setup(scheduler={"cache_aware_admission_window": 8}), (), ()),
+    "python policy": (Setup(options={"eviction": "kvcore.policy:S3Fifo"}), (), ()),
+    "async loads": (Setup(engine=remote(True), zeroing=True), ("aborts",), ("failed_loads",)),
+    "sync loads": (Setup(engine=remote(False)), ("aborts",), ("failed_loads",)),
+    "sync loads that fail requests": (Setup(engine=remote(False, "fail")), (), ("failed_loads",)),
+    "async loads into a lone window": (Setup(22, windows=(33,), engine=remote(True)), (), ()),
+    "sync loads into a lone window": (Setup(22, windows=(33,), engine=remote(False)), (), ()),
+    "async loads into windows": (Setup(windows=HYBRID, engine=remote(True)), (), ("failed_loads",)),
+}
+
+
+def serve(setup, mix=(), scheduler_class=KVCORE, seed=0, failing=0.5):
+    return Traffic(Engine(setup, scheduler_class, seed, failing), seed, mix).run()
+
+
+def assert_sound(counts):
+    assert [counts[name] for name in ("bad_rows", "wrong_answers", "leaks")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("case", CASES)
+def test_no_row_reads_wrong_kv_and_no_block_leaks(case, overlap):
+    setup, mix, expected = CASES[case]
+    counts = serve(replace(setup, overlap=overlap), mix)
+    assert_sound(counts)
+    assert all(counts[name] for name in ("hit_tokens", "preemptions", *expected)), counts
+
+
+def test_sync_loads_into_windows():
+    counts = serve(Setup(windows=HYBRID, engine=remote(False)), failing=0)
+    assert_sound(counts)
+    assert counts["loaded_tokens"]
+
+
+def test_without_prefix_caching_nothing_is_hit():
+    counts = serve(Setup(48, windows=HYBRID, caching=False))
+    assert_sound(counts)
+    assert counts["hit_tokens"] == 0 < counts["preemptions"]
+
+
+def test_it_hits_as_much_as_vllm_and_preempts_no_more():
+    totals = {STOCK: Counter(), KVCORE: Counter()}
+    for name, total in totals.items():
+        for seed, case in enumerate(["plain", "drafts", "priorities", "windows"] * 3):
+            total.update(serve(replace(CASES[case][0], overlap=seed % 3 > 0), (), name, seed))
+    assert totals[KVCORE]["hit_tokens"] >= 0.97 * totals[STOCK]["hit_tokens"]
+    assert totals[KVCORE]["preemptions"] <= 1.1 * totals[STOCK]["preemptions"]
+
+
+@pytest.mark.parametrize(("scheduler_class", "is_right"), [(KVCORE, True), (STOCK, False)])
+def test_a_row_that_is_preempted_in_the_step_that_scheduled_it_is_not_hit(
+    scheduler_class, is_right
+):
+    scheduler = {"policy": "priority", "long_prefill_token_threshold": 64}
+    engine = Engine(Setup(blocks=22, seqs=4, overlap=False, scheduler=scheduler), scheduler_class)
+    low = engine.add("low", range(320), 4, priority=9)
+    engine.step()
+    engine.add("high", range(500, 515), 4, priority=0)
+    engine.finish()
+    assert low.num_preemptions == 1
+    assert (engine.worker.counts["bad_rows"] == 0) == is_right
+
+
+def test_a_failed_load_is_not_hit_although_its_request_has_gone():
+    engine = Engine(Setup(engine=remote(False)), failing=1)
+    request = engine.add("0", range(100), 4)
+    engine.step()
+    engine.scheduler.finish_requests("0", type(request.status).FINISHED_ABORTED)
+    engine.finish()
+    assert engine.worker.counts["failed_loads"] == 1
+    assert engine.hit_of("1", range(100)) == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_load_is_hit_once_its_pass_has_ended(overlap):
+    engine = Engine(Setup(overlap=overlap, engine=remote(False)))
+    assert engine.hit_of("0", range(100)) == 64
+    assert engine.hit_of("1", range(100)) == 96
+
+
+@pytest.mark.parametrize(("length", "hit"), [(94, 93), (95, 0), (96, 95)])
+def test_a_load_that_lacks_the_start_of_the_last_tokens_window_is_not_used(length, hit):
+    engine = Engine(Setup(windows=HYBRID, engine=remote(True)))
+    assert engine.hit_of("3", range(length)) == hit
+    assert engine.worker.counts["bad_rows"] == 0
+
+
+def test_one_batch_shares_a_prefix():
+    engine = Engine(Setup(budget=512))
+    for name in "abcd":
+        engine.add(name, range(100), 2)
+    assert [new.num_computed_tokens for new in engine.step().scheduled_new_reqs] == [0, 96, 96, 96]
