@@ -20,7 +20,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 # SGLang imports these, but calls neither for a text model with PyTorch's attention.
-_UNUSED = ("sgl_kernel", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
+_UNUSED = ("sgl_kernel", "soundfile", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 
 
 def prepare() -> None:

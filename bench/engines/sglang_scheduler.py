@@ -3,8 +3,11 @@
 SGLang keeps its settings in globals, so each scheduler needs a process of its own: see `isolated`.
 """
 
+# ruff: noqa: E402
+
 from __future__ import annotations
 
+import gc
 import json
 import multiprocessing
 import os
@@ -22,14 +25,15 @@ from bench.engines import sglang_cpu
 
 sglang_cpu.prepare()
 
-import torch  # noqa: E402
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput  # noqa: E402
-from sglang.srt.managers import io_struct, scheduler, utils  # noqa: E402
-from sglang.srt.managers.scheduler_components.output_sender import SenderWrapper  # noqa: E402
-from sglang.srt.plugins import load_plugins  # noqa: E402
-from sglang.srt.runtime_context import SpawnRanks, publish  # noqa: E402
-from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
-from sglang.srt.server_args import PortArgs, prepare_server_args  # noqa: E402
+import sglang.srt.models.registry  # noqa: F401 - it takes seconds, which each fork is spared
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers import io_struct, scheduler, utils
+from sglang.srt.managers.scheduler_components.output_sender import SenderWrapper
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.server_args import PortArgs, prepare_server_args
 
 KVCORE = ("--radix-cache-backend", "kvcore")
 VOCABULARY = 250_000
@@ -53,7 +57,8 @@ def isolated(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Resu
     """Calls it in a fork of a process that has imported SGLang and nothing else."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(1, mp_context=context) as pool:
+    # Frozen, or each collection would visit and so copy all that was imported.
+    with ProcessPoolExecutor(1, mp_context=context, initializer=gc.freeze) as pool:
         return pool.submit(function, *args, **kwargs).result()
 
 

@@ -47,6 +47,7 @@ REFUSED_SETTINGS: dict[Any, dict[str, object]] = {
     get_memory: {
         "disable_radix_cache": False,
         "enable_hierarchical_cache": False,
+        "hicache_storage_backend": None,
         "enable_lmcache": False,
         "enable_flexkv": False,
         "enable_unified_cache_external_linker": False,

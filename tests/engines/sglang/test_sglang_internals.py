@@ -1,0 +1,68 @@
+"""Names what has moved in another version of SGLang. Run it before TESTED_VERSION is raised."""
+
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import bench.engines.sglang_scheduler  # noqa: F401 - it lets SGLang be imported
+
+CACHE = "mem_cache.base_prefix_cache:"
+# What the plug-in uses or overrides, and the words that it relies on in that source.
+RELIED_ON = {
+    "mem_cache.registry:register_radix_cache_backend": "name factory",
+    "mem_cache.registry:TreeCacheBuildContext": "server_args params is_hybrid_swa is_hybrid_ssm "
+    "disable_radix_cache tp_worker model_config",
+    "mem_cache.cache_init_params:CacheInitParams": "req_to_token_pool token_to_kv_pool_allocator "
+    "page_size is_eagle enable_media_prefix enable_metrics eviction_policy_config",
+    "server_args:prepare_server_args": "_radix_eviction_policy_explicitly_set",
+    "configs.model_config:is_unlimited_ocr_v2": "",
+    "model_executor.model_runner:ModelRunner": "prefill_aware_swa",
+    CACHE + "BasePrefixCache": "match_prefix touch_prefix checkpoint up_to evict lock unlock reset "
+    "path_device_indices path_token_lens dfs_weight_order root_node supports_media_prefix "
+    "logical_page_size full_evictable_size full_protected_size update_eviction_metrics",
+    CACHE + "MatchResult": "device_prefix_len last_device_node last_host_node best_match_node",
+    CACHE + "TreeLock": "node receipt",
+    CACHE + "EvictParams": "num_tokens",
+    CACHE + "EvictResult": "num_tokens_evicted",
+    "mem_cache.radix_cache:RadixKey": "from_req token_ids extra_key cache_salt limit media_identity",
+    "multimodal.cache.prefix_identity:MediaPrefixIdentity": "boundaries",
+    "mem_cache.common:release_kv_cache": "checkpoint cache_protected_len unlock",
+    "mem_cache.memory_pool:ReqToTokenPool": "req_to_token write",
+    "mem_cache.allocator:TokenToKVPoolAllocator": "free_page_ids",
+    "mem_cache.allocator:PagedTokenToKVPoolAllocator": "free_page_ids free_segment start_pos",
+    "managers.req:Req": "last_node lock full_untruncated_fill_ids bidir_prefix_len priority",
+    "managers.req:ReqKvInfo": "req_pool_idx cache_protected_len protect_prefix",
+}
+# What the scheduler asks only of its own tree, or only under a setting that is refused.
+NOT_ASKED_OF_US = """
+all_mamba_values_flatten all_values_flatten attach_storage_backend bind_prefetch_ticket
+check_prefetch_progress clear_storage_backend components dec_host_lock_ref detach_storage_backend
+ensure_session_generation finish_external_linker_loads full_load_back_tokens get_last_hash_value
+get_prefetch_load_stats get_prefix_hash_values has_pending_cache_operations has_pinned_device_slots
+hicache_storage_pass_prefix_keys host_pool_group inc_host_lock_ref is_backuped is_root linker
+linker_attachment mamba_evictable_size mamba_protected_size mark_failed_linker_loads
+nonblocking_retraction_backup open_radix_session poll_prefetch_progress prefetch_from_storage
+release_swa_prefix_lock request_mamba_only sanity_check sidecar_pool_specs sliding_window_size
+window_retain_size
+"""
+
+
+@pytest.mark.parametrize("name", RELIED_ON)
+def test_it_is_still_there(name):
+    source = inspect.getsource(pkgutil.resolve_name("sglang.srt." + name))
+    assert set(RELIED_ON[name].split()) - set(re.findall(r"\w+", source)) == set()
+
+
+def test_the_scheduler_asks_nothing_new_of_its_cache():
+    from sglang.srt.managers import scheduler
+    from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache, PrefixCacheTrait
+
+    root = Path(scheduler.__file__).parents[1]
+    files = [*root.glob("managers/**/*.py"), *root.glob("speculative/**/*.py")]
+    files += [root / f"mem_cache/{name}.py" for name in ("common", "allocation", "prefill_budget")]
+    asked = {name for path in files for name in re.findall(r"tree_cache\.(\w+)", path.read_text())}
+    asked -= {*dir(BasePrefixCache), *PrefixCacheTrait.__annotations__}
+    assert sorted(asked) == NOT_ASKED_OF_US.split()
