@@ -10,12 +10,14 @@ from __future__ import annotations
 import argparse
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bench.engines.sglang_scheduler import KVCORE, VOCABULARY, Engine, isolated, message
+from bench.engines.sglang_cpu import KVCORE, isolated
 from kvcore.replay import WORKLOADS, Request, read_trace
 
 
@@ -38,7 +40,7 @@ def timed_cases(page_size: int) -> Iterator[Case]:
     random = np.random.default_rng(0)
 
     def text(length: int) -> np.ndarray:
-        return random.integers(1, VOCABULARY, length, np.int32)
+        return random.integers(1, 100_000, length, np.int32)
 
     prompts = [text(length) for length in random.integers(200, 400, 768)]
     decoding = [Request(0, len(ids), 150 + len(ids) % 100, ids) for ids in prompts]
@@ -52,6 +54,8 @@ def timed_cases(page_size: int) -> Iterator[Case]:
 
 def run(case: Case, flags: Sequence[str]) -> tuple[float, int]:
     """The scheduler's CPU seconds, and the hit tokens."""
+    from bench.engines.sglang_scheduler import Engine, message
+
     spent_on_messages = 0.0
 
     def messages() -> Iterator[Any]:
@@ -80,14 +84,16 @@ def run(case: Case, flags: Sequence[str]) -> tuple[float, int]:
 
 
 def compare(case: Case, repeats: int) -> None:
-    rounds = [[isolated(run, case, flags) for flags in ((), KVCORE)] for _ in range(repeats)]
+    measure = partial(isolated, "bench.engines.sglang:run", case)
+    with ThreadPoolExecutor(2) as pair:  # at the same time, so that both meet the same disturbances
+        rounds = [list(pair.map(measure, [(), KVCORE])) for _ in range(repeats)]
     (stock_time, stock_hits), (own_time, own_hits) = map(min, zip(*rounds, strict=True))
     count, tokens = len(case.requests), sum(each.prompt_length for each in case.requests)
     print(
         f"| {case.name} | {case.page_size} "
         f"| {stock_time / count * 1e3:.2f} | {own_time / count * 1e3:.2f} "
         f"| {own_time / stock_time:.2f} | {stock_hits / tokens:.1%} | {own_hits / tokens:.1%} "
-        f"| {f'{own_hits / stock_hits:.2f}' if stock_hits else ''} |",
+        f"| {f'{own_hits / stock_hits:.2f}' if stock_hits > tokens / 1000 else ''} |",
         flush=True,
     )
 
@@ -95,7 +101,7 @@ def compare(case: Case, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", nargs="?", help="the Mooncake conversation trace")
-    parser.add_argument("--repeats", type=int, default=1, help="take the least time of so many")
+    parser.add_argument("--repeats", type=int, default=2, help="take the least time of so many")
     arguments = parser.parse_args()
     trace = short_answers(read_trace(arguments.trace).requests, 1) if arguments.trace else []
     print("| case | page | stock, ms a request | kvcore | ratio | stock's hits | kvcore | ratio |")

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import gc
+import multiprocessing
 import os
+import pkgutil
 import socket
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+KVCORE = ("--radix-cache-backend", "kvcore")
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -20,7 +25,12 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 # SGLang imports these, but calls neither for a text model with PyTorch's attention.
-_UNUSED = ("sgl_kernel", "soundfile", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
+_UNUSED = (
+    "sgl_kernel",
+    "soundfile",
+    "torchvision",
+    "sglang.srt.multimodal.exact_gpu_image_preprocess",
+)
 
 
 def prepare() -> None:
@@ -30,6 +40,22 @@ def prepare() -> None:
 
     is_torchvision_available()  # it remembers the answer, which must not be about the stand-in
     sys.meta_path.insert(0, _StandIns())
+
+
+def isolated(function: str, *args: Any, **kwargs: Any) -> Any:
+    """Calls a `MODULE:FUNCTION` in a fork of a process that has imported SGLang and nothing else.
+
+    So each scheduler has its own settings, and the caller need not import SGLang.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bench.engines.sglang_scheduler"])
+    # Frozen, or each collection would visit and so copy all that was imported.
+    with ProcessPoolExecutor(1, mp_context=context, initializer=gc.freeze) as pool:
+        return pool.submit(_call, function, args, kwargs).result()
+
+
+def _call(function: str, args: Any, kwargs: Any) -> Any:
+    return pkgutil.resolve_name(function)(*args, **kwargs)
 
 
 def rendezvous(folder: Path) -> dict[str, str]:

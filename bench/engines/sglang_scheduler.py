@@ -1,29 +1,29 @@
 """SGLang's real scheduler and event loop, with a function in place of the model's forward pass.
 
-SGLang keeps its settings in globals, so each scheduler needs a process of its own: see `isolated`.
+SGLang keeps its settings in globals, so each scheduler needs a process of its own: see
+`sglang_cpu.isolated`.
 """
 
 # ruff: noqa: E402
 
 from __future__ import annotations
 
-import gc
 import json
-import multiprocessing
+import logging
 import os
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from bench.engines import sglang_cpu
 
 sglang_cpu.prepare()
+logging.getLogger("sglang.srt.models.registry").setLevel(logging.ERROR)  # of models that need a GPU
 
 import sglang.srt.models.registry  # noqa: F401 - it takes seconds, which each fork is spared
 import torch
@@ -35,8 +35,6 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
-KVCORE = ("--radix-cache-backend", "kvcore")
-VOCABULARY = 250_000
 # As small as a model can be, so that a pool of millions of tokens is small too.
 _CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -46,20 +44,9 @@ _CONFIG = {
     "num_attention_heads": 1,
     "num_hidden_layers": 1,
     "max_position_embeddings": 2**18,
-    "vocab_size": VOCABULARY,
+    "vocab_size": 250_000,
     "eos_token_id": 0,
 }
-
-Result = TypeVar("Result")
-
-
-def isolated(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-    """Calls it in a fork of a process that has imported SGLang and nothing else."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    # Frozen, or each collection would visit and so copy all that was imported.
-    with ProcessPoolExecutor(1, mp_context=context, initializer=gc.freeze) as pool:
-        return pool.submit(function, *args, **kwargs).result()
 
 
 def message(name: object, tokens: Sequence[int], new_tokens: int, **fields: Any) -> Any:

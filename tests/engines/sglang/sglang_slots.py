@@ -172,3 +172,24 @@ def check(flags, *, retracts=True, aborts=False, **cache_parameters):
         "chunks": worker.chunks,
         "cache": type(worker.scheduler.tree_cache).__module__,
     }
+
+
+def hits_of(flags, prompts):
+    """The hit tokens of each `(content, fields)`, served one after another."""
+    worker = Worker(flags)
+    hits = [worker.serve([Prompt(content, 1, fields)], 1).hit_tokens for content, fields in prompts]
+    assert (worker.wrong_rows, worker.leaks()) == (0, False)
+    return hits
+
+
+def wrong_rows_without_salts(flags):
+    worker = Worker(flags)
+    match_prefix = worker.scheduler.tree_cache.match_prefix
+
+    def match_without_salt(params):
+        params.key.cache_salt = None
+        return match_prefix(params)
+
+    worker.scheduler.tree_cache.match_prefix = match_without_salt
+    worker.serve([Prompt([1] * 9, 1, {"cache_salt": salt}) for salt in "ab"], 1)
+    return worker.wrong_rows

@@ -1,13 +1,6 @@
 """Names what has moved in another version of SGLang. Run it before TESTED_VERSION is raised."""
 
-import inspect
-import pkgutil
-import re
-from pathlib import Path
-
-import pytest
-
-import bench.engines.sglang_scheduler  # noqa: F401 - it lets SGLang be imported
+from bench.engines.sglang_cpu import isolated
 
 CACHE = "mem_cache.base_prefix_cache:"
 # What the plug-in uses or overrides, and the words that it relies on in that source.
@@ -50,19 +43,9 @@ window_retain_size
 """
 
 
-@pytest.mark.parametrize("name", RELIED_ON)
-def test_it_is_still_there(name):
-    source = inspect.getsource(pkgutil.resolve_name("sglang.srt." + name))
-    assert set(RELIED_ON[name].split()) - set(re.findall(r"\w+", source)) == set()
+def test_all_that_the_plug_in_relies_on_is_still_there():
+    assert isolated("sglang_probes:missing_words", RELIED_ON) == []
 
 
 def test_the_scheduler_asks_nothing_new_of_its_cache():
-    from sglang.srt.managers import scheduler
-    from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache, PrefixCacheTrait
-
-    root = Path(scheduler.__file__).parents[1]
-    files = [*root.glob("managers/**/*.py"), *root.glob("speculative/**/*.py")]
-    files += [root / f"mem_cache/{name}.py" for name in ("common", "allocation", "prefill_budget")]
-    asked = {name for path in files for name in re.findall(r"tree_cache\.(\w+)", path.read_text())}
-    asked -= {*dir(BasePrefixCache), *PrefixCacheTrait.__annotations__}
-    assert sorted(asked) == NOT_ASKED_OF_US.split()
+    assert isolated("sglang_probes:asked_beyond_the_interface") == NOT_ASKED_OF_US.split()

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import requests
+from huggingface_hub import snapshot_download
 
 from bench.engines import sglang_cpu
 
@@ -19,10 +20,6 @@ STORY = (
     "wick and wrote the weather in a green book. One night in November a small boat came in. "
 )
 PROMPTS = [STORY + end for end in ("Who was in it?", "The keeper", "In the morning", "Its name")]
-DOWNLOAD = f"""
-from huggingface_hub import snapshot_download
-print(snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-"""
 
 
 @contextlib.contextmanager
@@ -34,7 +31,7 @@ def server(model, folder, *flags):
     port, log = sglang_cpu.free_port(), folder / "log"
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, *flags]
     command += [*sglang_cpu.cpu_flags(), "--port", str(port), "--skip-server-warmup"]
-    command += ["--max-total-tokens", "256", "--page-size", "4", "--chunked-prefill-size", "32"]
+    command += ["--max-total-tokens", "160", "--page-size", "4", "--chunked-prefill-size", "32"]
     environment = os.environ | sglang_cpu.ENVIRONMENT | sglang_cpu.rendezvous(folder)
     environment |= {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", "SGLANG_TEST_RETRACT": "1"}
     client = requests.Session()
@@ -51,7 +48,7 @@ def server(model, folder, *flags):
         )
     try:
         deadline = time.monotonic() + 600
-        while "ready to roll" not in log.read_text():
+        while not all(words in log.read_text() for words in ("Uvicorn running", "ready to roll")):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
             time.sleep(0.5)
         yield post, log
@@ -63,23 +60,21 @@ def server(model, folder, *flags):
 
 def converse(post):
     def generate(texts, **fields):
-        greedy = {"temperature": 0, "max_new_tokens": 10}
+        greedy = {"temperature": 0, "max_new_tokens": 8}
         return post("generate", text=texts, sampling_params=greedy, **fields).json()
 
     first = generate(PROMPTS[0])
     rounds = {"first": [first], "batch": generate(PROMPTS)}
     rounds["next turn"] = [generate(PROMPTS[0] + first["text"] + " Then")]
     rounds["salt"] = [generate(PROMPTS[0], cache_salt="acme") for _ in range(2)]
-    rounds["evicting"] = generate([f"{number}. {STORY}" for number in range(6)])
+    rounds["evicting"] = generate([f"{number}. {STORY}" for number in range(2, 6)])
     post("flush_cache?timeout=30")
     rounds["reset"] = [generate(f"5. {STORY}") for _ in range(2)]
     return rounds
 
 
 def test_greedy_tokens_are_stocks_with_hits_preemption_a_salt_and_a_reset(tmp_path):
-    # In a process of its own, since SGLang's settings have put this one offline.
-    online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
-    model = subprocess.check_output([sys.executable, "-c", DOWNLOAD], env=online, text=True).strip()
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with server(model, tmp_path / "stock") as (post, log):
         stock = converse(post)
     with server(model, tmp_path / "kvcore", "--radix-cache-backend", "kvcore") as (post, log):

@@ -1,10 +1,10 @@
 """No wrong slot and no leak, in SGLang's real scheduler and event loops."""
 
 import pytest
-from sglang_slots import POOL, Prompt, Worker, check
 
-from bench.engines.sglang_scheduler import KVCORE, isolated
+from bench.engines.sglang_cpu import KVCORE, isolated
 
+CHECK = "sglang_slots:check"
 CHUNKS = ["--chunked-prefill-size", 64]
 PYTHON_POLICY = '{"eviction": "kvcore.policy:S3Fifo"}'
 CASES = {
@@ -17,7 +17,10 @@ CASES = {
     "media identities": (["--page-size", 4], {"enable_media_prefix": True}),
     "EAGLE's keys": ([], {"is_eagle": True, "enable_media_prefix": True}),
     "EAGLE's keys, pages of 4": (["--page-size", 4], {"is_eagle": True}),
-    "longest prefix first, lfu": (["--schedule-policy", "lpm", "--radix-eviction-policy", "lfu"], {}),
+    "longest prefix first, lfu": (
+        ["--schedule-policy", "lpm", "--radix-eviction-policy", "lfu"],
+        {},
+    ),
     "dfs-weight, a Python policy": (
         ["--schedule-policy", "dfs-weight", "--radix-eviction-policy-config", PYTHON_POLICY],
         {},
@@ -36,7 +39,7 @@ def assert_sound(result):
 
 @pytest.mark.parametrize("page_size", [1, 8])
 def test_it_is_as_sound_as_stock_and_hits_as_much(page_size):
-    stock, own = (isolated(check, [*CHUNKS, "--page-size", page_size, *b]) for b in ((), KVCORE))
+    stock, own = (isolated(CHECK, [*CHUNKS, "--page-size", page_size, *b]) for b in ((), KVCORE))
     assert_sound(stock)
     assert_sound(own)
     assert stock["cache"].startswith("sglang.") and own["cache"].startswith("kvcore.")
@@ -46,49 +49,31 @@ def test_it_is_as_sound_as_stock_and_hits_as_much(page_size):
 @pytest.mark.parametrize("case", CASES)
 def test_every_slot_is_right(case):
     flags, options = CASES[case]
-    result = isolated(check, [*KVCORE, *CHUNKS, *flags], **options)
+    result = isolated(CHECK, [*KVCORE, *CHUNKS, *flags], **options)
     assert_sound(result)
     assert (result["aborted"] > 0) == (case == "aborts")
 
 
-def hits_of(flags, prompts, **cache_parameters):
-    worker = Worker([*KVCORE, *flags], **cache_parameters)
-    hits = [worker.serve([prompt], 1).hit_tokens for prompt in prompts]
-    assert (worker.wrong_rows, worker.leaks()) == (0, False)
-    return hits
-
-
 def test_only_the_same_salt_adapter_and_image_hit():
     def prompt(image="cat", **fields):
-        return Prompt([1] * 8 + [image] * 37 + [2] * 4, 1, fields)
+        return [1] * 8 + [image] * 37 + [2] * 4, fields
 
     others = [prompt(cache_salt="a"), prompt(lora_id="a"), prompt("dog")]
     too_long = [prompt(cache_salt="a" * 2**21)] * 2
-    hits = isolated(hits_of, ["--page-size", 4], [prompt(), *others, prompt(), *others, *too_long])
+    prompts = [prompt(), *others, prompt(), *others, *too_long]
+    hits = isolated("sglang_slots:hits_of", [*KVCORE, "--page-size", 4], prompts)
     assert hits == [0, 0, 0, 8, 48, 48, 48, 48, 0, 0]
 
 
 def test_a_higher_priority_outlasts_later_requests():
-    dear, plain = Prompt([1] * 41, 1, {"priority": 5}), Prompt([2] * 41, 1, {})
-    flood = [Prompt([token] * (POOL // 4), 1, {}) for token in range(3, 9)]
-    hits = isolated(
-        hits_of, ["--radix-eviction-policy", "priority"], [dear, plain, *flood, dear, plain]
-    )
-    assert hits[-2:] == [40, 0]
-
-
-def wrong_rows_without_salts():
-    worker = Worker(KVCORE)
-    find = worker.scheduler.tree_cache._find
-
-    def find_without_salt(key):
-        key.cache_salt = None
-        return find(key)
-
-    worker.scheduler.tree_cache._find = find_without_salt
-    worker.serve([Prompt([1] * 9, 1, {"cache_salt": salt}) for salt in "ab"], 1)
-    return worker.wrong_rows
+    dear, plain = ([1] * 41, {"priority": 5}), ([2] * 41, {})
+    flood = [([token] * 400, {}) for token in range(3, 9)]
+    flags = [*KVCORE, "--radix-eviction-policy", "priority"]
+    assert isolated("sglang_slots:hits_of", flags, [dear, plain, *flood, dear, plain])[-2:] == [
+        40,
+        0,
+    ]
 
 
 def test_the_check_notices_a_cache_that_ignores_salts():
-    assert isolated(wrong_rows_without_salts) > 0
+    assert isolated("sglang_slots:wrong_rows_without_salts", KVCORE) > 0
