@@ -24,7 +24,7 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
 }
-# SGLang imports these, but calls neither for a text model with PyTorch's attention.
+# SGLang imports these, but calls none for a text model with PyTorch's attention.
 _UNUSED = (
     "sgl_kernel",
     "soundfile",

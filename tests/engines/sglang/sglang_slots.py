@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import os
 import random
+from array import array
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from sglang.srt.managers import scheduler
 from sglang.srt.managers.io_struct import AbortReq, FlushCacheReqInput
 from sglang.srt.managers.req_types import MultimodalDataItem, MultimodalInputs
 from sglang.srt.mem_cache import kv_cache_builder
+from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.multimodal.modality import Modality
 
 POOL = 1536
@@ -193,3 +196,19 @@ def wrong_rows_without_salts(flags):
     worker.scheduler.tree_cache.match_prefix = match_without_salt
     worker.serve([Prompt([1] * 9, 1, {"cache_salt": salt}) for salt in "ab"], 1)
     return worker.wrong_rows
+
+
+def order_and_paths(flags, cached, waiting):
+    """What dfs-weight and the projection of decoding see of the `waiting` prompts."""
+    worker = Worker(flags)
+    worker.serve([Prompt(content, 1, {}) for content in cached], 1)
+    cache = worker.scheduler.tree_cache
+    keys = [MatchPrefixParams(RadixKey(array("q", content))) for content in waiting]
+    nodes = [cache.match_prefix(key).last_device_node for key in keys]
+    locks = [cache.lock(node) for node in nodes]
+    held = dict(run for path in cache.path_token_lens(nodes) for run in path)
+    assert sum(held.values()) == cache.protected_size() > 0
+    order = list(cache.dfs_weight_order(nodes))
+    for lock in locks:
+        cache.unlock(lock)
+    return order

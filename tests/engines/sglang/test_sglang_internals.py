@@ -20,7 +20,8 @@ RELIED_ON = {
     CACHE + "TreeLock": "node receipt",
     CACHE + "EvictParams": "num_tokens",
     CACHE + "EvictResult": "num_tokens_evicted",
-    "mem_cache.radix_cache:RadixKey": "from_req token_ids extra_key cache_salt limit media_identity",
+    "mem_cache.radix_cache:RadixKey": "from_req token_ids extra_key cache_salt limit "
+    "media_identity",
     "multimodal.cache.prefix_identity:MediaPrefixIdentity": "boundaries",
     "mem_cache.common:release_kv_cache": "checkpoint cache_protected_len unlock",
     "mem_cache.memory_pool:ReqToTokenPool": "req_to_token write",

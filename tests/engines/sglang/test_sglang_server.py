@@ -16,8 +16,8 @@ from bench.engines import sglang_cpu
 ROOT = Path(__file__).parents[3]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = (
-    "The lighthouse keeper climbed the ninety steps every evening, wound the clockwork, trimmed the "
-    "wick and wrote the weather in a green book. One night in November a small boat came in. "
+    "The lighthouse keeper climbed the ninety steps every evening, wound the clockwork, trimmed "
+    "the wick and wrote the weather in a green book. One night in November a small boat came in. "
 )
 PROMPTS = [STORY + end for end in ("Who was in it?", "The keeper", "In the morning", "Its name")]
 

@@ -75,5 +75,13 @@ def test_a_higher_priority_outlasts_later_requests():
     ]
 
 
+def test_the_waiting_are_ordered_by_their_branches_as_on_stock():
+    left, right, other = [1] * 4 + [2] * 4, [1] * 4 + [3] * 4, [4] * 8
+    waiting = [[9] * 4, other, left, right, [1] * 4, right]
+    for flags in ((), KVCORE):
+        order = isolated("sglang_slots:order_and_paths", flags, [left, right, other], waiting)
+        assert order == [3, 5, 2, 4, 1, 0]
+
+
 def test_the_check_notices_a_cache_that_ignores_salts():
     assert isolated("sglang_slots:wrong_rows_without_salts", KVCORE) > 0
