@@ -86,6 +86,7 @@ cdef extern from "bindings/bridge.hpp" namespace "kvcore::bindings":
             BlockManager*, StepId, const vector[SequenceId]&, object, const vector[SequenceId]&,
             const vector[SequenceId]&, uint64_t*
         ) except -1
+        int (*share)(BlockManager*, StepId, SequenceId, uint32_t*) except -1
         int (*shape)(BlockManager*, StepId, View, StepShape*) except -1
         int (*write_tables)(BlockManager*, StepId, const TableBuffers*) except -1
         int (*common_prefix)(BlockManager*, StepId, uint32_t, uint32_t*) except -1

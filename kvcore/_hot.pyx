@@ -244,6 +244,18 @@ cdef class Step:
                 self._seqs = rows
         return missing
 
+    def share(self, seq):
+        """Gives `seq` the whole blocks of its prompt that a row of this step is still to compute.
+
+        Returns the tokens gained. Add its rows to this step or a later one. If that row is voided
+        or the step is aborted, `seq` falls to 0 computed tokens when the step ends.
+        """
+        cdef SequenceId id
+        cdef uint32_t gained = 0
+        unwrap_sequence(seq, &id)
+        bridge.share(self._manager, self._id, id, &gained)
+        return gained
+
     @cython.critical_section
     def tables(
         self, out=None, *, group=0, domain=None, form="dense", pad_block=0, pad_slot=-1,

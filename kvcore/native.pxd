@@ -128,6 +128,11 @@ cdef extern from "kvcore/python.h" nogil:
     ctypedef struct kvcore_splice:
         uint32_t begin, end
 
+    ctypedef struct kvcore_step_options:
+        size_t struct_size
+        uint32_t lookahead
+        uint32_t shift
+
     ctypedef struct kvcore_rows:
         size_t struct_size
         const kvcore_sequence* seqs
@@ -261,9 +266,17 @@ cdef extern from "kvcore/python.h" nogil:
     kvcore_status kvcore_step_create "kvcore_api()->step_create"(
         kvcore_manager* manager, kvcore_step* step, kvcore_error* error
     )
+    kvcore_status kvcore_step_create_with "kvcore_api()->step_create_with"(
+        kvcore_manager* manager, const kvcore_step_options* options, kvcore_step* step,
+        kvcore_error* error
+    )
     void kvcore_step_destroy "kvcore_api()->step_destroy"(kvcore_manager* manager, kvcore_step step)
     kvcore_status kvcore_step_add "kvcore_api()->step_add"(
         kvcore_manager* manager, kvcore_step step, const kvcore_rows* rows, uint64_t* missing,
+        kvcore_error* error
+    )
+    kvcore_status kvcore_step_share "kvcore_api()->step_share"(
+        kvcore_manager* manager, kvcore_step step, kvcore_sequence seq, uint32_t* gained,
         kvcore_error* error
     )
     kvcore_status kvcore_step_shape "kvcore_api()->step_shape"(

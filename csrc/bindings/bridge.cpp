@@ -66,6 +66,10 @@ int add(BlockManager* manager, StepId step, const std::vector<SequenceId>& seqs,
   });
 }
 
+int share(BlockManager* manager, StepId step, SequenceId seq, std::uint32_t* gained) {
+  return guarded([&] { *gained = manager->share(step, seq); });
+}
+
 int shape(BlockManager* manager, StepId step, View view, StepShape* out) {
   return guarded([&] { *out = manager->shape(step, view); });
 }
@@ -118,6 +122,7 @@ Bridge& bridge() {
                       .truncate = truncate,
                       .discard_sequence = discard<SequenceId>,
                       .add = add,
+                      .share = share,
                       .shape = shape,
                       .write_tables = write_tables,
                       .common_prefix = common_prefix,

@@ -32,6 +32,7 @@ struct Bridge {
   int (*add)(BlockManager*, StepId, const std::vector<SequenceId>& seqs, PyObject* counts,
              const std::vector<SequenceId>& victims, const std::vector<SequenceId>& sources,
              std::uint64_t* missing);
+  int (*share)(BlockManager*, StepId, SequenceId, std::uint32_t* gained);
   int (*shape)(BlockManager*, StepId, View view, StepShape* out);
   int (*write_tables)(BlockManager*, StepId, const TableBuffers* buffers);
   int (*common_prefix)(BlockManager*, StepId, std::uint32_t group, std::uint32_t* out);

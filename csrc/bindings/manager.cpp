@@ -138,13 +138,19 @@ py::object lookup(py::handle /*self*/, Manager& manager, py::handle tokens, py::
                                        match.blocks_taken);
 }
 
-constexpr Signature<0> kStep{"step", 0, {}, R"(step($self)
+constexpr Signature<2> kStep{
+    "step", 0, {"lookahead", "shift"}, R"(step($self, *, lookahead=0, shift=False)
 --
 
-A new, empty `Step`. Reuse it; make several to keep several steps open at once.)"};
+A new, empty `Step`. Reuse it; make several to keep several steps open at once.
 
-py::object step(py::handle self, Manager& manager) {
-  return wrap(self, manager, manager.step(), bridge().wrap_step);
+Each row gets `lookahead` slots beyond its tokens, for a drafter to write to. With `shift`, a row
+that builds on drafts is not voided when those are rejected, but moves back by as many slots.)"};
+
+py::object step(py::handle self, Manager& manager, py::handle lookahead, py::handle shift) {
+  const StepOptions options{.lookahead = lookahead ? read_count(lookahead, "lookahead") : 0,
+                            .shift = shift && read_flag(shift, "shift")};
+  return wrap(self, manager, manager.step(options), bridge().wrap_step);
 }
 
 constexpr Signature<1> kFork{"fork", 1, {"seq"}, R"(fork($self, seq)

@@ -73,6 +73,16 @@ kvcore_status kvcore_step_create(kvcore_manager* manager, kvcore_step* step, kvc
   });
 }
 
+kvcore_status kvcore_step_create_with(kvcore_manager* manager, const kvcore_step_options* options,
+                                      kvcore_step* step, kvcore_error* error) {
+  return guarded(error, [&] {
+    kvcore_step& out = require(step, "step");
+    const kvcore_step_options given = read_struct(options, "options");
+    out = std::bit_cast<kvcore_step>(
+        manager_of(manager).step({.lookahead = given.lookahead, .shift = given.shift != 0}));
+  });
+}
+
 void kvcore_step_destroy(kvcore_manager* manager, kvcore_step step) {
   if (manager != nullptr) manager_of(manager).discard(id_of(step));
 }
@@ -86,6 +96,14 @@ kvcore_status kvcore_step_add(kvcore_manager* manager, kvcore_step step, const k
                                   read_array(given.counts, given.num_counts, "counts"),
                                   read_sequences(given.victims, given.num_victims, "victims"),
                                   read_sequences(given.sources, given.num_sources, "sources"));
+  });
+}
+
+kvcore_status kvcore_step_share(kvcore_manager* manager, kvcore_step step, kvcore_sequence seq,
+                                uint32_t* gained, kvcore_error* error) {
+  return guarded(error, [&] {
+    std::uint32_t& out = require(gained, "gained");
+    out = manager_of(manager).share(id_of(step), id_of(seq));
   });
 }
 

@@ -36,6 +36,12 @@ void BlockTable::share(BlockPool& pool, const BlockTable& owner, std::uint32_t f
   }
 }
 
+void BlockTable::claim(BlockPool& pool, const BlockTable& owner) noexcept {
+  ids_.erase(0, owner.base_ - base_);
+  base_ = owner.base_;
+  share(pool, owner, base_, hold_.begin);
+}
+
 void BlockTable::replace(const Tree& tree, BlockTable& source, BlockId target) noexcept {
   const std::uint32_t position = source.base_;
   source.restart(position);
@@ -60,6 +66,11 @@ void BlockTable::unpublish(BlockPool& pool) noexcept {
 
 void BlockTable::cut(BlockPool& pool, std::uint32_t from) noexcept {
   const Hold hold = hold_;
+  if (from < hold.begin && base_ < hold.begin) [[unlikely]] {
+    cut(pool, hold.begin);
+    ids_.truncate(0);
+    return restart(base_);
+  }
   from = std::max(from, hold.begin);
   if (from >= end()) return;
   pool.arena().free(range(std::max(from, hold.end), end()), group_);

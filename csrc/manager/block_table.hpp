@@ -13,7 +13,7 @@ namespace kvcore {
 //
 // The blocks of hold() are in the tree, where the table counts as a holder. Those after it are
 // private, and the table has a reference to each in the arena. Only a table made by copy_ids() has
-// ids before hold().begin, and it has no claim on those.
+// ids before hold().begin, and it has no claim on those until share() or claim().
 //
 // A call that is not noexcept prepares, and changes nothing that a caller of the manager can see.
 // A table does not let go of its blocks when it is destroyed; its owner must call release().
@@ -73,6 +73,8 @@ class BlockTable {
   // Claims positions [from, to) as `owner` does. They come just before any that it has already.
   void share(BlockPool& pool, const BlockTable& owner, std::uint32_t from,
              std::uint32_t to) noexcept;
+  // Claims all that it has no claim on as `owner` does, but forgets what `owner` no longer has.
+  void claim(BlockPool& pool, const BlockTable& owner) noexcept;
   // Gives the tree its private blocks up to position `to`, so that later prompts can hit them. If
   // it throws, the tree may have taken some.
   void publish(Tree& tree, Key key, std::uint32_t to, const Traits& traits, RunId before) {
@@ -93,7 +95,7 @@ class BlockTable {
   void split(Tree& tree, std::uint32_t position) const {
     if (hold_.begin < position && position < hold_.end) tree.split(hold_.run, position);
   }
-  // Lets go of the positions from `from` on.
+  // Lets go of the positions from `from` on. Ids that it has no claim on stay, or all go.
   void cut(BlockPool& pool, std::uint32_t from) noexcept;
   void release(BlockPool& pool) noexcept { cut(pool, 0); }
   // Lets go of the positions before `base`, which may lie beyond its end.

@@ -11,13 +11,14 @@ void Sequence::check_lane(std::uint32_t number) const {
   const Lane& lane = lanes()[number];
   const BlockTable& table = tables_[number];
   const std::uint32_t size = block_size();
-  const std::uint32_t valid = computed_ + loading_;
+  const std::uint32_t valid = computed_ + loading_ + (followed_ * size);
   const std::uint32_t blocks = pool_->blocks_for(lane.is_state() ? valid : frontier() + loading_);
-  audit(is_fixed() ? table.end() >= lane.last(blocks)
-                   : table.end() == std::max(lane.last(blocks), lane.is_full() ? reserved_ : 0),
-        "a table has ", table.end(), " blocks for ", frontier(), " slots and a reservation of ",
-        reserved_);
-  audit(table.hold().begin == table.base() && table.base() >= lane.begin &&
+  const std::uint32_t needed = std::max(lane.last(blocks), lane.is_full() ? reserved_ : 0);
+  const bool may_have_more = is_fixed() || (totals_->has_spare_blocks && !lane.is_state());
+  audit(may_have_more ? table.end() >= needed : table.end() == needed, "a table has ", table.end(),
+        " blocks for ", frontier(), " slots and a reservation of ", reserved_);
+  audit(table.hold().begin == (is_following() ? lane.last(followed_) : table.base()) &&
+            table.base() >= lane.begin &&
             (lane.is_state() ? table.base() == lane.first(blocks)
                              : is_fixed() || table.base() <= lane.first(valid / size)),
         "a table starts at ", table.base(), ", which does not serve ", valid, " tokens");
@@ -27,12 +28,20 @@ void Sequence::check_lane(std::uint32_t number) const {
             table.hold().end >= lane.last(std::min(computed_ / size, publish_limit_)),
         "a computed block was not published");
 
-  // The blocks that it may write to without looking.
+  // The blocks that it may write to without looking. An earlier row's lookahead comes first.
+  const auto is_lookahead = [&](std::uint32_t at) {
+    bool found = false;
+    for (const Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+      found |= !row->voided && row->borrowed(number) <= at && at < row->blocks &&
+               row->table(number).at(at) == table.at(at);
+    }
+    return found;
+  };
   for (std::uint32_t at =
            std::max(table.base(), owns_frontier_ || is_fixed() ? frontier() / size : blocks);
        at < table.end(); ++at) {
-    audit(!table.is_shared(*pool_, at) && !has_row_on(number, at, true), "block ", table.at(at),
-          " would be written to while others can read it");
+    audit((!table.is_shared(*pool_, at) || is_lookahead(at)) && !has_row_on(number, at, true),
+          "block ", table.at(at), " would be written to while others can read it");
   }
 
   for (RunId id = table.hold().run; id != kRoot; id = pool_->tree().run(id).parent) {
@@ -54,7 +63,7 @@ void Sequence::check_lane(std::uint32_t number) const {
 
   for (const Row* row = newest_.get(); row != nullptr && !lane.is_state(); row = row->older.get()) {
     audit(
-        row->borrowed(number) <= blocks &&
+        lane.last(row->borrowed(number)) <= (may_have_more ? table.end() : lane.last(blocks)) &&
             (row->borrowed(number) <= lane.first(row->start / size) ||
              row->borrowed(number) < row->blocks || table.base() <= lane.first(row->start / size)),
         "a row borrows what its sequence lacks");
@@ -69,6 +78,8 @@ void Sequence::check() const {
         "a sequence could write to blocks that it is loading");
   audit(!is_fixed() || (!in_step() && loading_ == 0 && !owns_frontier_),
         "a sequence's ids could change under the engine");
+  audit(!is_following() || (computed_ == 0 && frontier() >= followed_ * block_size()),
+        "a sequence follows a row that it has no slots in");
   audit(want_.worst != Fidelity::kExact || !loss_.is_any(),
         "a sequence that insists on exact KV has other");
   audit(!owns_frontier_ || tokens_.is_ordinary_from(frontier()),
@@ -177,7 +188,8 @@ void check_row(const BlockPool& pool, const Row& row, const VisitTable& visit) {
     const BlockTable& table = row.table(lane);
     const std::uint32_t first =
         std::max(row.borrowed(lane), lanes[lane].first(row.start / pool.block_size()));
-    audit(table.hold().begin <= first && table.end() == lanes[lane].last(row.blocks),
+    audit(table.hold().begin <= std::max(first, row.own->parts[lane].unheld) &&
+              table.end() == lanes[lane].last(row.blocks),
           "a row does not hold the blocks that its sequence let go");
     visit(table);
   }
@@ -216,6 +228,8 @@ void check_all(const BlockPool& pool, Sequences& sequences, const Steps& steps, 
         linked -= row.seq == nullptr ? 0 : 1;
         check_row(pool, row, visit);
       }
+      for (const Share& share : step.shares)
+        linked -= step.followers->rows[share.index].seq == nullptr ? 0 : 1;
     });
   });
   audit(loading == 0, "a load was forgotten");

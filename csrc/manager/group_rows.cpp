@@ -17,7 +17,19 @@ GroupRows::GroupRows(const Step& step, const Lanes& lanes, std::uint32_t group, 
 // The blocks that have left its window.
 std::uint32_t GroupRows::gone(const Row& row) const noexcept {
   const Lane& lane = lanes_[lane_];
-  return lane.is_window() ? lane.first(row.start / stripe_.block_size) - lane.begin : 0;
+  if (!lane.is_window()) return 0;
+  const std::uint32_t start = step_.options.shift ? row.earliest() : row.start;
+  return lane.first(start / stripe_.block_size) - lane.begin;
+}
+
+// The blocks that only the dense table lists, since the row has no slot in them.
+std::uint32_t GroupRows::spare(const Row& row) const noexcept {
+  return step_.options == StepOptions() ? 0 : row.blocks - stripe_.blocks(row.end);
+}
+
+// Its entries in the dense table of a group with tokens.
+std::uint32_t GroupRows::listed(const Row& row, std::uint32_t skipped) const noexcept {
+  return stripe_.is_whole() ? row.blocks - skipped : stripe_.blocks(row.end) + spare(row);
 }
 
 // Its entry of kSeqLens.
@@ -35,10 +47,10 @@ StepShape GroupRows::shape() const noexcept {
   for (const Row& row : step_.rows) {
     const std::uint32_t skipped = gone(row);
     add_lengths(shape, row.count(), length(row, skipped));
-    std::uint32_t blocks = stripe_.is_whole() ? row.blocks - skipped : stripe_.blocks(row.end);
+    std::uint32_t blocks = listed(row, skipped);
     if (lane.is_state()) blocks = row.start > 0 && row.start < row.end ? 1 : 0;
     shape.width = std::max(shape.width, blocks);
-    shape.blocks += blocks;
+    shape.blocks += lane.is_state() ? blocks : blocks - spare(row);
   }
   return shape;
 }
@@ -46,7 +58,11 @@ StepShape GroupRows::shape() const noexcept {
 std::span<const GroupRow> GroupRows::list() {
   const Lane& lane = lanes_[lane_];
   rows_.resize(step_.rows.size());
-  if (sinks_ < lanes_.size()) joined_.reserve(shape().blocks);
+  if (sinks_ < lanes_.size()) {
+    std::size_t blocks = 0;
+    for (const Row& row : step_.rows) blocks += listed(row, gone(row));
+    joined_.reserve(blocks);
+  }
   for (GroupRow* seen = rows_.data(); const Row& row : step_.rows) {
     const std::uint32_t skipped = gone(row);
     *seen = {.start = row.start - (skipped * stripe_.block_size),
@@ -54,13 +70,13 @@ std::span<const GroupRow> GroupRows::list() {
              .tokens = row.count(),
              .samples = row.samples};
     if (!lane.is_state()) {
-      seen->blocks = row.blocks - skipped;
+      seen->blocks = listed(row, skipped);
+      seen->spare = spare(row);
       if (seen->blocks > 0) seen->first = ids_of(row, skipped);
       // A later row's copy may have replaced a block of only one of the two lanes.
       const bool has_own_sinks = sinks_ < lanes_.size() && row.stamp(sinks_) == 0;
       seen->version = has_own_sinks ? 0 : row.stamp(lane_);
       seen->gone = skipped;
-      if (!stripe_.is_whole()) seen->blocks = stripe_.blocks(row.end);
     } else if (!row.states().empty()) {
       const Row::States& states = row.states()[lane_ - lanes_.with_tokens()];
       seen->first = states.input.ids().data();

@@ -32,6 +32,7 @@ struct GroupRow {
   std::uint32_t start = 0;  // among the slots of all stripes
   std::uint32_t end = 0;
   std::uint32_t blocks = 0;
+  std::uint32_t spare = 0;   // those of them that lie beyond its slots
   std::uint32_t tokens = 0;  // with those of other stripes
   std::uint32_t gone = 0;    // blocks that have left its window
   std::uint64_t version = 0;
@@ -42,6 +43,7 @@ struct GroupRow {
   [[nodiscard]] std::uint64_t stamp() const noexcept { return version; }
   [[nodiscard]] std::uint32_t skipped() const noexcept { return gone; }
   [[nodiscard]] std::uint32_t count() const noexcept { return tokens; }
+  [[nodiscard]] std::uint32_t pages() const noexcept { return blocks - spare; }
 };
 
 // Adds a row's count of tokens and its entry of kSeqLens to the shape's lengths.
@@ -63,6 +65,8 @@ class GroupRows {
  private:
   [[nodiscard]] std::uint32_t gone(const Row& row) const noexcept;
   [[nodiscard]] std::uint32_t length(const Row& row, std::uint32_t skipped) const noexcept;
+  [[nodiscard]] std::uint32_t spare(const Row& row) const noexcept;
+  [[nodiscard]] std::uint32_t listed(const Row& row, std::uint32_t skipped) const noexcept;
   const BlockId* ids_of(const Row& row, std::uint32_t skipped);
 
   const Step& step_;

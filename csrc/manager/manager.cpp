@@ -17,6 +17,7 @@
 #include "manager/prune.hpp"
 #include "manager/renumbering.hpp"
 #include "manager/scoring.hpp"
+#include "manager/shares.hpp"
 #include "manager/stats.hpp"
 #include "manager/step_tables.hpp"
 
@@ -266,15 +267,8 @@ std::vector<Splice> BlockManager::splices(SequenceId seq) {
 
 std::vector<BlockId> BlockManager::block_table(SequenceId seq, std::uint32_t group) {
   const Locked state(*this);
-  const BlockTables& tables = state[seq].tables();
   state->pool.check_group(group);
-  std::vector<BlockId> blocks;
-  tables.for_each([&](const BlockTable& table) {
-    // The lane of the sinks comes after that of their window.
-    if (table.group() == group)
-      blocks.insert(blocks.begin(), table.ids().begin(), table.ids().end());
-  });
-  return blocks;
+  return state[seq].block_table(group);
 }
 
 Pruned BlockManager::prune(SequenceId seq, std::span<const std::int32_t> keep, bool renumber,
@@ -324,24 +318,30 @@ bool BlockManager::roll_back(SequenceId seq, std::uint32_t computed, std::uint32
 
 // --- Steps ---
 
-StepId BlockManager::step() {
+StepId BlockManager::step(const StepOptions& options) {
   const Locked state(*this);
-  return state->issue([&] { return state->steps.make(); });
+  return state->issue([&] { return state->steps.make(options); });
 }
 
 std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const std::int32_t> counts,
                                 SequenceIds victims, SequenceIds sources) {
   consult([&](const Locked& state) {
+    const std::uint32_t lookahead = state[step].options.lookahead;
     std::uint64_t blocks = 0;
     for (std::size_t i = 0; i < seqs.size() && !counts.empty(); ++i) {
       const Sequence& seq = state[seqs[i]];
       const auto count = static_cast<std::uint64_t>(std::max(counts[i % counts.size()], 0));
-      blocks += seq.shortfall(seq.frontier() + count);
+      blocks += seq.shortfall(seq.frontier() + count + lookahead);
     }
     return blocks;
   });
   const Locked state(*this);
   return state->steps.add(state[step], seqs, counts, victims, sources);
+}
+
+std::uint32_t BlockManager::share(StepId step, SequenceId seq) {
+  const Locked state(*this);
+  return kvcore::share(state[step], state[seq]);
 }
 
 StepShape BlockManager::shape(StepId step, View view) {

@@ -87,6 +87,7 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
   const std::uint64_t block_size = pool_.block_size();
   const std::uint32_t max_length = pool_.capacity().max_length();
   const std::uint64_t call = plan_.call();
+  const std::uint64_t lookahead = step.options.lookahead;
   for (const SequenceId& id : ids) {
     Sequence& seq = sequences.at(id);
     if (!seq.list_in(call) || has_row_in(seq, step)) [[unlikely]] {
@@ -107,7 +108,8 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
     // A decoding row that starts and ends in the last block of the table needs nothing, if that
     // block is the sequence's own. Every lane has a block there, and no window has moved.
     const std::uint64_t room = blocks * block_size;
-    if (!seq.owns_frontier() || end > room || start + block_size <= room || end > max_length ||
+    const std::uint64_t reach = end + lookahead;
+    if (!seq.owns_frontier() || reach > room || start + block_size <= room || reach > max_length ||
         !row->samples) [[unlikely]] {
       note_needs(*row);
     }
@@ -140,7 +142,9 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
   }
   row.blocks = pool_.blocks_for(row.end);
   if (row.count() == 0) return;
-  pool_.capacity().check_fits(std::max(row.end, seq.tokens().size()), "sequence");
+  const std::uint64_t reach = std::uint64_t{row.end} + step_.options.lookahead;
+  pool_.capacity().check_fits(std::max<std::uint64_t>(reach, seq.tokens().size()), "sequence");
+  if (reach > row.end) row.blocks = pool_.blocks_for(static_cast<std::uint32_t>(reach));
   if (!seq.tokens().is_ordinary_from(row.start)) splices_.plan(step_, row);
   growing_.push_back(&row);
   const bool may_share = !seq.owns_frontier() && row.start % pool_.block_size() != 0;
@@ -157,7 +161,7 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
   }
   if (lanes.are_plain()) return;
   if (lanes.have_states()) plan_states(pool_, plan_, row);
-  if (row.count() > 1) check_row_fits(pool_, row);
+  if (reach > row.start + 1) check_row_fits(pool_, row);
 }
 
 std::uint64_t NewRows::prepare() {

@@ -32,6 +32,7 @@ Usage Priorities::admit(const Sequence& seq, std::uint32_t blocks, const Tree::F
 }
 
 void Priorities::release(const Sequence& seq) {
+  if (seq.is_following()) return;  // it holds nothing of the tree
   Tree& tree = pool_.tree();
   // Without a full lane it holds only part of its path, but its claims are on all of it.
   const BlockTable& lead = seq.tables()[0];

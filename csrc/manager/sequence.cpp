@@ -71,10 +71,25 @@ Origin Sequence::origin() const {
   return origin;
 }
 
-// `max_hit` limits what it takes from others, and not what it has had itself.
+// A window's table does not say where it begins, so it must end with the slots: no spare block.
+std::vector<BlockId> Sequence::block_table(std::uint32_t group) const {
+  const std::uint32_t used = pool_->blocks_for(frontier() + loading_);
+  std::vector<BlockId> blocks;
+  // The lane of the sinks comes after that of their window.
+  for (std::uint32_t number = lanes().size(); number-- > 0;) {
+    const Lane& lane = lanes()[number];
+    const BlockTable& table = tables_[number];
+    if (lane.group != group) continue;
+    const Blocks ids = lane.is_full() || lane.is_state() || is_fixed()
+                           ? table.ids()
+                           : table.range(table.base(), lane.last(used));
+    blocks.insert(blocks.end(), ids.begin(), ids.end());
+  }
+  return blocks;
+}
+
 Tree::Found Sequence::find_hit(const Want& want, std::uint32_t limit) const noexcept {
-  const std::uint32_t most = std::max({max_hit_, reached_, computed_});
-  return pool_->find_hit(tokens_.key(), tokens_.size(), std::min({most, hit_limit_, limit}), want);
+  return pool_->find_hit(tokens_.key(), tokens_.size(), std::min(most_to_hit(), limit), want);
 }
 
 void Sequence::check_not_segment(const char* call) const {

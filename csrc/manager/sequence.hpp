@@ -29,12 +29,14 @@ struct Wishes {
 // Invariants:
 //   computed <= the tokens
 //   its rows that are not voided cover the slots [computed, frontier), oldest first
-//   the tables cover the frontier; blocks wholly beyond it are reserved, and nobody else's
+//   the tables cover the frontier; blocks wholly beyond it are reserved or spare, and nobody else's
 //   a window's table starts no later than `computed` needs; a state's has the one after `computed`
 //   every full computed block below `publish_limit` is in the tree, if the sequence is current
 //   `publish_limit` and `hit_limit` end before the first slot that is copied from a segment
 //   while it is loading it has no row, `computed` is whole blocks, and the tables cover the load
-//   once it is fixed it has no row and no load, and its tables begin and end where the engine says
+//   while it follows, `computed` is 0 and its tables begin with ids that only the leader's row
+//   holds once it is fixed it has no row and no load, and its tables begin and end where the engine
+//   says
 class Sequence {
  public:
   // It falls back to `limit` tokens: rows that reach further are voided.
@@ -43,6 +45,7 @@ class Sequence {
     std::uint32_t limit;
     std::uint32_t computed;
     std::uint32_t frontier;
+    std::uint32_t shift = 0;  // or, if this is not 0, its rows move back by so many slots
   };
   struct Truncation {
     Rollback rollback;
@@ -84,6 +87,7 @@ class Sequence {
   }
   [[nodiscard]] Progress progress() const noexcept;
   [[nodiscard]] Origin origin() const;
+  [[nodiscard]] std::vector<BlockId> block_table(std::uint32_t group) const;
 
   // The longest cached prefix that it may take, of `limit` tokens at most.
   [[nodiscard]] Tree::Found find_hit(const Want& want,
@@ -181,8 +185,25 @@ class Sequence {
     computed_ = row.end;
     scheduled_ -= row.count();
   }
+  // The same up to `computed`, after which it has rejected drafts. It shifts the later rows if it
+  // can, and otherwise voids them.
+  [[nodiscard]] Rollback prepare_rejection(const Row& row, std::uint32_t computed);
+  void reject(const Rollback& rollback) noexcept;
   // After a row's commit: caches the blocks that have filled, keeps the right state, and slides.
   void publish(Row& row) noexcept;
+
+  // --- Following another's row (sequence_shares.cpp) ---
+
+  [[nodiscard]] bool is_following() const noexcept { return followed_ > 0; }
+  // The longest prefix, in blocks, that it may take from one of these rows, and which row that is.
+  // It is 0 unless that gains tokens.
+  [[nodiscard]] std::pair<std::uint32_t, const Row*> find_leader(
+      std::span<const Row> rows) const noexcept;
+  // It gives up its blocks for the ids of the leader's first `blocks`. Returns their tokens, for
+  // which the caller must link a row.
+  std::uint32_t follow(const Sequence& leader, std::uint32_t blocks);
+  // Those are written, so the leader publishes them and it takes its own hold.
+  void claim(Sequence& leader) noexcept;
 
   // --- With a table of the engine's (sequence_fixed.cpp) ---
 
@@ -254,7 +275,12 @@ class Sequence {
     if (start == 0) epoch_ = pool_->tree().epoch();
     hits_.stop();
   }
-  void publish_full_blocks() noexcept;
+  void publish_blocks(std::uint32_t blocks) noexcept;
+  // The most tokens that it may take from the cache, or from another's row. `max_hit` limits what
+  // it takes from others, and not what it has had itself.
+  [[nodiscard]] std::uint32_t most_to_hit() const noexcept {
+    return std::min(std::max({max_hit_, reached_, computed_}), hit_limit_);
+  }
   std::uint32_t hand_over(std::uint32_t lane, std::uint32_t from) noexcept;
   void cut(std::uint32_t keep) noexcept;
   void forget_tokens();
@@ -284,6 +310,7 @@ class Sequence {
   std::uint32_t hit_limit_ = 0;  // tokens; the cache has no right KV for later ones
   std::uint32_t reached_ = 0;    // the most of its present tokens that were computed and lost
   std::uint32_t loading_ = 0;
+  std::uint32_t followed_ = 0;  // blocks, of which it has only the ids
   Landmarks landmarks_{};
   // How far a recurrent lane has published, which spares its next checkpoint the way from the root.
   // The sequence does not hold that run, so it may have gone.
@@ -312,6 +339,11 @@ std::uint64_t Row::stamp(std::uint32_t lane) const noexcept {
 
 std::int64_t Row::position_of(std::uint32_t slot) const noexcept {
   return seq == nullptr ? slot : seq->tokens().position_of(slot);
+}
+
+std::uint32_t Row::earliest() const noexcept {
+  if (voided) return own ? std::min(start, own->earliest) : start;
+  return std::min(start, seq->tokens().size());
 }
 
 Tokens Row::inputs() const noexcept {

@@ -52,7 +52,8 @@ std::uint32_t Sequence::hand_over(std::uint32_t lane, std::uint32_t from) noexce
   for (Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
     if (row->borrowed(lane) <= from) continue;
     Row::Part& part = row->own->parts[lane];
-    const std::uint32_t begin = std::max(from, table.base());
+    part.unheld = table.hold().begin;
+    const std::uint32_t begin = std::max(from, part.unheld);
     const std::uint32_t end = std::min(part.borrowed, table.end());
     touched = std::max(touched, std::exchange(part.borrowed, from));
     if (begin < end) part.table.share(*pool_, table, begin, end);
@@ -67,12 +68,16 @@ void Sequence::cut(std::uint32_t keep) noexcept {
   for (std::uint32_t lane = 0; in_step() && lane < lanes().with_tokens(); ++lane)
     touched = std::max(touched, hand_over(lane, keep));
   loss_.cut(keep);
+  if (keep < followed_) followed_ = reserved_ = 0;
   const bool has_reserved = reserved_ > keep;
   for (std::uint32_t lane = lanes().size(); lane-- > 0;) {
     BlockTable& table = tables_[lane];
     const std::uint32_t size = table.end();
     if (has_reserved && lanes()[lane].is_full()) {
-      table.erase(*pool_, keep, touched);
+      // After a copy, an earlier row has its own hold of its lookahead.
+      std::uint32_t end = in_step() ? table.end() : touched;
+      while (end > touched && !table.is_shared(*pool_, end - 1)) --end;
+      table.erase(*pool_, keep, end);
       reserved_ = std::min(reserved_, table.end());
       table.cut(*pool_, reserved_);
     } else {
@@ -101,6 +106,7 @@ Sequence::Rollback Sequence::prepare_rollback(std::uint32_t limit, std::uint32_t
       continue;
     }
     row->make_own().inputs = Buffer<Token>(row->inputs());
+    row->own->earliest = row->earliest();
     limit = std::min(limit, row->intact(block_size()));
   }
   computed = std::min(computed, limit);

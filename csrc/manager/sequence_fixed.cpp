@@ -82,7 +82,7 @@ void Sequence::publish(std::uint32_t computed, Tokens sampled) {
 
   tokens_.ids.append(sampled);
   computed_ = computed;
-  publish_full_blocks();
+  publish_blocks(computed_ / block_size());
 }
 
 void Sequence::slide_to(std::uint32_t tokens) {

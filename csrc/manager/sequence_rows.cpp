@@ -39,10 +39,33 @@ bool Sequence::write_in_place(std::uint32_t lane, std::uint32_t position) noexce
   return true;
 }
 
-void Sequence::publish_full_blocks() noexcept {
+Sequence::Rollback Sequence::prepare_rejection(const Row& row, std::uint32_t computed) {
+  // A copy has left the blocks that a shifted row would write to, and a voided row may spoil them.
+  bool shifts = row.gain > 0 && newest_.get() != &row;
+  for (RowRef at = newest_; at.get() != &row; at = at.get()->older)
+    shifts &= at.step->options.shift && !at.get()->voided && !at.get()->copied;
+  if (!shifts) return prepare_rollback(computed, computed, &row);
+  const std::uint32_t shift = row.end - computed;
+  return {.seq = this,
+          .limit = 0,
+          .computed = computed,
+          .frontier = frontier() - shift,
+          .shift = shift};
+}
+
+void Sequence::reject(const Rollback& rollback) noexcept {
+  if (rollback.shift == 0) return roll_back(rollback);
+  for (Row* row = newest_.get(); row != nullptr && !row->voided; row = row->older.get()) {
+    row->start -= rollback.shift;
+    row->end -= rollback.shift;
+  }
+  computed_ = rollback.computed;
+  scheduled_ = rollback.frontier - rollback.computed;
+}
+
+void Sequence::publish_blocks(std::uint32_t blocks) noexcept {
   for (std::uint32_t lane = 0; is_current() && lane < lanes().with_tokens(); ++lane) {
-    const std::uint32_t end =
-        lanes()[lane].last(std::min(computed_ / block_size(), publish_limit_));
+    const std::uint32_t end = lanes()[lane].last(std::min(blocks, publish_limit_));
     if (tables_[lane].hold().end < end) publish_lane(lane, end);
   }
 }
@@ -50,7 +73,7 @@ void Sequence::publish_full_blocks() noexcept {
 void Sequence::publish(Row& row) noexcept {
   const bool has_filled =
       computed_ >= pool_->blocks_for(row.start + 1) * std::uint64_t{block_size()};
-  if (has_filled) publish_full_blocks();
+  if (has_filled) publish_blocks(computed_ / block_size());
   if (lanes().are_plain()) return;
   if (!row.states().empty()) keep_states(row);
   if (has_filled) slide();

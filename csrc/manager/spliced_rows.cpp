@@ -14,6 +14,8 @@ SplicedRows::SplicedRows(const Step& step, std::uint32_t block_size) : shape(ste
   };
   for (const Row& row : step.rows) {
     stretches.push_back(stretch(row, row.start, row.end));
+    stretches.back().spare = row.blocks - std::exchange(stretches.back().blocks, row.blocks);
+    shape.blocks -= stretches.back().spare;
     stretches.back().samples = row.samples;
     stretches.back().version = row.stamp();
     owners.push_back(&row);

@@ -38,7 +38,7 @@ void assign_states(BlockPool& pool, AllocationPlan& plan, Row& row) noexcept {
     BlockTable& input = states.input;
     const BlockTable& table = row.seq->tables()[pool.lanes().with_tokens() + index];
     if (before != nullptr) {
-      input.restart(before->blocks - 1);
+      input.restart(pool.blocks_for(before->end) - 1);
       input.extend({&before->states()[index].outputs.back().block, 1});
       pool.arena().retain(input.ids(), input.group());
     } else {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "kvcore/tables.hpp"
+#include "kvcore/manager.hpp"
 #include "manager/block_table.hpp"
 
 namespace kvcore {
@@ -24,8 +24,9 @@ struct RowRef {
 };
 
 // Slots [start, end) of a sequence. A row can touch each lane's blocks before position `blocks`, so
-// they must stay held. Those before borrowed() are still in the sequence's table, which holds them
-// for it. The row takes over the others as the sequence lets them go. It holds its states itself.
+// they must stay held. That is beyond its slots if it has lookahead or has been shifted. Those
+// before borrowed() are still in the sequence's table, which holds them for it. The row takes over
+// the others as the sequence lets them go. It holds its states itself.
 //
 // A row is voided when its sequence falls back behind it. The forward pass may still run it, so it
 // keeps its blocks, but its commit changes nothing.
@@ -33,6 +34,8 @@ struct Row {
   struct Part {
     BlockTable table;  // all its ids, once it borrows fewer than all
     std::uint32_t borrowed = 0;
+    std::uint32_t unheld =
+        0;  // those before this position had left its sequence, or were a leader's
   };
   struct Output {
     static constexpr BlockId kTaken = -1;
@@ -45,9 +48,10 @@ struct Row {
     bool in_place = false;  // the last output is the input
   };
   struct Own {
-    std::vector<Part> parts;     // none, or one for each lane with tokens
-    std::vector<States> states;  // for each of the others, unless the row is empty
-    Buffer<Token> inputs;        // its known tokens, once it is voided
+    std::vector<Part> parts;             // none, or one for each lane with tokens
+    std::vector<States> states;          // for each of the others, unless the row is empty
+    Buffer<Token> inputs;                // its known tokens, once it is voided
+    std::uint32_t earliest = kMaxCount;  // and what earliest() was then
   };
 
   Sequence* seq = nullptr;   // null after the sequence's release
@@ -73,6 +77,9 @@ struct Row {
   }
   [[nodiscard]] std::uint32_t count() const noexcept { return end - start; }
   [[nodiscard]] static std::uint32_t skipped() noexcept { return 0; }  // as in GroupRow
+  [[nodiscard]] std::uint32_t pages() const noexcept {
+    return blocks;
+  }  // the same, without options
 
   // The tokens whose KV is sure to be right whether the row runs or not. Its copy may never be
   // made, which takes the head of that block; a state that it writes over stands for all.
@@ -89,6 +96,8 @@ struct Row {
   // The sequence's stamp, or 0 if the row's ids are no longer the sequence's.
   [[nodiscard]] inline std::uint64_t stamp(std::uint32_t lane = 0) const noexcept;
   [[nodiscard]] inline std::int64_t position_of(std::uint32_t slot) const noexcept;
+  // The least that its start can be shifted to.
+  [[nodiscard]] inline std::uint32_t earliest() const noexcept;
   // The tokens of its slots, as far as they are known.
   [[nodiscard]] inline Tokens inputs() const noexcept;
 };
@@ -108,6 +117,14 @@ struct Move {
   std::int64_t shift = 0;
 };
 
+// A sequence that follows a row of the step: its first blocks are among those that the row
+// computes.
+struct Share {
+  std::uint32_t leader = 0;  // the row
+  std::uint32_t index = 0;   // of the follower's row in Step::followers
+  bool is_lost = false;      // while the step ends: will those blocks not count as written?
+};
+
 // The record of one forward pass: its rows, and the copies that must come before it. `Steps` owns
 // it.
 struct Step {
@@ -117,6 +134,12 @@ struct Step {
   StepShape shape;                    // as if it computed those too, and with no lengths
   std::uint64_t serial = 0;           // transfers before this were planned before its last add()
   std::vector<WrittenTable> written;  // for each view
+  StepOptions options;
+  std::vector<Share> shares;  // oldest first, but while the step commits
+  // For each share, a row with no blocks that stands for the follower's slots from 0 to the end of
+  // the shared blocks. No table lists it, but it is voided and keeps its sequence busy as any row
+  // does.
+  std::unique_ptr<Step> followers;
 };
 
 inline Row* RowRef::get() const noexcept { return step == nullptr ? nullptr : &step->rows[index]; }

@@ -169,7 +169,7 @@ void write_slots(std::span<const R> rows, std::uint32_t block_size, const TableB
     for (const R& row : rows) {
       const BlockId* ids = row.ids();
       if (row.end - row.start == 1) {
-        const std::int64_t last = row.blocks - 1;
+        const std::int64_t last = row.pages() - 1;
         out.put(((ids[last] - last) * block_size) + row.start);
         continue;
       }
@@ -228,18 +228,18 @@ void write_rows(std::span<const R> rows, std::uint32_t block_size, const TableBu
   };
   offsets(Field::kQueryStartLoc, [](const R& row) { return row.count(); });
   offsets(Field::kCuSeqLensK, [](const R& row) { return row.end; });
-  offsets(Field::kIndptr, [](const R& row) { return row.blocks; });
+  offsets(Field::kIndptr, [](const R& row) { return row.pages(); });
   each(Field::kSeqLens, [](const R& row) { return row.end; }, 0);
   each(Field::kSamples, [](const R& row) { return row.samples ? 1 : 0; }, 0);
   each(
       Field::kLastPageLen,
       [=](const R& row) {
-        const std::int64_t used = row.end - ((std::int64_t{row.blocks} - 1) * block_size);
-        return row.blocks == 0 ? 0 : std::min<std::int64_t>(block_size, used);
+        const std::int64_t used = row.end - ((std::int64_t{row.pages()} - 1) * block_size);
+        return row.pages() == 0 ? 0 : std::min<std::int64_t>(block_size, used);
       },
       0);
   write_vector(to[Field::kIndices], [&](auto out) {
-    for (const R& row : rows) out.put(Blocks(row.ids(), row.blocks));
+    for (const R& row : rows) out.put(Blocks(row.ids(), row.pages()));
     out.pad(to.pad_block);
   });
 }
@@ -360,6 +360,11 @@ Stripe stripe_of(const BlockPool& pool, View view) {
   return {size, size / positions, view.domain % positions * (size / positions)};
 }
 
+// Are its rows just what the kernels see?
+bool is_plain(const BlockPool& pool, const Step& step, Stripe stripe) noexcept {
+  return pool.lanes().are_plain() && stripe.is_whole() && step.options == StepOptions();
+}
+
 StepShape plain_shape(const Step& step) noexcept {
   StepShape shape = step.shape;
   for (const Row& row : step.rows) add_lengths(shape, row.count(), row.end);
@@ -371,7 +376,7 @@ StepShape plain_shape(const Step& step) noexcept {
 StepShape shape_of(const BlockPool& pool, const Step& step, View view) {
   const Stripe stripe = stripe_of(pool, view);
   if (!step.moves.empty()) return SplicedRows(step, pool.block_size()).shape;
-  if (pool.lanes().are_plain() && stripe.is_whole()) return plain_shape(step);
+  if (is_plain(pool, step, stripe)) return plain_shape(step);
   return GroupRows(step, pool.lanes(), view.group, stripe).shape();
 }
 
@@ -400,7 +405,7 @@ void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers
   }
   const std::uint32_t size = stripe.size;
   std::optional<GroupRows> seen;
-  if (!pool.lanes().are_plain() || !stripe.is_whole() || buffers.changes != nullptr)
+  if (!is_plain(pool, step, stripe) || buffers.changes != nullptr)
     seen.emplace(step, pool.lanes(), group, stripe);
   std::optional<SplicedRows> spliced;
   if (!step.moves.empty()) spliced.emplace(step, size);

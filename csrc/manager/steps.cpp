@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "containers/fail.hpp"
+#include "manager/shares.hpp"
 #include "manager/spliced_rows.hpp"
 #include "manager/states.hpp"
 
@@ -36,10 +37,13 @@ std::uint32_t computed_after(const Row& row) noexcept {
   return std::min(row.end, row.seq->tokens().size() + row.gain - (row.gain > 0 ? 1 : 0));
 }
 
-[[gnu::noinline]] void prepare_commit(Row& row, std::size_t index, const Sampled& sampled,
+[[gnu::noinline]] void prepare_commit(const Step& step, Row& row, const Sampled& sampled,
                                       std::vector<Rollback>& rollbacks) {
-  for (const Row* older = row.older.get(); older != nullptr; older = older->older.get()) {
-    if (older->voided) continue;
+  row.gain = 0;
+  if (is_lost(step, row)) return;
+  const auto index = static_cast<std::size_t>(&row - step.rows.data());
+  for (RowRef older = row.older; older.step != nullptr; older = older.get()->older) {
+    if (older.get()->voided || older.step == step.followers.get()) continue;
     fail(ErrorKind::kState, "the sequence of row ", index,
          " is also in an earlier step; commit or abort that step first");
   }
@@ -47,7 +51,7 @@ std::uint32_t computed_after(const Row& row) noexcept {
   row.gain = row.samples && sampled.given ? count_sampled(row, index, sampled) : 0;
   seq.prepare_tokens(std::size_t{seq.tokens().size()} + row.gain);
   if (const std::uint32_t computed = computed_after(row); computed < row.end) {
-    rollbacks.push_back(seq.prepare_rollback(computed, computed, &row));
+    rollbacks.push_back(seq.prepare_rejection(row, computed));
   }
 }
 
@@ -64,7 +68,22 @@ void write_gains(std::span<const Row> rows, std::span<std::int32_t> gained) {
 
 }  // namespace
 
+StepId Steps::make(const StepOptions& options) {
+  if (options.lookahead > kMaxLength)
+    fail(ErrorKind::kArgument, "lookahead is ", options.lookahead, "; the most is ", kMaxLength);
+  if (options.shift && pool_.lanes().have_states()) {
+    fail(ErrorKind::kState,
+         "rows cannot shift with a recurrent group, since each starts from the state after the "
+         "last draft; commit a step with drafts before you plan the next");
+  }
+  const std::uint32_t index = all_.make();
+  all_[index].options = options;
+  sequences_.totals().has_spare_blocks |= options != StepOptions();
+  return all_.handle<StepId>(index);
+}
+
 void Steps::clear(Step& step) noexcept {
+  if (!step.shares.empty()) clear_shares(step);
   if (pool_.transfers().blocking() > 0) loads_.settle(step.serial);
   if (pool_.lanes().have_states()) free_outputs(pool_, step);
   step.rows.clear();
@@ -97,6 +116,9 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
          "; give one for each, also for those that do not sample");
   }
   const std::size_t columns = sampled.given ? sampled.columns : 0;
+  std::vector<Rollback> losses;
+  if (!step.shares.empty()) [[unlikely]]
+    losses = prepare_losses(step, false);
   std::vector<Rollback> rollbacks;
   const Token* tokens = sampled.tokens;
   for (Row& row : rows) {
@@ -105,13 +127,16 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
     if (!row.voided && (columns != 1 || *tokens < 0 || !row.samples || row.older.step != nullptr ||
                         row.end != row.seq->tokens().size() ||
                         !row.seq->tokens().ids.has_room(row.end + 1))) [[unlikely]] {
-      prepare_commit(row, static_cast<std::size_t>(&row - rows.data()), sampled, rollbacks);
+      prepare_commit(step, row, sampled, rollbacks);
     }
     tokens += columns;
   }
   if (!gained.empty()) write_gains(rows, gained);
 
+  for (const Rollback& loss : losses) loss.seq->roll_back(loss);
   release_own_blocks(step);
+  if (!step.shares.empty()) [[unlikely]]
+    settle_shares(step);
   // Only plain lanes have nothing to do until a block is full.
   const std::uint64_t block_size = pool_.lanes().are_plain() ? pool_.block_size() : 0;
   const Rollback* rollback = rollbacks.data();
@@ -128,7 +153,7 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
     }
     seq.add_sampled(added);
     if (rollback != last_rollback && rollback->seq == &seq) [[unlikely]] {
-      seq.roll_back(*rollback++);
+      seq.reject(*rollback++);
     } else {
       seq.complete(row);
     }
@@ -139,14 +164,17 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
 }
 
 void Steps::abort(Step& step) {
+  const std::vector<Rollback> losses = prepare_losses(step, true);
   std::vector<Rollback> rollbacks;
   for (const Row& row : step.rows) {
-    if (row.voided || row.start == row.end) continue;
+    if (row.voided || row.start == row.end || is_lost(step, row)) continue;
     const std::uint32_t limit = std::min(row.start, row.intact(pool_.block_size()));
     rollbacks.push_back(row.seq->prepare_rollback(limit, row.seq->computed(), &row));
   }
 
+  for (const Rollback& loss : losses) loss.seq->roll_back(loss);
   release_own_blocks(step);
+  settle_shares(step);
   for (Row& row : step.rows) {
     if (row.seq != nullptr) row.seq->unlink(step, row);
   }

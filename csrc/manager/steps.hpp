@@ -26,7 +26,7 @@ class Steps {
     all_.for_each([&](std::uint32_t, const Step& step) { visit(step); });
   }
 
-  StepId make() { return all_.handle<StepId>(all_.make()); }
+  StepId make(const StepOptions& options);
   void remove(StepId id) {
     abort(at(id));
     all_.destroy(id.index);

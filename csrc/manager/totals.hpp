@@ -19,7 +19,8 @@ struct TierHits {
 struct Totals {
   Stats counts;  // only its totals
   std::vector<TierHits> by_tier;
-  bool has_gaps = false;  // has any sequence had them?
+  bool has_gaps = false;          // has any sequence had them?
+  bool has_spare_blocks = false;  // has any step had options, whose rows reach beyond their slots?
 };
 
 // One sequence's share of the hit counters. Its hit is what it has computed when it gets its first

@@ -3,6 +3,7 @@ import random
 from collections import Counter
 
 import pytest
+from batch_driver import BATCH_ACTIONS, BatchDriver
 from group_driver import GROUP_ACTIONS, GroupDriver
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -53,6 +54,7 @@ TestTierMachine = machine(TierDriver, weighted(TIER_ACTIONS))
 TestGroupMachine = machine(GroupDriver, weighted(GROUP_ACTIONS))
 TestSegmentMachine = machine(SegmentDriver, weighted(SEGMENT_ACTIONS))
 TestOwnTablesMachine = machine(OwnDriver, weighted(OWN_ACTIONS))
+TestBatchMachine = machine(BatchDriver, weighted(BATCH_ACTIONS))
 
 
 def walk(make_driver, actions, last=(), length=250):
@@ -132,4 +134,10 @@ def test_seeded_walks_with_own_tables_keep_every_id_and_reach_the_hard_cases():
     assert walk(OwnDriver, weighted(OWN_ACTIONS), length=60) == {
         *("hit", "hit early", "short", "slid"),
         *("rolled back", "stuck", "took back", "restarted a reader"),
+    }
+
+
+def test_seeded_walks_of_an_overlapping_engine_read_right_kv_and_reach_the_hard_cases():
+    assert walk(BatchDriver, weighted(BATCH_ACTIONS), [BatchDriver.drain], length=60) == {
+        *("shared", "shared from a follower", "lost a share", "shifted", "voided", "short"),
     }

@@ -113,6 +113,7 @@ static void test_the_layout_of_version_2(void) {
   ENDS(stats, stranded, 168), ENDS(admit_options, decode, 112), ENDS(shape, max_seq_len, 72);
   ENDS(tables, cu_seqlens_k, 552), ENDS(claim, duration, 16), ENDS(retention, claim, 24);
   ENDS(copy, target, 8), ENDS(match, blocks_taken, 32), ENDS(new_blocks, num_ids, 32);
+  ENDS(step_options, shift, 16);
 }
 
 static void test_options(void) {
@@ -498,6 +499,25 @@ static void test_own_tables_with_a_window(void) {
   EXPECT(count == 2 && stats().held == 7);
 }
 
+static void test_batches(void) {
+  start(MAKE(options, .num_blocks = 16));
+  kvcore_step steps[2];
+  for (int i = 0; i < 2; ++i)
+    OK(step_create_with, m, &MAKE(step_options, .lookahead = 1, .shift = 1), &steps[i]);
+  const kvcore_sequence leader = admit(T, 9, NULL), follower = admit(T, 9, NULL);
+  uint64_t missing;
+  uint32_t gained;
+  const kvcore_rows drafts =
+      MAKE(rows, .seqs = &leader, .num_seqs = 1, .counts = (int32_t[]){12}, .num_counts = 1);
+  OK(step_add, m, steps[0], &drafts, &missing);
+  OK(step_share, m, steps[0], follower, &gained);
+  EXPECT(gained == 8 && progress(follower).pending == 1 && stats().held == 4);
+  OK(step_add, m, steps[1], &drafts, &missing);
+  OK(step_commit, m, steps[0], T, 1, 2);
+  EXPECT(progress(leader).computed == 10 && progress(leader).scheduled == 12);
+  EXPECT(progress(follower).computed == 8);
+}
+
 static void test_segments(void) {
   start(MAKE(options, .num_blocks = 16));
   const kvcore_segment segment = {sizeof segment, TEXT("sidecar"), (int32_t[]){1, 4, 5}, 3};
@@ -705,6 +725,7 @@ static void test_null_and_stale_arguments(void) {
   TRY(release_valid, manager, of, 0);                               \
   TRY(finish, manager, (kvcore_transfer_id){{0}}, 0);               \
   TRY(step_add, manager, in, &rows, &missing);                      \
+  TRY(step_share, manager, in, of, &number);                        \
   TRY(step_shape, manager, in, 0, &shape);                          \
   TRY(step_tables, manager, in, &MAKE(tables, .group = 0));         \
   TRY(step_commit, manager, in, NULL, 0, 0);                        \
@@ -794,6 +815,8 @@ static void test_null_and_stale_arguments(void) {
   NULLED("batch", allocate, m, live, 9, NULL, 0, &missing, NULL, &count);
   NULLED("batch", get_new_blocks, NULL, 0, &MAKE(new_blocks, .group = 0));
   NULLED("sampled", publish, m, live, 0, NULL, 1);
+  NULLED("options", step_create_with, m, NULL, &(kvcore_step){{0}});
+  NULLED("gained", step_share, m, step, live, NULL);
   NULLED("in_place", roll_back, m, live, 0, 1, NULL);
   NULLED("batch", compact, m, NULL, &count);
   NULLED("copies", get_copies, NULL, 0, NULL, &count);
@@ -895,6 +918,7 @@ int main(void) {
   test_compaction();
   test_own_tables();
   test_own_tables_with_a_window();
+  test_batches();
   test_segments();
   test_transfers();
   test_transfers_that_nothing_waits_for();

@@ -355,6 +355,20 @@ kvcore_status kvcore_reclaim(kvcore_manager* manager, uint32_t blocks,
 // An empty step, to use again after each commit or abort. Several may be open at once.
 kvcore_status kvcore_step_create(kvcore_manager* manager, kvcore_step* step, kvcore_error* error);
 
+typedef struct kvcore_step_options {
+  size_t struct_size;
+  // Slots beyond each row's tokens, for a drafter to write to. Only `block_table` lists their
+  // blocks.
+  uint32_t lookahead;
+  // Nonzero: when an earlier commit rejects drafts, the rows that build on them move back by as
+  // many slots and are not voided. Correct the tables that you already have. Not with recurrent
+  // groups.
+  uint32_t shift;
+} kvcore_step_options;
+
+kvcore_status kvcore_step_create_with(kvcore_manager* manager, const kvcore_step_options* options,
+                                      kvcore_step* step, kvcore_error* error);
+
 // Aborts it, if it is open. Ignores a null manager and a stale step.
 void kvcore_step_destroy(kvcore_manager* manager, kvcore_step step);
 
@@ -374,6 +388,12 @@ typedef struct kvcore_rows {
 // Adds a row for each sequence, with slots for its next tokens.
 kvcore_status kvcore_step_add(kvcore_manager* manager, kvcore_step step, const kvcore_rows* rows,
                               uint64_t* missing, kvcore_error* error);
+
+// Gives `seq` the whole blocks of its prompt that a row of the step is still to compute, and says
+// how many tokens it has gained. Its rows go in this step or a later one. If that row is voided or
+// the step is aborted, `seq` falls to 0 computed tokens when the step ends.
+kvcore_status kvcore_step_share(kvcore_manager* manager, kvcore_step step, kvcore_sequence seq,
+                                uint32_t* gained, kvcore_error* error);
 
 typedef struct kvcore_shape {
   size_t struct_size;

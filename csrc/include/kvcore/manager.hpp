@@ -134,6 +134,18 @@ struct Origin {
   bool segment = false;
 };
 
+struct StepOptions {
+  // Each row with tokens gets so many slots beyond them, in every group with tokens. A drafter may
+  // write to those, and nobody else can read them. Only the dense block table lists their blocks.
+  std::uint32_t lookahead = 0;
+  // When an earlier step's commit rejects drafts, the rows that build on them move back by as many
+  // slots and are not voided. Tables that were written before that commit are the engine's to
+  // correct, and list every block that this needs. Not with recurrent groups.
+  bool shift = false;
+
+  friend bool operator==(const StepOptions&, const StepOptions&) = default;
+};
+
 // `rows` rows of `columns` tokens, each padded with -1. The default gives no row a token.
 struct Sampled {
   const Token* tokens = nullptr;
@@ -286,7 +298,7 @@ class BlockManager {
   // --- Steps ---
 
   // An empty step, reusable after each commit() or abort(), until discard().
-  [[nodiscard]] StepId step();
+  [[nodiscard]] StepId step(const StepOptions& options = {});
 
   // Adds a row for each sequence, with slots for its next tokens. `counts` has one entry for each,
   // or one for all. Returns 0, or the blocks that would be missing even after trimming `victims`.
@@ -295,6 +307,12 @@ class BlockManager {
   [[nodiscard]] std::uint64_t add(StepId step, SequenceIds seqs,
                                   std::span<const std::int32_t> counts, SequenceIds victims = {},
                                   SequenceIds sources = {});
+
+  // Like resume(), for whole blocks that a row of `step` is still to compute. Returns the tokens
+  // gained. All that `seq` then has counts as scheduled until the step's commit, and its rows go in
+  // that step or a later one. If that row is voided or the step is aborted, `seq` falls to 0 tokens
+  // when the step ends. It gains nothing in an open step, or with recurrent groups.
+  std::uint32_t share(StepId step, SequenceId seq);
 
   [[nodiscard]] StepShape shape(StepId step, View view = {});
   void write_tables(StepId step, const TableBuffers& buffers);

@@ -60,8 +60,8 @@ struct StepShape {
   std::uint32_t tokens = 0;
   std::uint32_t copies = 0;
   std::uint32_t moves = 0;
-  std::uint32_t width = 0;          // blocks in the longest row
-  std::uint64_t blocks = 0;         // blocks in all rows
+  std::uint32_t width = 0;   // blocks in the longest row
+  std::uint64_t blocks = 0;  // blocks in all rows, without those that have none of their slots
   std::uint32_t max_query_len = 0;  // the most tokens in a row
   std::uint32_t max_seq_len = 0;    // the highest entry of kSeqLens
   std::uint64_t context = 0;        // the sum of those entries

@@ -14,7 +14,8 @@ Engine::Engine(World& world, std::uint64_t seed, bool traces)
       block_size_(world.options.block_size),
       traces_(traces),
       random_(seed),
-      max_length_(static_cast<std::uint32_t>(manager().stats().max_length)) {}
+      max_length_(static_cast<std::uint32_t>(manager().stats().max_length)),
+      usual_options_(new_step_options()) {}
 
 void Engine::run(std::uint64_t operations) {
   struct Action {
@@ -39,6 +40,8 @@ void Engine::run(std::uint64_t operations) {
                               {&Engine::reserve, 3},
                               {&Engine::reclaim, 4},
                               {&Engine::misuse, 1},
+                              {&Engine::share, 12},
+                              {&Engine::speculate, 6, usual_options_.shift},
                               {&Engine::run_own_pass, 12, can_fix()},
                               {&Engine::roll_back, 4, can_fix()},
                               {&Engine::prune, 5, world_.is_plain && is_alone},
@@ -226,11 +229,11 @@ void Engine::follow(Sequence& seq, const Progress& now) {
   seq.cut(std::max(seq.length, reach));
   std::uint32_t scheduled = 0;
   for (Step& step : open_) {
-    for (Row& row : step.rows) {
-      if (row.seq != &seq || row.is_void) continue;
+    step.for_each_row([&](Row& row) {
+      if (row.seq != &seq || row.is_void) return;
       row.is_void = row.end - row.forgotten > seq.frontier();
       scheduled += row.is_void ? 0 : row.end - row.start;
-    }
+    });
   }
   expect(scheduled == now.scheduled, "the open rows do not add up to what is scheduled");
 }

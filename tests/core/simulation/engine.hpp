@@ -19,9 +19,11 @@ struct Row {
   std::uint32_t forgotten = 0;  // tokens that its sequence has dropped from before it since
   bool samples = false;
   bool is_void = false;
-  std::uint64_t faults = 0;  // of the KV that it has read
-  std::vector<Cell> cells;   // its own
-  std::vector<Slot> kv;      // of its sequence, to its end
+  std::uint64_t faults = 0;   // of the KV that it has read
+  std::uint32_t shifted = 0;  // slots, since its step's tables were fetched
+  std::size_t leader = 0;     // the row that it follows, if it is one of Step::shares
+  std::vector<Cell> cells;    // its own
+  std::vector<Slot> kv;       // of its sequence, to its end
   // Each group and slot, or state, that it wrote to.
   std::vector<std::pair<std::uint32_t, std::int32_t>> written;
 };
@@ -39,8 +41,16 @@ struct Tables {
 };
 
 struct Step {
+  template <class Visit>
+  void for_each_row(Visit visit) {
+    std::ranges::for_each(shares, visit);
+    std::ranges::for_each(rows, visit);
+  }
+
   StepId id;
+  StepOptions options;
   std::vector<Row> rows;
+  std::vector<Row> shares;  // for each follower, the slots that another's row computes
   bool has_run = false;
   std::vector<Tables> tables;  // of each group, and then of a stripe
 };
@@ -139,6 +149,7 @@ class Engine {
   SequenceIds victims();
   Sequence& adopt(Sequence&& seq, SequenceId id);
   bool follow_hit(Sequence& seq);
+  Request request_like(const Sequence& seq);
   void admit(Request request);
   void load(Sequence& seq, std::uint32_t limit, const Match* match);
   void release(Sequence& seq);
@@ -159,6 +170,7 @@ class Engine {
 
   // --- steps.cpp ---
   bool has_row(const Sequence& seq, std::size_t first_step = 0, bool unrun_only = false) const;
+  bool may_join(const Sequence& seq, std::size_t step) const;
   bool must_wait(std::size_t step, bool until_it_ends) const;
   std::size_t step_to_fill();
   const Document* lacking_source(const Sequence& seq, std::uint32_t count);
@@ -171,6 +183,16 @@ class Engine {
   void launch();
   void commit();
   void abort();
+
+  // --- batches.cpp ---
+  StepOptions new_step_options();
+  bool is_lost(const Row& row) const;
+  void write_lookahead(Step& step, std::size_t row);
+  void run_shifted(Step& step, std::size_t row);
+  void follow_rejection(std::size_t step, Sequence& seq, std::uint32_t computed,
+                        std::uint32_t shift);
+  void share();
+  void speculate();
 
   // --- own_tables.cpp ---
   bool can_fix() const;
@@ -264,6 +286,7 @@ class Engine {
   const bool traces_;
   Random random_;
   std::uint32_t max_length_;
+  StepOptions usual_options_;  // of its steps
   std::uint64_t digest_ = 0;
   bool was_refused_ = false;       // the last call, and not for want of memory
   bool has_unwritten_ = false;     // some KV is published and not yet written, so nothing is read

@@ -37,7 +37,14 @@ void Engine::fetch(Step& step, View view, Tables& tables) {
   for (std::size_t row = 0; has_both_forms && row < shape.rows; ++row) {
     const std::uint32_t first = at(tables, Field::kIndptr, row);
     const std::uint32_t count = at(tables, Field::kIndptr, row + 1) - first;
-    for (std::uint32_t i = 0; i < shape.width; ++i) {
+    const std::uint32_t size =
+        view.domain == View::kWhole ? block_size_ : block_size_ / options_.stripes.positions;
+    expect(options_.groups[view.group].kind == GroupKind::kRecurrent || count == 0 ||
+               ((count - 1) * size) + at(tables, Field::kLastPageLen, row) ==
+                   at(tables, Field::kSeqLens, row),
+           "the pages of a row do not end with its slots");
+    expect(row + 1 < shape.rows || first + count == shape.blocks, "a shape miscounts the pages");
+    for (std::uint32_t i = 0; i < (step.options == StepOptions() ? shape.width : count); ++i) {
       expect(tables.blocks_of(row)[i] == (i < count ? tables[Field::kIndices][first + i] : -1),
              "the two forms of the block table differ");
     }
@@ -217,22 +224,36 @@ void Engine::forward(Step& step) {
       ++counts.copied_block;
     }
   }
+  // The row of a lost follower reads garbage, and so writes it.
+  std::vector<Row*> lost;
+  for (Row& row : step.rows) {
+    if (!row.is_void && is_lost(row)) lost.push_back(&row);
+  }
+  for (Row* row : lost) row->is_void = true;
   std::uint64_t lossy_rows = 0;
-  for (std::size_t row = 0; row < step.rows.size(); ++row) {
+  const auto read_inputs = [&](std::size_t row, bool of_followers) {
+    if (of_followers != (std::ranges::count(step.shares, step.rows[row].seq, &Row::seq) > 0))
+      return;
     faults_read_ = 0;
     lossy_rows |= std::uint64_t{verify_inputs(step, row, step.rows[row].start)} << row % 64;
     step.rows[row].faults = faults_read_;
-  }
+  };
+  for (std::size_t row = 0; row < step.rows.size(); ++row) read_inputs(row, false);
   std::size_t moves = 0;
   std::size_t extra = step.rows.size();
-  for (std::size_t row = 0; row < step.rows.size(); ++row)
+  for (std::size_t row = 0; row < step.rows.size(); ++row) {
+    read_inputs(row, true);
     write_row(step, row, (lossy_rows >> row % 64 & 1U) != 0, moves, extra);
+    step.rows[row].shifted = 0;
+    write_lookahead(step, row);
+  }
   expect(moves == step.tables[0].shape.moves && extra == step.tables[0].shape.rows,
          "the tables have moves or rows that belong to no row");
   // Attention comes after every row's writes.
   for (std::size_t row = 0; row < step.rows.size(); ++row)
     verify_inputs(step, row, step.rows[row].end);
   if (options_.stripes.positions > 1) verify_stripe(step);
+  for (Row* row : lost) row->is_void = false;
   step.has_run = true;
 }
 

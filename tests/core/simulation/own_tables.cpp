@@ -158,15 +158,8 @@ void Engine::roll_back() {
 Sequence* Engine::own_candidate(std::span<const OwnRow> rows) {
   Sequence* seq = random_.one_in(2) ? some_fixed_sequence() : some_idle_sequence();
   if (const std::size_t before = seqs_.size(); before < kMostSequences && random_.one_in(2)) {
-    Request request = new_request();
     const Sequence* like = rows.empty() ? nullptr : random_.among(rows).seq;
-    if (like != nullptr && like->length < longest() && !random_.one_in(4)) {
-      request = {.tokens = like->tokens(), .options = {.scope = scope_of(like->owner)}};
-      request.owner = like->owner;
-      request.options.scope.media = like->media;
-      if (random_.one_in(2)) request.tokens.push_back(new_token());
-    }
-    admit(std::move(request));
+    admit(like != nullptr && !random_.one_in(4) ? request_like(*like) : new_request());
     if (seqs_.size() == before) return nullptr;
     seq = seqs_.back().get();
     counts.hit_early += like != nullptr && like->now.computed > 0 && has_unwritten_ &&

@@ -51,6 +51,21 @@ Request Engine::new_request(const Document& document) {
           .document = &document};
 }
 
+// Its tokens, or their head, and often a new tail.
+Request Engine::request_like(const Sequence& seq) {
+  Request request{
+      .tokens = seq.tokens(), .options = {.scope = scope_of(seq.owner)}, .owner = seq.owner};
+  const std::uint32_t head = random_.one_in(3) ? random_.between(1, seq.length) : seq.length;
+  request.tokens.resize(std::min(head, longest() - 1));
+  std::ranges::copy_if(seq.media, std::back_inserter(request.options.scope.media),
+                       [&](const Media& range) { return range.end <= request.tokens.size(); });
+  for (std::uint32_t left = random_.one_of({0U, 1U, block_size_ + 1});
+       left > 0 && request.tokens.size() < longest(); --left)
+    request.tokens.push_back(new_token());
+  request.options.exact = random_.one_in(5);
+  return request;
+}
+
 Request Engine::any_request() {
   if (world_.documents.empty() || !random_.one_in(4)) return new_request();
   return new_request(random_.among(world_.documents));
@@ -385,10 +400,10 @@ void Engine::release(Sequence& seq) {
 void Engine::forget(Sequence& seq) {
   released_ = seq.id;
   for (Step& step : open_) {
-    for (Row& row : step.rows) {
+    step.for_each_row([&](Row& row) {
       if (row.seq == &seq) row.seq = nullptr;
       row.is_void |= row.seq == nullptr;
-    }
+    });
   }
   if (random_.one_in(2)) {
     remember({.tokens = seq.tokens(),

@@ -9,21 +9,28 @@ namespace simulation {
 bool Engine::has_row(const Sequence& seq, std::size_t first_step, bool unrun_only) const {
   for (const Step& step : std::span(open_).subspan(first_step)) {
     if (unrun_only && step.has_run) continue;
-    for (const Row& row : step.rows) {
-      if (row.seq == &seq) return true;
-    }
+    if (std::ranges::count(step.rows, &seq, &Row::seq) +
+            std::ranges::count(step.shares, &seq, &Row::seq) >
+        0)
+      return true;
   }
   return false;
+}
+
+bool Engine::may_join(const Sequence& seq, std::size_t step) const {
+  return !seq.own && seq.now.loading == 0 && !has_row(seq, step + 1) &&
+         std::ranges::count(open_[step].rows, &seq, &Row::seq) == 0;
 }
 
 // For an earlier step that shares a sequence with it.
 bool Engine::must_wait(std::size_t step, bool until_it_ends) const {
   for (const Step& earlier : std::span(open_).first(step)) {
     if (earlier.has_run && !until_it_ends) continue;
-    for (const Row& row : earlier.rows) {
-      if (row.seq != nullptr && std::ranges::count(open_[step].rows, row.seq, &Row::seq) > 0)
-        return true;
-    }
+    const auto goes_on = [&](const Row& row) {
+      return row.seq != nullptr && std::ranges::count(open_[step].rows, row.seq, &Row::seq) > 0;
+    };
+    if (std::ranges::any_of(earlier.rows, goes_on) || std::ranges::any_of(earlier.shares, goes_on))
+      return true;
   }
   return false;
 }
@@ -38,8 +45,10 @@ std::size_t Engine::step_to_fill() {
   }
   if (spare_.empty()) {
     StepId id;
-    insist("step", [&] { id = manager().step(); });
-    spare_.push_back({.id = id, .tables = std::vector<Tables>(options_.groups.size() + 1)});
+    const StepOptions options = random_.one_in(8) ? new_step_options() : usual_options_;
+    insist("step", [&] { id = manager().step(options); });
+    spare_.push_back(
+        {.id = id, .options = options, .tables = std::vector<Tables>(options_.groups.size() + 1)});
   }
   open_.push_back(std::move(spare_.back()));
   spare_.pop_back();
@@ -120,15 +129,15 @@ void Engine::add() {
   std::size_t rows = 0;
   for (std::uint32_t left = random_.between(1, 4); left > 0; --left) {
     Sequence& seq = *some_sequence();
-    if (seq.own || seq.now.loading > 0 || has_row(seq, step) || std::ranges::count(seqs, &seq) > 0)
-      continue;
+    if (!may_join(seq, step) || std::ranges::count(seqs, &seq) > 0) continue;
     std::uint32_t count = seq.now.pending;
     if (random_.one_in(3)) {
       count = random_.between(random_.one_in(10) ? 0 : std::min(count, 1U), count);
     } else if (seq.document == nullptr && (count == 0 || random_.one_in(4))) {
       count += random_.between(1, count == 0 ? 2 : 3);
     }
-    if (std::max(seq.length, seq.frontier() + count) > longest()) continue;
+    if (std::max(seq.length, seq.frontier() + count + open_[step].options.lookahead) > longest())
+      continue;
     if (lacking_source(seq, count) != nullptr && !random_.one_in(8)) continue;
     seqs[rows] = &seq;
     sizes[rows++] = static_cast<std::int32_t>(count);
@@ -160,7 +169,9 @@ void Engine::splice() {
     seq = source->get();
   }
   const auto count = static_cast<std::int32_t>(seq->now.pending);
-  if (count == 0 || seq->now.loading > 0 || has_row(*seq, step) || seq->length > longest()) return;
+  if (count == 0 || !may_join(*seq, step) ||
+      seq->length + open_[step].options.lookahead > longest())
+    return;
   add_rows(step, {&seq, 1}, {&count, 1});
 }
 
@@ -173,12 +184,13 @@ void Engine::launch() {
 void Engine::end_step(std::size_t step, bool is_discarded) {
   Step ended = std::move(open_[step]);
   open_.erase(open_.begin() + static_cast<std::ptrdiff_t>(step));
-  for (const Row& row : ended.rows) {
-    if (row.seq == nullptr) continue;
+  ended.for_each_row([this](const Row& row) {
+    if (row.seq == nullptr) return;
     follow(*row.seq);
     verify(*row.seq);
-  }
+  });
   ended.rows.clear();
+  ended.shares.clear();
   ended.has_run = false;
   if (!is_discarded) spare_.push_back(std::move(ended));
 }
@@ -201,7 +213,7 @@ void Engine::commit() {
   std::vector<Token> sampled(step.rows.size() * columns, -1);
   for (Token* out = sampled.data(); Row& row : step.rows) {
     Token* const tokens = std::exchange(out, out + columns);
-    if (row.is_void) spoil(row);
+    if (row.is_void || is_lost(row)) spoil(row);
     if (row.is_void || !row.samples) tokens[0] = 7;  // to be ignored
     if (row.seq != nullptr) row.seq->role = Sequence::Role::kSubject;
     if (row.is_void || !row.samples || random_.one_in(16)) continue;
@@ -213,14 +225,23 @@ void Engine::commit() {
       tokens[i] = is_guessed ? seq.cells[seq.length + i].token : new_token();
     }
   }
+  for (const Row& row : step.shares) {
+    if (row.seq != nullptr) row.seq->role = Sequence::Role::kSubject;
+  }
   const Sampled given{sampled.data(), step.rows.size(), columns, true};
   if (!call("commit", [&] { manager().commit(step.id, are_given ? given : Sampled()); })) return;
 
   counts.steps_out_of_order += number > 0;
+  for (const Row& row : step.shares) {
+    if (row.is_void) continue;
+    ++(is_lost(row) ? counts.share_lost : counts.share_kept);
+    expect((manager().progress(row.seq->id).computed == 0) == is_lost(row),
+           "a share has the wrong end");
+  }
   for (const Token* in = sampled.data(); const Row& row : step.rows) {
     const Tokens tokens(std::exchange(in, in + columns), columns);
     counts.voided_row += row.is_void;
-    if (row.is_void) continue;
+    if (row.is_void || is_lost(row)) continue;
     Sequence& seq = *row.seq;
     const auto gain = static_cast<std::uint32_t>(
         are_given && row.samples ? std::ranges::find(tokens, -1) - tokens.begin() : 0);
@@ -239,6 +260,7 @@ void Engine::commit() {
     expect(now.computed + (seq.length - now.length) == computed ||
                (computed < end && seq.frontier() > end),
            "a commit has computed the wrong number of tokens");
+    if (computed < end && gain > 0) follow_rejection(number, seq, computed, end - computed);
   }
   end_step(number, false);
 }
@@ -248,9 +270,9 @@ void Engine::abort(std::size_t number) {
   counts.aborted_after_running += step.has_run;
   for (Row& row : step.rows) spoil(row);
   const auto name_subjects = [&step] {
-    for (const Row& row : step.rows) {
+    step.for_each_row([](const Row& row) {
       if (row.seq != nullptr) row.seq->role = Sequence::Role::kSubject;
-    }
+    });
   };
   const bool is_discarded = random_.one_in(4);
   name_subjects();
