@@ -40,7 +40,7 @@ bool Sequence::write_in_place(std::uint32_t lane, std::uint32_t position) noexce
 }
 
 Sequence::Rollback Sequence::prepare_rejection(const Row& row, std::uint32_t computed) {
-  // A copy has left the blocks that a shifted row would write to, and a voided row may spoil them.
+  // A voided row may spoil the slots that they move to, and a copy must stay its row's first block.
   bool shifts = row.gain > 0 && newest_.get() != &row;
   for (RowRef at = newest_; at.get() != &row; at = at.get()->older)
     shifts &= at.step->options.shift && !at.get()->voided && !at.get()->copied;

@@ -95,6 +95,15 @@ def test_a_shifted_row_publishes_the_blocks_of_the_accepted_tokens():
     assert manager.lookup([*range(7), 20, 21, 22, 23]).tokens == seq.computed == 10
 
 
+def test_a_voided_row_still_lists_the_blocks_that_the_device_may_shift_it_to():
+    manager = kvcore.BlockManager(32, 2, groups=GROUPS)
+    seq, running, planned = manager.admit(range(7)), manager.step(), manager.step(shift=True)
+    assert running.add(seq, 7 + 5) == planned.add(seq, 1) == 0
+    table = planned.tables(group=1).block_table.tolist()
+    manager.release(seq)
+    assert planned.tables(group=1).block_table.tolist() == table
+
+
 def test_a_row_shifts_only_if_its_own_step_says_so():
     manager = kvcore.BlockManager(16, 4)
     seq, running, planned = manager.admit(range(3)), manager.step(shift=True), manager.step()
@@ -116,6 +125,17 @@ def test_lookahead_is_in_every_dense_table_and_in_no_other_array():
     assert [len(table) for table in seq.block_tables] == [3, 1]
     assert step.add(seq, 1) == 0
     assert step.tables(group=1).slot_mapping.tolist() == [dense[0][1] * 4]
+
+
+def test_a_reservation_does_not_keep_the_lookahead_of_a_voided_row():
+    manager = kvcore.BlockManager(32, 4)
+    parent, step = leading(manager, range(5))
+    step.commit([5])
+    seq, running, planned = manager.fork(parent), manager.step(lookahead=8), manager.step()
+    assert running.add([parent, seq], 1) == manager.reserve(seq, 24) == planned.add(seq, 1) == 0
+    assert len(planned.tables().copies) == 1
+    seq.append([6])
+    assert not set(seq.block_table[2:]) & set(running.tables().block_table[1])
 
 
 def test_lookahead_needs_room():

@@ -106,7 +106,7 @@ void Engine::release(Sequence& seq, std::uint32_t valid) {
   do {
     seq.role = Sequence::Role::kSubject;
   } while (!call("release", [&] { manager().release(seq.id, valid); }));
-  if (valid <= seq.own->valid) world_.known_faults |= seq.own->faults;
+  if (valid <= seq.own->valid && seq.own->faults != 0) world_.known_faults |= seq.own->faults;
   forget(seq);
   end_uncached_pins();
 }
