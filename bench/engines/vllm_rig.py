@@ -30,13 +30,14 @@ from vllm import config as configs
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.engine import core
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, KVCacheStage
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 KVCORE = "kvcore.integrations.vllm.Scheduler"
 STOCK = None
 BLOCK = 16
+BLOCK_BYTES = 4_096
 MAX_LENGTH = 262_144
 VOCABULARY = 49_000
 
@@ -121,6 +122,7 @@ class Rig:
         config = config or make_config(setup, scheduler_class)
         if groups is None:
             groups = [make_group(f"layer{i}", window) for i, window in enumerate(setup.windows)]
+        layers = frozenset(name for group in groups for name in group.layer_names)
         caches = KVCacheConfig(
             config.cache_config.num_gpu_blocks,
             [],
@@ -129,6 +131,8 @@ class Rig:
             hash_block_size=BLOCK,
             cache_hit_alignment_tokens=BLOCK,
             needs_kv_cache_zeroing=setup.zeroing,
+            global_kv_cache_groups=tuple(groups),
+            pipeline_stages=(KVCacheStage(BLOCK_BYTES, layers),),
         )
         # A drafter with lookahead slots would need a model, so only its numbers are given.
         with mock.patch.multiple(

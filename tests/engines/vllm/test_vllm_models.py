@@ -89,15 +89,14 @@ def server(log):
 
 
 def test_vllm_serve_answers_over_http(tmp_path):
-    expected = generate("stock")["tokens"][0][:8]
-    client = requests.Session()
+    client, answers = requests.Session(), []
     client.trust_env = False
 
     def cached_tokens(**extra):
         prompt = f"{SYSTEM}\nUser: Tell me about {TOPICS[0]}.\nAssistant:"
         body = {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": 8, **extra}
         answer = client.post(f"{url}/v1/completions", json=body | {"return_token_ids": True}).json()
-        assert answer["choices"][0]["token_ids"] == expected
+        answers.append(answer["choices"][0]["token_ids"])
         return (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
     with server(log := tmp_path / "log") as url:
@@ -106,5 +105,6 @@ def test_vllm_serve_answers_over_http(tmp_path):
         assert client.post(f"{url}/reset_prefix_cache").ok
         assert cached_tokens() == 0
         metrics = client.get(f"{url}/metrics").text
-        assert float(re.search(r"vllm:prefix_cache_hits_total\S* (\S+)", metrics)[1]) == again
+        assert float(re.search(r"vllm:prefix_cache_hits_total{.*} (\S+)", metrics)[1]) == again
+    assert answers == [generate("stock")["tokens"][0][:8]] * 4
     assert "kvcore manages the KV cache" in log.read_text()

@@ -26,12 +26,12 @@ def image(name, offset, length):
 class Engine:
     """The loop of vLLM's engine around its scheduler and a `Worker`."""
 
-    def __init__(self, setup, scheduler_class=KVCORE, seed=0, failing=0.0):
+    def __init__(self, setup, scheduler_class=KVCORE, seed=0, failing=0.0, worker=Worker):
         self.setup, self.rig = setup, Rig(setup, scheduler_class)
         self.scheduler, self.requests = self.rig.scheduler, {}
         self.scheduler.max_num_encoder_input_tokens = 10_000  # as if the model took images
         self.scheduler.encoder_cache_manager = EncoderCacheManager(10_000)
-        self.worker = Worker(setup, self.requests, random.Random(seed), failing)
+        self.worker = worker(setup, self.requests, random.Random(seed), failing)
         self.manager = getattr(self.scheduler.kv_cache_manager, "manager", None)
         self.in_flight, self.stats, self.outputs = deque(), [], []
 

@@ -102,7 +102,7 @@ class Worker:
 
     def run(self, out, connector=None):
         starts = self._update_tables(out)
-        report = self.load(connector) if connector else None
+        report = self.load(out, connector) if connector else None
         self.pool.reshape(-1, BLOCK)[out.new_block_ids_to_zero or []] = 0  # it races with loads
         rows = [self._write(out, name, starts[name]) for name in out.num_scheduled_tokens]
         return ModelRunnerOutput(
@@ -130,7 +130,7 @@ class Worker:
                 table += blocks
         return starts
 
-    def load(self, connector):
+    def load(self, out, connector):
         report = KVConnectorOutput(finished_recving=set(), invalid_block_ids=set())
         report.failed_recving = set()
         while connector.loads:
