@@ -101,7 +101,7 @@ def compare(case: Case, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", nargs="?", help="the Mooncake conversation trace")
-    parser.add_argument("--repeats", type=int, default=2, help="take the least time of so many")
+    parser.add_argument("--repeats", type=int, default=1, help="take the least time of so many")
     arguments = parser.parse_args()
     trace = short_answers(read_trace(arguments.trace).requests, 1) if arguments.trace else []
     print("| case | page | stock, ms a request | kvcore | ratio | stock's hits | kvcore | ratio |")
