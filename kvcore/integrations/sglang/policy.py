@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
 from kvcore import ArgumentError, Retention
+from kvcore.policy.loading import new_eviction
 
 _NAMES = ("lru", "lfu", "slru", "priority")
 _CONFIG = "--radix-eviction-policy-config"
@@ -15,21 +15,13 @@ _CONFIG = "--radix-eviction-policy-config"
 @dataclass(frozen=True)
 class Policy:
     eviction: str
-    """A built-in policy's name, or `MODULE:CLASS`."""
+    """A built-in policy's name, `MODULE:CLASS` or `FILE.py:CLASS`."""
     by_priority: bool
     """Whether the blocks of requests with a lower `priority` go first."""
 
     def new(self) -> Any:
         """The `eviction` for one more index. A policy has state, so no two share an object."""
-        if ":" not in self.eviction:
-            return self.eviction
-        try:
-            return pkgutil.resolve_name(self.eviction)()
-        except Exception as error:
-            raise ArgumentError(
-                f"the eviction policy {self.eviction!r} could not be made: {error!r}; "
-                "name a MODULE:CLASS that the server can import, and that needs no argument"
-            ) from error
+        return new_eviction(self.eviction)
 
     def retention(self, priority: int | None) -> Retention | None:
         if not self.by_priority or not priority:
@@ -46,14 +38,12 @@ def choose_policy(name: str | None, config: Any) -> Policy:
             "or leave the option out for kvcore's adaptive policy"
         )
     if not config:
-        return Policy(
-            {None: "adaptive", "priority": "lru"}.get(name) or str(name), name == "priority"
-        )
+        return Policy("lru", True) if name == "priority" else Policy(name or "adaptive", False)
     eviction = config.get("eviction") if isinstance(config, dict) and len(config) == 1 else None
     if not isinstance(eviction, str):
         raise ArgumentError(
             f'{_CONFIG} is {config!r}, but kvcore takes only {{"eviction": POLICY}}, '
-            "where POLICY is a name or a MODULE:CLASS"
+            "where POLICY is a name, MODULE:CLASS or FILE.py:CLASS"
         )
     if name not in (None, "priority", eviction):
         raise ArgumentError(

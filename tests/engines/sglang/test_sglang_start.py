@@ -34,7 +34,7 @@ def test_a_policy_of_ones_own_can_go_with_priorities():
         ("slru", {"protected_threshold": 4}, "takes only"),
         (None, ["lru"], "takes only"),
         ("lfu", {"eviction": "lru"}, "give only one"),
-        (None, {"eviction": "nowhere:Policy"}, "could not be made.*No module named 'nowhere'"),
+        (None, {"eviction": "nowhere:Policy"}, "nowhere"),
     ],
 )
 def test_an_impossible_policy_is_refused(name, config, message):
