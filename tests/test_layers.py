@@ -34,7 +34,7 @@ MANAGER = [
     ["loads", "dropping", "prune", "own_tables"],
     ["states", "shares", "steps", "new_rows"],
     ["renumbering", "resize", "compact", "check"],
-    ["manager"],
+    ["handles", "manager"],
 ]
 PYTHON = ["policy", "storage", "cluster", "engine", "replay", "cli", "integrations"]
 

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <variant>
 
 #include "containers/fail.hpp"
 #include "manager/admission.hpp"
 #include "manager/check.hpp"
 #include "manager/dropping.hpp"
+#include "manager/handles.hpp"
 #include "manager/lookup.hpp"
 #include "manager/own_tables.hpp"
 #include "manager/placement.hpp"
@@ -25,8 +25,6 @@ namespace kvcore {
 
 // The components, each made from those before it, and the lock around them.
 struct BlockManager::State {
-  using Discarded = std::variant<SequenceId, StepId, TransferId>;
-
   explicit State(const ManagerOptions& options) : pool(options) {}
 
   void release(SequenceId id) {
@@ -42,15 +40,15 @@ struct BlockManager::State {
     try {
       release(id);
     } catch (const std::bad_alloc&) {
-      remove(id,
-             {.seq = &seq});  // it has changed already, and its blocks can do without priorities
+      // It has changed already, and its blocks can do without their priorities.
+      remove(id, {.seq = &seq});
     }
   }
   void remove(SequenceId id, const Sequence::Rollback& rollback) noexcept {
     loads.cancel(*rollback.seq);
     rollback.seq->end(rollback);
     sequences.remove(id);
-    --handles;
+    handles.remove();
   }
   bool roll_back(Sequence& seq, std::uint32_t computed, std::uint32_t length) {
     return kvcore::roll_back(pool, sequences, loads, pins, seq, computed, length);
@@ -62,48 +60,12 @@ struct BlockManager::State {
   void release_discarded(StepId id) {
     if (!steps.contains(id)) return;
     steps.remove(id);
-    --handles;
+    handles.remove();
   }
   void release_discarded(TransferId id) noexcept {
     if (!pool.transfers().contains(id)) return;
     loads.cancel(id);
-    --handles;
-  }
-
-  void discard(Discarded id) noexcept {
-    try {
-      const std::scoped_lock lock(discarded_mutex);
-      discarded.push_back(id);
-      has_discarded.store(true, std::memory_order_release);
-    } catch (const std::exception&) {
-      return;  // there is room for every live handle, so only stale ones can bring this about
-    }
-  }
-
-  // Gives out a sequence or a step. Destructors run when memory has run out, so the room to discard
-  // a handle is set aside before it exists.
-  template <class Make>
-  auto issue(Make make) {
-    expect_handles(1);
-    const auto id = make();
-    ++handles;
-    return id;
-  }
-  void expect_handles(std::size_t more) {
-    if (handles + more <= discard_room) [[likely]]
-      return;
-    const std::scoped_lock lock(discarded_mutex);
-    discarded.reserve(2 * (handles + more));
-    discard_room = 2 * (handles + more);
-  }
-
-  // Releases them in order. If one runs out of memory, those before it are stale by the next try.
-  [[gnu::noinline]] void release_discarded() {
-    const std::scoped_lock lock(discarded_mutex);
-    for (const Discarded& entry : discarded)
-      std::visit([this](auto id) { release_discarded(id); }, entry);
-    discarded.clear();
-    has_discarded.store(false, std::memory_order_relaxed);
+    handles.remove();
   }
 
   [[gnu::noinline]] void advance(double now) noexcept {
@@ -124,13 +86,9 @@ struct BlockManager::State {
   Scoring scoring{pool};
   Steps steps{pool, sequences, loads};
 
-  std::size_t handles = 0;  // sequences, steps and transfers that callers have
-  std::size_t discard_room = 0;
+  Handles handles;
   std::atomic<bool> is_timed = false;
   std::atomic<bool> is_consulting = false;
-  std::atomic<bool> has_discarded = false;
-  std::mutex discarded_mutex;
-  std::vector<Discarded> discarded;
 };
 
 // The only way to the state.
@@ -142,7 +100,8 @@ class BlockManager::Locked {
         now_(is_timed_ ? state_.read_clock() : 0),
         lock_(state_.mutex) {
     if (is_timed_) state_.advance(now_);
-    if (state_.has_discarded.load(std::memory_order_acquire)) state_.release_discarded();
+    if (state_.handles.has_discarded())
+      state_.handles.release_discarded([this](auto id) { state_.release_discarded(id); });
   }
   State* operator->() const noexcept { return &state_; }
 
@@ -194,7 +153,7 @@ void BlockManager::consult(Estimate estimate, std::uint32_t tier) {
 SequenceId BlockManager::admit(Tokens tokens, const AdmitOptions& options) {
   if (options.retention && expires(*options.retention)) state_->is_timed = true;
   const Locked state(*this);
-  return state->issue([&] {
+  return state->handles.issue([&] {
     return kvcore::admit(state->pool, state->sequences, state->priorities,
                          read_prompt(state->pool, tokens, options), options);
   });
@@ -204,7 +163,7 @@ SequenceId BlockManager::compose(std::span<const Part> parts, const AdmitOptions
                                  std::uint32_t recompute) {
   if (options.retention && expires(*options.retention)) state_->is_timed = true;
   const Locked state(*this);
-  return state->issue([&] {
+  return state->handles.issue([&] {
     return kvcore::admit(state->pool, state->sequences, state->priorities,
                          read_parts(state->pool, parts, options, recompute), options);
   });
@@ -221,7 +180,7 @@ Match BlockManager::lookup(Tokens tokens, const AdmitOptions& options) {
 SequenceId BlockManager::fork(SequenceId seq) {
   const Locked state(*this);
   state->sequences.prepare_add();
-  return state->issue([&] { return state->sequences.add(state[seq].fork()); });
+  return state->handles.issue([&] { return state->sequences.add(state[seq].fork()); });
 }
 
 void BlockManager::append(SequenceId seq, Tokens tokens, std::span<const Media> media) {
@@ -320,7 +279,7 @@ bool BlockManager::roll_back(SequenceId seq, std::uint32_t computed, std::uint32
 
 StepId BlockManager::step(const StepOptions& options) {
   const Locked state(*this);
-  return state->issue([&] { return state->steps.make(options); });
+  return state->handles.issue([&] { return state->steps.make(options); });
 }
 
 std::uint64_t BlockManager::add(StepId step, SequenceIds seqs, std::span<const std::int32_t> counts,
@@ -390,9 +349,9 @@ std::vector<std::uint64_t> BlockManager::loaded(SequenceId seq) {
 
 std::vector<Transfer> BlockManager::transfers() {
   const Locked state(*this);
-  state->expect_handles(state->pool.transfers().size());
+  state->handles.prepare(state->pool.transfers().size());
   std::vector<Transfer> ready = state->loads.transfers();
-  state->handles += ready.size();
+  state->handles.add(ready.size());
   return ready;
 }
 
@@ -407,7 +366,7 @@ std::uint32_t BlockManager::blocking() { return Locked(*this)->pool.transfers().
 void BlockManager::finish(TransferId transfer, std::uint32_t arrived) {
   const Locked state(*this);
   state->loads.finish(transfer, arrived);
-  --state->handles;
+  state->handles.remove();
 }
 
 std::vector<RunInfo> BlockManager::runs(std::uint32_t tier, std::uint64_t blocks, bool with_held) {
@@ -554,9 +513,9 @@ void BlockManager::check() {
   check_all(state->pool, state->sequences, state->steps, state->loads, state->pins);
 }
 
-void BlockManager::discard(TransferId transfer) noexcept { state_->discard(transfer); }
-void BlockManager::discard(SequenceId seq) noexcept { state_->discard(seq); }
-void BlockManager::discard(StepId step) noexcept { state_->discard(step); }
+void BlockManager::discard(TransferId transfer) noexcept { state_->handles.discard(transfer); }
+void BlockManager::discard(SequenceId seq) noexcept { state_->handles.discard(seq); }
+void BlockManager::discard(StepId step) noexcept { state_->handles.discard(step); }
 const ManagerOptions& BlockManager::options() const noexcept { return state_->pool.options(); }
 
 }  // namespace kvcore
