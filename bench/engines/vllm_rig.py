@@ -53,7 +53,8 @@ class Setup:
     windows: tuple[int | None, ...] = (None,)
     """One for each group. None is full attention."""
     drafts: int = 0
-    """And as many lookahead slots."""
+    lookahead: bool = True
+    """Does the drafter take as many slots for KV of its own?"""
     caching: bool = True
     zeroing: bool = False
     options: Any = field(default_factory=dict)
@@ -138,7 +139,7 @@ class Rig:
         with mock.patch.multiple(
             configs.VllmConfig,
             num_scheduled_spec_tokens=setup.drafts,
-            num_lookahead_tokens=setup.drafts,
+            num_lookahead_tokens=setup.drafts * setup.lookahead,
         ):
             self.scheduler = config.scheduler_config.get_scheduler_cls()(
                 vllm_config=config,

@@ -160,3 +160,14 @@ def test_what_needs_steps_is_refused_by_name(options, words):
     manager = kvcore.BlockManager(16, 4, **options)
     with pytest.raises(kvcore.StateError, match=words):
         manager.allocate(manager.admit(range(6)), 6)
+
+
+def test_a_release_keeps_only_the_window_that_a_hit_needs():
+    manager = kvcore.BlockManager(30, 4, groups=[kvcore.Group(), kvcore.Group("window", window=5)])
+    for start in (0, 100):  # the second evicts, and the first's early window blocks must suffice
+        seq = manager.admit(range(start, start + 33))
+        assert manager.allocate(seq, 33).missing == 0
+        manager.publish(seq, 33)
+        manager.release(seq)
+    assert manager.allocate(manager.admit(range(200, 220)), 20).missing == 0
+    assert [manager.lookup(range(start, start + 33)).tokens for start in (0, 100)] == [32, 32]

@@ -48,6 +48,9 @@ class Cache:
         if slots > self.max_length:
             return None
         allocation = self.manager.allocate(track.seq, slots)
+        if allocation.missing and self._has_windows and track.settled > track.slid:
+            self.skip(track, track.settled)  # vLLM sizes its pool for windows that keep no more
+            allocation = self.manager.allocate(track.seq, slots)
         if allocation.missing:
             return None
         track.slots = max(track.slots, -(-slots // self.block_size) * self.block_size)
@@ -73,7 +76,7 @@ class Cache:
     def slide(self, track: Track, settled: int) -> None:
         """The windows keep what a hit on the last full block needs."""
         settled -= settled % self.block_size
-        if settled >= track.next_slide:
+        if settled >= track.next_slide and not track.is_spoiled:
             self.publish(track, settled)
             self.skip(track, settled)
 
@@ -101,14 +104,17 @@ class Cache:
     def cached(self, track: Track) -> int:
         return track.next_full - self.block_size if self.stores else 0
 
-    def can_go_on(self, track: Track) -> bool:
-        """Has it valid KV for all that the request's next token attends to?"""
-        needed, kept = self.skipped(track.request.num_computed_tokens), self.skipped(track.slid)
+    def can_go_on(self, request: Request) -> bool:
+        """Has it no blocks, or valid KV for all that its next token attends to?"""
+        if (track := self.tracks.get(request.request_id)) is None:
+            return True
+        needed, kept = self.skipped(request.num_computed_tokens), self.skipped(track.slid)
         return not track.is_spoiled and all(map(operator.ge, needed, kept))
 
-    def continue_session(self, track: Track, kept: int) -> bool:
+    def continue_session(self, request: Request, kept: int) -> bool:
         """The request has kept so many tokens, and gained a turn. Can it go on in its blocks?"""
-        request = track.request
+        if (track := self.tracks.get(request.request_id)) is None:
+            return True
         track.published = min(track.published, request.num_computed_tokens)
         goes_on = self.manager.roll_back(track.seq, track.published, length=kept)
         if not goes_on or request.num_tokens > self.max_length:
@@ -117,7 +123,7 @@ class Cache:
         start, track.known = len(track.seq), request.num_tokens
         turn = token_slice(tokens_of(request), start, track.known)
         track.seq.append(turn, media=media_of(request, start))
-        return self.can_go_on(track)
+        return self.can_go_on(request)
 
     def spoil(self, blocks: Iterable[int]) -> None:
         """These have invalid KV, and so has whatever follows them."""
@@ -125,9 +131,15 @@ class Cache:
         for track in self.tracks.values():
             tables = self.live_ids(track)
             places = (i for ids in tables for i, block in enumerate(ids) if block in blocks)
-            if (first := min(places, default=None)) is not None:
+            if (first := min(places, default=None)) is None:
+                continue
+            # vLLM itself computes again what an async load, which is not published, has lacked.
+            if track.loading or (first + 1) * self.block_size <= track.published:
                 self.manager.roll_back(track.seq, first * self.block_size)
                 track.is_spoiled = True
+
+    def spoiled(self) -> list[Request]:
+        return [track.request for track in self.tracks.values() if track.is_spoiled]
 
     def end(self, track: Track) -> None:
         """The request gives up its blocks. They stay held until `release`."""

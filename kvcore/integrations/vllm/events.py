@@ -12,12 +12,11 @@ _MEDIUM = "GPU"  # vLLM's name for the device, whatever it is
 
 
 class Events:
-    """They describe one group: the first of full attention, or else the first."""
+    """They describe one group: the first of full attention."""
 
     def __init__(self, manager: BlockManager, groups: list[Any]) -> None:
         self._manager = manager
-        kinds = [group.kind for group in manager.groups]
-        self._number = kinds.index("full") if "full" in kinds else 0
+        self._number = [group.kind for group in manager.groups].index("full")
         self._group = groups[self._number]
         self._hashes: dict[int, Any] = {}  # vLLM's by ours, for each cached block
         self._queue: list[Any] = []
@@ -73,6 +72,5 @@ class Events:
             kv_cache_spec_kind=internals.get_kv_cache_kind(
                 config, self._group.kv_cache_specs.values()
             ).value,
-            kv_cache_spec_sliding_window=getattr(config.params, "sliding_window", None),
             session_id=request.session_id,
         )

@@ -1,4 +1,4 @@
-"""All that the plug-in takes from vLLM or changes in it, and the releases that this is true of."""
+"""What the plug-in imports from vLLM or replaces in it, and the releases that have been tested."""
 
 # ruff: noqa: E402
 from __future__ import annotations

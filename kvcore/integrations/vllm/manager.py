@@ -51,17 +51,19 @@ class CacheManager:
     ) -> None:
         size, groups = scheduler_block_size, kv_cache_config.kv_cache_groups
         has_events = enable_kv_cache_events and enable_caching
+        ours = support.layer_groups(kv_cache_config, size, hash_block_size, dcp_world_size)
+        support.check_windows(ours, kv_cache_config, has_events)
         self.manager = BlockManager(
             kv_cache_config.num_blocks,
             size,
             null_block=True,
-            groups=support.layer_groups(kv_cache_config, size, hash_block_size, dcp_world_size),
+            groups=ours,
             events=_MOST_EVENTS if has_events else 0,
             **options,
         )
         self._events = Events(self.manager, groups) if has_events else None
-        self._cache = Cache(self.manager, enable_caching, self._events)
-        self._tracks, self._capacity = self._cache.tracks, self.manager.capacity
+        self.cache = Cache(self.manager, enable_caching, self._events)
+        self._tracks, self._capacity = self.cache.tracks, self.manager.capacity
         self._max_model_len, self._block_size = max_model_len, size
         self._watermark = int(watermark * kv_cache_config.num_blocks)
         self._stats = PrefixCacheStats() if collect_stats else None
@@ -98,10 +100,10 @@ class CacheManager:
     def get_computed_blocks(
         self, request: Request, max_cache_hit_length: int | None = None
     ) -> tuple[Hit, int, int]:
-        if not self._may_hit(request) or request.num_tokens > self._cache.max_length:
+        if not self._may_hit(request) or request.num_tokens > self.cache.max_length:
             return Hit(), 0, 0
         max_hit = request.get_max_cache_hit_length(max_cache_hit_length)
-        match = self._cache.lookup(request, max_hit)
+        match = self.cache.lookup(request, max_hit)
         return Hit(max_hit, match.blocks_taken), match.tokens, 0
 
     def get_computed_blocks_for_connector(
@@ -130,15 +132,15 @@ class CacheManager:
         has_slots = end + num_lookahead_tokens <= track.slots
         if has_slots and end < track.next_full and end < track.next_slide:
             return self.empty_kv_cache_blocks  # as in most steps of decoding
-        self._cache.slide(track, track.settled)
+        self.cache.slide(track, track.settled)
         blocks: Blocks = self.empty_kv_cache_blocks
         if (slots := min(end + num_lookahead_tokens, self._max_model_len)) > track.slots:
-            if (gained := self._cache.allocate(track, slots)) is None:
+            if (gained := self.cache.allocate(track, slots)) is None:
                 return None
             for ids in gained if self._uses.is_on else ():
                 self._uses.allocated(ids)
             blocks = Blocks(gained)
-        self._cache.publish(track, end)
+        self.cache.publish(track, end)
         return blocks
 
     def _admit(
@@ -158,7 +160,7 @@ class CacheManager:
         num_encoder_tokens: int,
     ) -> Blocks | None:
         """For a waiting request, which has blocks already after a load or between turns."""
-        cache, size = self._cache, self._block_size
+        cache, size = self.cache, self._block_size
         hit = new_computed_blocks if isinstance(new_computed_blocks, Hit) else Hit()
         local = request.num_computed_tokens + num_new_computed_tokens
         computed = min(local + num_external_computed_tokens, self._max_model_len)
@@ -169,7 +171,10 @@ class CacheManager:
             cache.slide(track, track.settled)
         had = (track.slots if track else local) // size
         ends = [max(had, skipped) for skipped in cache.skipped(computed)]
-        room = self.manager.available - hit.blocks_taken
+        # A load moves the windows on, and so gives back some of the hit's blocks.
+        passed = zip(cache.skipped(local), cache.skipped(computed), strict=True)
+        given_back = sum(min(end, had) - min(start, had) for start, end in passed)
+        room = self.manager.available - max(hit.blocks_taken - given_back, 0)
         if has_scheduled_reqs and request.status != RequestStatus.RUNNING:
             room -= self._watermark
         whole = min(request.num_tokens, self._max_model_len)
@@ -178,12 +183,14 @@ class CacheManager:
         if self._lacking(ends, slots, at_once=True) > room - reserved_blocks:
             return None
 
-        track = track or cache.admit(request, hit.max_hit)
+        is_new, track = track is None, track or cache.admit(request, hit.max_hit)
         if num_external_computed_tokens:
             cache.skip(track, computed)
             track.loading = 0 if delay_cache_blocks else computed
-        gained = cache.allocate(track, slots)
-        assert gained is not None  # its blocks were counted above
+        if (gained := cache.allocate(track, slots)) is None:
+            if is_new:  # others hold what it was to give back
+                self.free(request)
+            return None
         for group, ids in enumerate(track.ids if self._uses.is_on else ()):
             self._uses.hit(ids[: num_new_computed_tokens // size])
             self._uses.allocated(ids[had:], is_loaded=group in skip_zeroing_group_ids)
@@ -208,34 +215,13 @@ class CacheManager:
         track = self._tracks[request.request_id]
         if num_computed_tokens >= track.next_full:
             # The last token is computed again even if it was loaded.
-            self._cache.publish(track, min(num_computed_tokens, request.num_tokens - 1))
+            self.cache.publish(track, min(num_computed_tokens, request.num_tokens - 1))
 
     def remove_skipped_blocks(
         self, request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
     ) -> None:
         if track := self._tracks.get(request_id):
-            self._cache.slide(track, processed_computed_tokens)
-
-    def continue_session(self, request: Request, kept: int) -> None:
-        """Not vLLM's. A streaming request has kept so many tokens, and gained a turn."""
-        track = self._tracks.get(request.request_id)
-        if track and not self._cache.continue_session(track, kept):
-            self._start_again(request)
-
-    def continue_load(self, request: Request) -> None:
-        """Not vLLM's. A load has ended, and the request's computed tokens may have fallen.
-
-        After a load of a whole prompt the last token is computed again. vLLM loads only the window
-        of the token after it, which may begin a block too late.
-        """
-        track = self._tracks.get(request.request_id)
-        if track and not self._cache.can_go_on(track):
-            request.has_failed_kv_load = True  # so that it is not loaded once more
-            self._start_again(request)
-
-    def _start_again(self, request: Request) -> None:
-        self.free(request)
-        request.num_computed_tokens = 0
+            self.cache.slide(track, processed_computed_tokens)
 
     def free(self, request: Request) -> None:
         self._release(self.pop_blocks_for_free(request))
@@ -244,15 +230,15 @@ class CacheManager:
         """vLLM keeps the result unread until no step can write the blocks, and then frees it."""
         if (track := self._tracks.get(request.request_id)) is None:
             return []
-        self._cache.end(track)
+        self.cache.end(track)
         return [track]
 
     def _release(self, tracks: Iterable[Track]) -> None:
         for track in tracks:
-            self._cache.release(track)
+            self.cache.release(track)
 
     def evict_blocks(self, block_ids: set[int]) -> None:
-        self._cache.spoil(block_ids)
+        self.cache.spoil(block_ids)
 
     def reset_prefix_cache(self) -> bool:
         if held := self._capacity - self.manager.available:
@@ -269,8 +255,8 @@ class CacheManager:
     def get_blocks(self, request_id: str) -> Blocks:
         if (track := self._tracks.get(request_id)) is None:
             return self.empty_kv_cache_blocks
-        hashes = track.request.block_hashes[: self._cache.cached(track) // self._block_size]
-        return Blocks(self._cache.live_ids(track), hashes)
+        hashes = track.request.block_hashes[: self.cache.cached(track) // self._block_size]
+        return Blocks(self.cache.live_ids(track), hashes)
 
     def get_block_ids(self, request_id: str) -> Any:
         return self.get_blocks(request_id).get_block_ids()
@@ -304,7 +290,7 @@ class CacheManager:
 
     def estimate_cached_tokens(self, request: Request) -> int:
         track = self._tracks.get(request.request_id)
-        return self._cache.cached(track) if track else 0
+        return self.cache.cached(track) if track else 0
 
     def take_events(self) -> list[Any]:
         return self._events.take() if self._events else []

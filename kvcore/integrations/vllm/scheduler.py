@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from kvcore.integrations.vllm import internals, support
-from kvcore.integrations.vllm.internals import AsyncScheduler, Request, StockScheduler
+from kvcore.integrations.vllm.internals import (
+    AsyncScheduler,
+    Request,
+    RequestStatus,
+    StockScheduler,
+)
 from kvcore.integrations.vllm.manager import CacheManager
 from kvcore.integrations.vllm.options import manager_options
 
@@ -41,15 +47,39 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         internals.logger.info("kvcore manages the KV cache: %r", self.kv_cache_manager.manager)
 
     def _update_waiting_for_remote_kv(self, request: Request) -> None:
+        """After a load of a whole prompt the last token is computed again. vLLM loads only the
+        window of the token after it, which may begin a block too late."""
         super()._update_waiting_for_remote_kv(request)
-        self.kv_cache_manager.continue_load(request)
+        if not self.kv_cache_manager.cache.can_go_on(request):
+            request.has_failed_kv_load = True  # so that it is not loaded once more
+            self._start_again(request)
 
     def _update_request_as_session(self, session: Request, update: Any) -> bool:
         kept = session.num_tokens - 1  # the turn's last token is dropped
         is_updated: bool = super()._update_request_as_session(session, update)
-        if is_updated:
-            self.kv_cache_manager.continue_session(session, kept)
+        if is_updated and not self.kv_cache_manager.cache.continue_session(session, kept):
+            self._start_again(session)
         return is_updated
+
+    def _handle_invalid_blocks(self, invalid_block_ids: set[int]) -> set[str]:
+        """vLLM overlooks some who hold such a block: those that wait or have been aborted, and one
+        that has computed it in a step which has not ended."""
+        cache = self.kv_cache_manager.cache
+        cache.spoil(invalid_block_ids)
+        failed: set[str] = super()._handle_invalid_blocks(invalid_block_ids)
+        for request in cache.spoiled():
+            if request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED):
+                self._start_again(request)
+            elif request.status == RequestStatus.RUNNING and request.request_id not in failed:
+                self.running.remove(request)
+                self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        return failed
+
+    def _start_again(self, request: Request) -> None:
+        """For one that waits, and holds blocks."""
+        self._free_request_blocks(request)
+        request.num_computed_tokens = 0
+        self._refresh_queued_workload(request)
 
 
 class _AsyncScheduler(Scheduler, AsyncScheduler):  # type: ignore[misc]

@@ -70,6 +70,18 @@ def _layer_group(group: Any) -> Group:
     return Group("window", window=group.sliding_window_reach + 1)
 
 
+def check_windows(groups: list[Group], cache_config: Any, has_events: bool) -> None:
+    kinds = {group.kind for group in groups}
+    if has_events and "full" not in kinds:
+        _refuse("KV events for a model that has only sliding windows", "Drop --kv-events-config")
+    if "window" in kinds and cache_config.prefix_cache_retention_interval != 0:
+        _refuse(
+            "--prefix-cache-retention-interval, since it keeps windows only where turns end and "
+            "where prompts part",
+            "Drop that option",
+        )
+
+
 def check_connector(connector: Any) -> None:
     """Takes a connector before it is shown the manager."""
     if hasattr(connector, "sub_connectors"):

@@ -40,7 +40,7 @@ class Track:
     loading: int = 0
     """The end of a load that runs within a forward pass, until that pass has ended."""
     is_spoiled: bool = False
-    """It has invalid KV, and vLLM is about to preempt it or to fail it."""
+    """It has invalid KV, and can only be released."""
 
     def extend(self, allocation: Allocation) -> Ids:
         """Adds the new ids to its tables, and returns what each has gained."""

@@ -74,8 +74,9 @@ def test_a_reset_waits_for_running_requests():
     assert engine.hit_of("c", PROMPT) == 0
 
 
-def test_a_prompt_that_can_never_fit_waits_as_in_vllm():
-    engine = Engine(Setup(blocks=4))
+@pytest.mark.parametrize("scheduler_class", [KVCORE, STOCK])
+def test_a_prompt_that_can_never_fit_waits_as_in_vllm(scheduler_class):
+    engine = Engine(Setup(blocks=4), scheduler_class)
     engine.add("long", PROMPT, 1)
     assert engine.step().total_num_scheduled_tokens == 0
 
@@ -244,6 +245,15 @@ def test_a_feature_that_it_cannot_serve_is_refused(part, name, message):
     setattr(owner, name, 1)
     with pytest.raises(ArgumentError, match=f"{message}.* out --scheduler-cls"):
         Rig(Setup(), KVCORE, config)
+
+
+def test_what_it_cannot_do_for_windows_is_refused():
+    with pytest.raises(ArgumentError, match=r"only sliding windows\. Drop --kv-events-config"):
+        with_events(KVCORE, windows=(48,))
+    config = make_config(setup := Setup(windows=(None, 48)), KVCORE)
+    config.cache_config.prefix_cache_retention_interval = 64
+    with pytest.raises(ArgumentError, match="--prefix-cache-retention-interval"):
+        Rig(setup, KVCORE, config)
 
 
 def unstarted(name):

@@ -16,7 +16,7 @@ import vllm
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.engine.core import EngineCore
 
-from kvcore.integrations.vllm import internals
+from kvcore.integrations.vllm import Scheduler, internals
 from kvcore.integrations.vllm.manager import CacheManager
 
 ROOT = Path(vllm.__file__).parent
@@ -75,6 +75,16 @@ def test_its_methods_take_the_arguments_that_vllms_do():
         "enable_mamba_shared_prefix_checkpoint",
     }
     assert {name: ours[name] for name in theirs} == theirs
+
+
+def test_the_methods_that_our_scheduler_overrides_or_calls_are_still_in_use():
+    ours, theirs = inspect.getsource(Scheduler), inspect.getsource(internals.StockScheduler)
+    names = set(re.findall(r"(?:def |self\.)(_[a-z]\w+)\(", ours)) - {"_start_again"}
+    assert len(names) == 6
+    assert {name for name in names if f"self.{name}(" not in theirs} == set()
+    for name in names & vars(Scheduler).keys():
+        stock = getattr(internals.StockScheduler, name)
+        assert parameters(getattr(Scheduler, name)) == parameters(stock), name
 
 
 def test_the_engine_asks_for_its_hasher_after_it_has_made_its_scheduler():

@@ -2,14 +2,18 @@
 
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from vllm_traffic import Engine, Traffic
+from vllm_worker import Remote, Worker
 
-from bench.engines.vllm_rig import KVCORE, STOCK, Setup
+from bench.engines.vllm_rig import BLOCK, KVCORE, STOCK, Setup
 
 # isort: split
 from vllm.config import KVTransferConfig
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import RequestStatus
 
 HYBRID = (None, 48)
 PRIORITY = {"policy": "priority", "long_prefill_token_threshold": 32}
@@ -46,6 +50,12 @@ CASES = {
     "sync loads that fail requests": (Setup(engine=remote(False, "fail")), (), ("failed_loads",)),
     "async loads into a lone window": (Setup(22, windows=(33,), engine=remote(True)), (), ()),
     "sync loads into a lone window": (Setup(22, windows=(33,), engine=remote(False)), (), ()),
+    "sync loads that fail a lone window": (
+        Setup(22, windows=(33,), engine=remote(False, "fail")),
+        (),
+        ("failed_loads",),
+    ),
+    "drafts without lookahead": (Setup(drafts=3, lookahead=False), (), ("accepted_drafts",)),
     "async loads into windows": (Setup(windows=HYBRID, engine=remote(True)), (), ("failed_loads",)),
 }
 
@@ -102,12 +112,16 @@ def test_a_row_that_is_preempted_in_the_step_that_scheduled_it_is_not_hit(
     assert (engine.worker.counts["bad_rows"] == 0) == is_right
 
 
-def test_a_failed_load_is_not_hit_although_its_request_has_gone():
+@pytest.mark.parametrize("delays_free", [False, True])
+def test_a_failed_load_is_not_hit_although_its_request_has_gone(delays_free):
     engine = Engine(Setup(engine=remote(False)), failing=1)
-    request = engine.add("0", range(100), 4)
+    engine.add("0", range(100), 4)
     engine.step()
-    engine.scheduler.finish_requests("0", type(request.status).FINISHED_ABORTED)
+    with mock.patch.object(Remote, "request_finished_all_groups", return_value=(delays_free, None)):
+        engine.scheduler.finish_requests("0", RequestStatus.FINISHED_ABORTED)
     engine.finish()
+    if delays_free:
+        engine.scheduler._update_from_kv_xfer_finished(KVConnectorOutput(finished_sending={"0"}))
     assert engine.worker.counts["failed_loads"] == 1
     assert engine.hit_of("1", range(100)) == 0
 
@@ -124,6 +138,51 @@ def test_a_load_that_lacks_the_start_of_the_last_tokens_window_is_not_used(lengt
     engine = Engine(Setup(windows=HYBRID, engine=remote(True)))
     assert engine.hit_of("3", range(length)) == hit
     assert engine.worker.counts["bad_rows"] == 0
+
+
+class DamagingWorker(Worker):
+    """Its loads also fail in the last block of the local hit."""
+
+    def load(self, out, connector):
+        blocks = {tables[0][start // BLOCK - 1] for _, tables, start, _ in connector.loads if start}
+        report = super().load(out, connector)
+        report.invalid_block_ids |= blocks
+        return report
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("on_failure", ["recompute", "fail"])
+def test_all_who_share_a_damaged_block_start_again(on_failure, overlap):
+    setup = Setup(budget=512, overlap=overlap, engine=remote(False, on_failure))
+    engine = Engine(setup, worker=DamagingWorker)
+    writer, loader = engine.add("1", range(40), 20), engine.add("3", range(200), 4)
+    engine.finish()
+    assert (writer.num_preemptions, writer.num_output_tokens) == (1, 20)
+    assert loader.num_output_tokens == (4 if on_failure == "recompute" else 0)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_load_gives_back_the_window_of_its_hit(is_async):
+    engine = Engine(Setup(30, windows=(256,), budget=64, seqs=2, engine=remote(is_async)))
+    prompt = [token % 999 for token in range(1_500)]
+    engine.hit_of("1", prompt[:300])
+    assert engine.hit_of("6", prompt) == 992
+
+
+@pytest.mark.parametrize(("window", "budget"), [(50, 50), (24, 100)])
+def test_a_lone_request_fits_the_smallest_pool_that_vllm_allows(window, budget):
+    blocks = -(-(window - 1 + 2 * budget) // BLOCK) + 2
+    engine = Engine(Setup(blocks, seqs=1, budget=budget, windows=(window,), caching=False))
+    request = engine.add("a", range(999), 40)
+    engine.finish()
+    assert request.num_preemptions == 0
+
+
+def test_of_a_long_prompt_only_the_last_window_is_worth_keeping():
+    engine = Engine(Setup(blocks=90, budget=512, windows=HYBRID))
+    prompts = [range(start, start + 500) for start in range(4)]
+    for turn, hit in enumerate([0, 496]):
+        assert [engine.hit_of(f"{turn}{i}", p) for i, p in enumerate(prompts)] == [hit] * 4
 
 
 def test_one_batch_shares_a_prefix():

@@ -168,7 +168,7 @@ class Worker:
         values = kv_of(request, fed)
         for table in self.tables[name]:
             self.pool[slots(table, start, end)] = values[start:end]
-            if not out.skip_drafts:
+            if self.setup.lookahead and not out.skip_drafts:
                 self.pool[slots(table, end, end + self.setup.drafts)] = GARBAGE
         return name, values, start, end, new
 
