@@ -185,7 +185,10 @@ cdef class TableArrays:
                 describe(<cnp.ndarray>array, buffer)
                 if field == <int>Field.kBlockTable:
                     if patch:
-                        self.claim = claim_for(self.claim, manager, buffers.view, array, buffer[0])
+                        self.claim = claim_for(
+                            self.claim, manager, buffers.view, array, buffer[0],
+                            buffers.changes != NULL,
+                        )
                         buffers.written = &self.claim.written
                     elif CLAIMS:
                         end_claims(extent_of(buffer[0]), None)

@@ -36,6 +36,7 @@ cdef class Claim:
     cdef TableBuffer layout
     cdef Extent extent
     cdef bint has_ended
+    cdef bint is_sent  # as deltas, to ranks that must hear of every change
     cdef object __weakref__
 
     cdef bint fits(self, BlockManager* manager, View view, const TableBuffer& buffer) noexcept:
@@ -63,7 +64,9 @@ cdef int end_claims(Extent extent, Claim spared) except -1:
     return 0
 
 
-cdef Claim find_claim(BlockManager* manager, View view, object array, const TableBuffer& buffer):
+cdef Claim find_claim(
+    BlockManager* manager, View view, object array, const TableBuffer& buffer, bint is_sent
+):
     """Makes one if there is none."""
     cdef Claim claim
     for reference in CLAIMS.copy():
@@ -72,18 +75,24 @@ cdef Claim find_claim(BlockManager* manager, View view, object array, const Tabl
             return claim
     claim = Claim()
     claim.array, claim.manager, claim.view, claim.layout = array, manager, view, buffer
-    claim.extent = Extent(<size_t>buffer.data, <size_t>buffer.data)
+    claim.extent, claim.is_sent = Extent(<size_t>buffer.data, <size_t>buffer.data), is_sent
     CLAIMS.add(weakref.ref(claim, CLAIMS.discard))
     return claim
 
 
 cdef Claim claim_for(
-    Claim last, BlockManager* manager, View view, object array, const TableBuffer& buffer
+    Claim last, BlockManager* manager, View view, object array, const TableBuffer& buffer,
+    bint is_sent
 ):
     """The claim on a table that is about to be patched. `last` is the likely one, or None."""
     cdef Claim claim = last
     if claim is None or not claim.fits(manager, view, buffer):
-        claim = find_claim(manager, view, array, buffer)
+        claim = find_claim(manager, view, array, buffer, is_sent)
+    if claim.is_sent != is_sent:
+        raise ArgumentError(
+            "one block_table cannot be used with both form='delta' and patch=True, since the other "
+            "ranks would miss changes; take the sender's tables from delta.with_table(block_table)"
+        )
     cdef Extent extent = extent_of(buffer)
     if extent.low < claim.extent.low or claim.extent.high < extent.high:
         extent = Extent(min(extent.low, claim.extent.low), max(extent.high, claim.extent.high))

@@ -282,21 +282,28 @@ class DeltaTables(_SlotTables):
     entries: NDArray[Any]
     """`(row, column, block)`, to set after that."""
 
-    def apply(self, block_table: NDArray[Any]) -> Tables:
+    def apply(self, block_table: Any) -> Tables:
         """Makes the changes in this rank's copy of the table, and returns the dense form.
 
         The copy must start equal to the sender's table, and get each delta once and in order.
         """
+        if not isinstance(block_table, np.ndarray):
+            block_table = block_table.numpy()  # a CPU tensor, whose memory this shares
+        tables = self.with_table(block_table)
+        if len(self.moved_rows):
+            (sources, targets), head = self.moved_rows.T, block_table[:, : self.moved_width]
+            head[targets] = head[sources]
+        block_table[self.entries[:, 0], self.entries[:, 1]] = self.entries[:, 2]
+        return tables
+
+    def with_table(self, block_table: NDArray[Any]) -> Tables:
+        """The dense form on a table that has the changes already, as the sender's does."""
         rows, columns = self.table_shape
         if block_table.ndim != 2 or block_table.shape[0] < rows or block_table.shape[1] < columns:
             raise ArgumentError(
                 f"block_table has the shape {block_table.shape} but the sender's has "
                 f"{self.table_shape}; give every rank a copy of that"
             )
-        if len(self.moved_rows):
-            (sources, targets), head = self.moved_rows.T, block_table[:, : self.moved_width]
-            head[targets] = head[sources]
-        block_table[self.entries[:, 0], self.entries[:, 1]] = self.entries[:, 2]
         values = {name: getattr(self, name) for name in _SlotTables.__slots__}
         return Tables(**values, block_table=block_table[:rows, :columns])
 

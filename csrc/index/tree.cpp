@@ -147,6 +147,9 @@ void Tree::merge_with_child(RunId head_id) noexcept {
     for (; a != kNone && b != kNone; a = extents_[a].next, b = extents_[b].next) {
       if (!extents_[a].is_idle() || !extents_[b].is_idle()) return;
       if (extents_[a].traits != extents_[b].traits) return;
+      // A window that has been left behind must not become as young as the one after it.
+      const bool is_kept_window = (head.reusable >> extents_[a].traits.group & 1U) != 0;
+      if (is_kept_window && extents_[a].entered != extents_[b].entered) return;
       extents_[a].blocks.reserve(tail.end - head.begin);
     }
     if (a != b) return;

@@ -27,14 +27,21 @@ KVCORE_VECTORISED std::uint64_t copy_low_halves(const std::int64_t* __restrict s
 void narrow_tokens(std::span<const std::int64_t> tokens, Token* target, std::vector<Media>& media) {
   if (copy_low_halves(tokens.data(), tokens.size(), target) <= kMaxCount) return;
   Media* stretch = nullptr;
+  // An image repeats a few ids. Where that pattern breaks the next image begins, and the key of the
+  // first must not depend on it.
+  std::uint32_t period = 0;
   for (std::uint32_t i = 0; i < tokens.size(); ++i) {
     const std::int64_t id = tokens[i];
     if (id < 0) fail(ErrorKind::kArgument, "tokens[", i, "] is ", id, " but cannot be negative");
     target[i] = static_cast<Token>(id > kMaxCount ? kMaxCount : id);
     if (id <= kMaxCount) continue;
-    if (stretch == nullptr || stretch->end != i || i - stretch->start == kLongestStretch) {
+    if (stretch == nullptr || stretch->end != i || i - stretch->start == kLongestStretch ||
+        (period > 0 && id != tokens[i - period])) {
       // The digest has no type, which keeps it apart from the caller's own.
       stretch = &media.emplace_back(Media{.start = i});
+      period = 0;
+    } else if (period == 0 && id == tokens[stretch->start]) {
+      period = i - stretch->start;
     }
     stretch->end = i + 1;
     stretch->digest.value.append(reinterpret_cast<const char*>(&id), sizeof id);

@@ -385,7 +385,10 @@ std::uint32_t common_prefix(const BlockPool& pool, const Step& step, std::uint32
   if (step.rows.empty() || pool.lanes().kind_of(group) != GroupKind::kFull) return 0;
   GroupRows seen(step, pool.lanes(), group, whole);
   const std::span<const GroupRow> rows = seen.list();
-  Blocks common(rows[0].ids(), std::ranges::min(rows, {}, &GroupRow::start).start / whole.size);
+  std::uint32_t start = kMaxCount;
+  for (const Row& row : step.rows)
+    start = std::min(start, step.options.shift ? row.earliest() : row.start);
+  Blocks common(rows[0].ids(), start / whole.size);
   for (const GroupRow& row : rows) {
     const Blocks own(row.ids(), common.size());
     // The first is a memcmp, and the second seldom runs.

@@ -15,6 +15,18 @@ CLAIMS = st.none() | st.tuples(st.sampled_from([10, 90]), st.sampled_from([None,
 WHICH = st.integers(0, 9)
 
 
+def ends_of_images(tokens):
+    """An image is wide ids that repeat from the start. A narrow id counts as one of its own."""
+    image = []
+    for place, token in enumerate(tokens):
+        period = image.index(image[0], 1) if image and image[0] in image[1:] else 0
+        if not image or min(image[0], token) < 2**31 or (period and token != image[-period]):
+            yield place
+            image = []
+        image.append(token)
+    yield len(tokens)
+
+
 class Shuffle:
     batch = 0.05
 
@@ -49,12 +61,10 @@ class RequestsMachine(RuleBasedStateMachine):
         self.ids = itertools.count(0, 37)
 
     def keys(self, request):
-        """A block's key reaches to the end of the wide ids that it ends in."""
+        """A block's key reaches to the end of the image that it ends in."""
         tokens, keys = request.tokens, []
         for end in range(self.size, len(tokens) + 1, self.size):
-            stop = end
-            while stop < len(tokens) and min(tokens[stop - 1 : stop + 1]) >= 2**31:
-                stop += 1
+            stop = min(stop for stop in ends_of_images(tokens) if stop >= end)
             keys.append((request.salt, end, tuple(tokens[:stop]), keys[-1] if keys else None))
         return keys
 

@@ -154,3 +154,14 @@ def test_bad_options_are_refused():
         manager.step(lookahead=-1)
     with pytest.raises(TypeError, match="must be a Sequence"):
         manager.step().share([])
+
+
+def test_the_common_prefix_holds_for_any_shift():
+    manager = kvcore.BlockManager(16, 4)
+    running, planned = manager.step(shift=True), manager.step(shift=True)
+    seq = manager.admit(range(6))
+    running.add(seq, 6 + 3)
+    planned.add(seq, 4)
+    assert planned.common_prefix() == 1
+    running.commit([[7]])
+    assert planned.tables().positions[0] == 6

@@ -171,3 +171,12 @@ def test_a_release_keeps_only_the_window_that_a_hit_needs():
         manager.release(seq)
     assert manager.allocate(manager.admit(range(200, 220)), 20).missing == 0
     assert [manager.lookup(range(start, start + 33)).tokens for start in (0, 100)] == [32, 32]
+
+
+def test_a_window_that_a_later_turn_has_left_behind_goes_before_newer_blocks():
+    manager = kvcore.BlockManager(64, 4, groups=[kvcore.Group(), kvcore.Group("window", window=9)])
+    for start, length in [(0, 9), (0, 13), (0, 17), (100, 9), (0, 21), (0, 25)]:
+        manager.release(published(manager, range(start, start + length)))
+    other = manager.admit(range(200, 300))
+    assert manager.allocate(other, (manager.stats().free + 2) // 2 * 4).missing == 0
+    assert manager.lookup(range(100, 109)).tokens == 8

@@ -159,3 +159,24 @@ def test_a_refused_call_loses_no_change():
         delta.apply(theirs[:, :1])
     assert not theirs.any()
     assert delta.apply(theirs).block_table.tolist() == [[1, 2, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_table_is_either_sent_or_patched(order):
+    manager = kvcore.BlockManager(8, 4)
+    step, out = manager.step(), {"block_table": np.zeros((2, 4), np.int32)}
+    step.add(manager.admit(range(9)), 9)
+    first, second = [{"patch": True}, {"form": "delta"}][::order]
+    step.tables(out, **first)
+    with pytest.raises(kvcore.ArgumentError, match="the other ranks would miss changes"):
+        step.tables(out, **second)
+
+
+def test_the_sender_and_a_rank_with_a_tensor_get_the_same_tables():
+    torch = pytest.importorskip("torch")
+    manager = kvcore.BlockManager(8, 4)
+    step, ours, theirs = manager.step(), np.zeros((2, 4), np.int32), torch.zeros(2, 4).int()
+    step.add(manager.admit(range(9)), 9)
+    delta = step.tables({"block_table": ours}, form="delta")
+    assert delta.apply(theirs).block_table.tolist() == delta.with_table(ours).block_table.tolist()
+    assert theirs.tolist() == ours.tolist() == [[0, 1, 2, 0], [0] * 4]

@@ -45,7 +45,6 @@ __all__ = ["BasePrefixCache", "EvictResult", "MatchResult", "RadixKey", "TreeLoc
 # Settings that need SGLang's own tree, by the group that has them. Each has the value for "off".
 REFUSED_SETTINGS: dict[Any, dict[str, object]] = {
     get_memory: {
-        "disable_radix_cache": False,
         "enable_hierarchical_cache": False,
         "hicache_storage_backend": None,
         "enable_lmcache": False,
@@ -83,7 +82,7 @@ def _model_obstacles(context: Any) -> Iterator[str]:
     params, config = context.params, context.model_config
     allocator = params.token_to_kv_pool_allocator
     if context.disable_radix_cache:
-        yield "SGLang allows it no prefix cache"
+        yield "SGLang runs it with no prefix cache, by its own choice or --disable-radix-cache"
     if context.is_hybrid_ssm:
         yield "it has recurrent state"
     if context.is_hybrid_swa or context.tp_worker.model_runner.prefill_aware_swa:

@@ -65,6 +65,12 @@ def test_only_the_same_salt_adapter_and_image_hit():
     assert hits == [0, 0, 0, 8, 48, 48, 48, 48, 0, 0]
 
 
+def test_an_image_is_hit_although_another_follows_it_at_once():
+    cat = [1] * 16 + ["cat"] * 37
+    prompts = [([*cat, 2, 2], {}), (cat + ["dog"] * 20 + [2], {})]
+    assert isolated("sglang_slots:hits_of", KVCORE, prompts) == [0, 53]
+
+
 def test_a_higher_priority_outlasts_later_requests():
     dear, plain = ([1] * 41, {"priority": 5}), ([2] * 41, {})
     flood = [([token] * 400, {}) for token in range(3, 9)]
