@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from kvcore import BlockManager, Match
 from kvcore.integrations.vllm.events import Events
-from kvcore.integrations.vllm.internals import Request, token_slice, tokens_of
+from kvcore.integrations.vllm.internals import Request, tokens_of
 from kvcore.integrations.vllm.scopes import media_of, scope_of
 from kvcore.integrations.vllm.tables import NULL_BLOCK, Ids, Track
 
@@ -66,7 +66,7 @@ class Cache:
             return
         if track.loading and track.settled <= track.loading:
             return
-        sampled = token_slice(tokens, track.known, computed)
+        sampled = tokens[track.known : computed]
         self.manager.publish(track.seq, computed, sampled=sampled)
         track.known, track.published, track.loading = track.known + len(sampled), computed, 0
         track.next_full = computed - computed % self.block_size + self.block_size
@@ -121,8 +121,7 @@ class Cache:
             return False
         track.next_full = track.published - track.published % self.block_size + self.block_size
         start, track.known = len(track.seq), request.num_tokens
-        turn = token_slice(tokens_of(request), start, track.known)
-        track.seq.append(turn, media=media_of(request, start))
+        track.seq.append(tokens_of(request)[start:], media=media_of(request, start))
         return self.can_go_on(request)
 
     def spoil(self, blocks: Iterable[int]) -> None:

@@ -42,7 +42,6 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.engine import core as _core
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request, RequestStatus
-from vllm.v1.token_buffer import token_slice
 
 __all__ = [
     "AllBlocksCleared",
@@ -63,7 +62,6 @@ __all__ = [
     "make_block_hash_with_group_id",
     "maybe_convert_block_hash",
     "to_event_extra_keys",
-    "token_slice",
 ]
 
 logger = init_logger("vllm.kvcore")  # vLLM shows only the loggers under its own
@@ -92,5 +90,5 @@ def set_hashing(is_on: bool) -> None:
 
 
 def tokens_of(request: Request) -> Any:
-    """The request's own buffer of int32, which `token_slice` cuts without making a list."""
+    """The request's own buffer of int32, which kvcore reads without making a list."""
     return request._all_token_ids

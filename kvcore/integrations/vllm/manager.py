@@ -129,18 +129,19 @@ class CacheManager:
             return self._admit(request, num_new_tokens, num_lookahead_tokens, **admission)
         track = self._tracks[request.request_id]
         end = request.num_computed_tokens + num_new_tokens
-        has_slots = end + num_lookahead_tokens <= track.slots
-        if has_slots and end < track.next_full and end < track.next_slide:
-            return self.empty_kv_cache_blocks  # as in most steps of decoding
-        self.cache.slide(track, track.settled)
         blocks: Blocks = self.empty_kv_cache_blocks
-        if (slots := min(end + num_lookahead_tokens, self._max_model_len)) > track.slots:
+        # Most steps of decoding pass none of these tests.
+        if end >= track.next_slide:
+            self.cache.slide(track, track.settled)
+        if end + num_lookahead_tokens > track.slots:
+            slots = min(end + num_lookahead_tokens, self._max_model_len)
             if (gained := self.cache.allocate(track, slots)) is None:
                 return None
             for ids in gained if self._uses.is_on else ():
                 self._uses.allocated(ids)
             blocks = Blocks(gained)
-        self.cache.publish(track, end)
+        if end >= track.next_full:
+            self.cache.publish(track, end)
         return blocks
 
     def _admit(
