@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import argparse
 import gc
-import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 from time import thread_time
@@ -20,12 +19,12 @@ from typing import Any
 import numpy as np
 
 from bench.engines.vllm_rig import BLOCK, KVCORE, MAX_LENGTH, STOCK, VOCABULARY, Rig, Setup
+from kvcore.replay import read_trace
 
 # isort: split
 from vllm.v1.outputs import ModelRunnerOutput
 
 Requests = Iterable[tuple[np.ndarray, int]]  # each prompt, and the length of its answer
-_TRACE_BLOCK = 512  # tokens for each of a Mooncake trace's hash ids
 _TURN = 8  # steps
 
 
@@ -116,17 +115,10 @@ def compare_times(workload: Callable[[], dict[str, list[float]]], rounds: int) -
         print(f"{name:32}{stock * 1e3:9.2f} ms{ours * 1e3:9.2f} ms{ratio:7.2f}x {spread}")
 
 
-def read_trace(path: Path) -> Iterator[tuple[np.ndarray, int]]:
-    """Equal hash ids become equal tokens, and different ones differ from their first token on."""
-    for line in path.read_text("utf-8").splitlines():
-        row = json.loads(line)
-        prompt = np.repeat(np.array(row["hash_ids"], np.int32), _TRACE_BLOCK)
-        yield prompt[: row["input_length"]], max(row["output_length"], 1)
-
-
 def compare_hits(path: Path, blocks: int) -> None:
     setup = Setup(blocks=blocks, seqs=16, budget=16_384)
-    runs = side_by_side(setup, lambda: read_trace(path))
+    trace = read_trace(path).requests
+    runs = side_by_side(setup, lambda: ((r.tokens(), max(r.output_length, 1)) for r in trace))
     stock, ours = (run.hit_tokens / run.prompt_tokens for run in runs)
     print(f"{f'hits with {blocks:,} blocks':32}{stock:12.1%}{ours:12.1%}{ours / stock:7.2f}x")
 
@@ -134,7 +126,7 @@ def compare_hits(path: Path, blocks: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5, help="of each timing; 0 times nothing")
-    parser.add_argument("--trace", type=Path, help="a Mooncake trace, to count hits on")
+    parser.add_argument("--trace", type=Path, help="a trace, to count hits on")
     parser.add_argument("--blocks", type=int, nargs="+", default=[50_000, 200_000])
     args = parser.parse_args()
     print(f"{'':32}{'vLLM':>12}{'on kvcore':>12}{'ratio':>8}")
