@@ -27,7 +27,6 @@ struct Manager : BlockManager {
     return hooks.traverse(visit, arg);
   }
 
-
   py::object results = py::module_::import("kvcore.results");
   py::object allocation_class = results.attr("Allocation");
   py::object retention_class = py::module_::import("kvcore.retention").attr("Retention");
