@@ -67,8 +67,8 @@ def test_only_the_same_salt_adapter_and_image_hit():
 
 def test_an_image_is_hit_although_another_follows_it_at_once():
     cat = [1] * 16 + ["cat"] * 37
-    prompts = [([*cat, 2, 2], {}), (cat + ["dog"] * 20 + [2], {})]
-    assert isolated("sglang_slots:hits_of", KVCORE, prompts) == [0, 53]
+    prompts = [([*cat, 2, 2], {}), (cat + ["dog"] * 37 + [2], {})]
+    assert isolated("sglang_slots:hits_of", [*KVCORE, "--page-size", 1], prompts) == [0, 53]
 
 
 def test_a_higher_priority_outlasts_later_requests():
