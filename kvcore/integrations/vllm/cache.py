@@ -68,8 +68,8 @@ class Cache:
             return
         sampled = tokens[track.known : computed]
         self.manager.publish(track.seq, computed, sampled=sampled)
-        track.known, track.published, track.loading = track.known + len(sampled), computed, 0
-        track.next_full = computed - computed % self.block_size + self.block_size
+        track.known, track.loading = track.known + len(sampled), 0
+        self._set_published(track, computed)
         if self._events:
             self._events.collect(track.request)
 
@@ -84,9 +84,7 @@ class Cache:
         """The windows keep nothing that the token after so many does not attend to."""
         self.manager.slide(track.seq, tokens)
         track.slid = tokens
-        track.next_slide = max(
-            track.next_slide, tokens - tokens % self.block_size + self.block_size
-        )
+        track.next_slide = max(track.next_slide, self._next_boundary(tokens))
 
     def skipped(self, tokens: int) -> list[int]:
         """For each group, the blocks that the token after so many does not attend to."""
@@ -115,11 +113,10 @@ class Cache:
         """The request has kept so many tokens, and gained a turn. Can it go on in its blocks?"""
         if (track := self.tracks.get(request.request_id)) is None:
             return True
-        track.published = min(track.published, request.num_computed_tokens)
+        self._set_published(track, min(track.published, request.num_computed_tokens))
         goes_on = self.manager.roll_back(track.seq, track.published, length=kept)
         if not goes_on or request.num_tokens > self.max_length:
             return False
-        track.next_full = track.published - track.published % self.block_size + self.block_size
         start, track.known = len(track.seq), request.num_tokens
         track.seq.append(tokens_of(request)[start:], media=media_of(request, start))
         return self.can_go_on(request)
@@ -141,7 +138,7 @@ class Cache:
         return [track.request for track in self.tracks.values() if track.is_spoiled]
 
     def end(self, track: Track) -> None:
-        """The request gives up its blocks. They stay held until `release`."""
+        """The request gives up its blocks. They stay held until its sequence is released."""
         request = track.request
         del self.tracks[request.request_id]
         if track.loading:
@@ -150,5 +147,8 @@ class Cache:
         if (valid := max(request.num_computed_tokens, track.hit)) < track.published:
             self.manager.roll_back(track.seq, valid)
 
-    def release(self, track: Track) -> None:
-        self.manager.release(track.seq)
+    def _set_published(self, track: Track, tokens: int) -> None:
+        track.published, track.next_full = tokens, self._next_boundary(tokens)
+
+    def _next_boundary(self, tokens: int) -> int:
+        return tokens - tokens % self.block_size + self.block_size

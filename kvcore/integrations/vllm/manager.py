@@ -11,12 +11,7 @@ from kvcore.integrations.vllm import support
 from kvcore.integrations.vllm.block_uses import BlockUses
 from kvcore.integrations.vllm.cache import Cache
 from kvcore.integrations.vllm.events import Events
-from kvcore.integrations.vllm.internals import (
-    PrefixCacheStats,
-    Request,
-    RequestStatus,
-    logger,
-)
+from kvcore.integrations.vllm.internals import PrefixCacheStats, Request, logger
 from kvcore.integrations.vllm.tables import Blocks, Ids, Track
 
 _MOST_EVENTS = 2**31 - 1  # the queue is emptied after every call
@@ -176,7 +171,7 @@ class CacheManager:
         passed = zip(cache.skipped(local), cache.skipped(computed), strict=True)
         given_back = sum(min(end, had) - min(start, had) for start, end in passed)
         room = self.manager.available - max(hit.blocks_taken - given_back, 0)
-        if has_scheduled_reqs and request.status != RequestStatus.RUNNING:
+        if has_scheduled_reqs:
             room -= self._watermark
         whole = min(request.num_tokens, self._max_model_len)
         if full_sequence_must_fit and self._lacking(ends, whole, at_once=False) > room:
@@ -236,7 +231,7 @@ class CacheManager:
 
     def _release(self, tracks: Iterable[Track]) -> None:
         for track in tracks:
-            self.cache.release(track)
+            self.manager.release(track.seq)
 
     def evict_blocks(self, block_ids: set[int]) -> None:
         self.cache.spoil(block_ids)
