@@ -2,7 +2,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SANITIZED := .venv-sanitize
-PEERS := .venv-peers
 ENGINES := .venv-engines
 DIST := $(CURDIR)/build/dist
 CLANG ?= clang++
@@ -215,17 +214,11 @@ free-threaded: $(DIST)/pythons/3.14t/bin/python
 	$(MAKE) dist PYTHON=$<
 	$(call run_tests,dist,$(CORE_TESTS))
 
-$(PEERS)/installed: bench/requirements-peers.txt bench/requirements-peers-engines.txt
-	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet -r bench/requirements-peers.txt
-	$(PEERS)/bin/pip install --quiet --no-deps -r bench/requirements-peers-engines.txt
-	touch $@
-
-bench: install $(PEERS)/installed
+bench: install $(ENGINES)/installed
 	$(BIN)/python -m bench.compare $(ARGS)
 
 microbench: install .venv/extras
 	$(BIN)/pytest bench/micro --benchmark-columns=min,median --benchmark-sort=name $(ARGS)
 
 clean:
-	rm -rf build .venv $(SANITIZED) $(PEERS) $(ENGINES)
+	rm -rf build .venv $(SANITIZED) $(ENGINES)

@@ -18,7 +18,7 @@ from .trace import Trace, TraceError
 from .workloads import WORKLOADS
 
 DEFAULT_TRACE = ROOT.parent / "shared" / "traces" / "mooncake_conversation.jsonl"
-DEFAULT_PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+DEFAULT_PEERS_PYTHON = ROOT / ".venv-engines" / "bin" / "python"
 
 
 def positive(text: str) -> int:
@@ -41,7 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=Path,
         default=DEFAULT_PEERS_PYTHON,
         metavar="PATH",
-        help="the interpreter that has vLLM and SGLang (.venv-peers/bin/python)",
+        help="the interpreter that has vLLM and SGLang (.venv-engines/bin/python)",
     )
     # Interrupts tend to land on the first core.
     option(

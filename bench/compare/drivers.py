@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,11 @@ Tokens = NDArray[np.int32]
 
 BLOCK_SIZE = 16
 MAX_CONTEXT = 131_072
+
+# A hybrid model has a second group of layers beside full attention, with blocks of the same size.
+Second = Literal["window", "recurrent"]
+WINDOW = 1_024
+CHUNK = 8_192  # the most tokens that a hybrid cache prefills at once
 
 
 class Usage(NamedTuple):
@@ -24,6 +29,9 @@ class Usage(NamedTuple):
 
 class Cache(Protocol):
     """A manager that serves one prompt at a time."""
+
+    hashing_ns: int
+    """The part of all `serve` calls that an engine spends on another thread, to hash prompts."""
 
     def prepare(self, prompt: Tokens) -> Any:
         """Put a prompt into the form that the contender takes. Not timed."""
@@ -64,6 +72,7 @@ class Driver(Protocol):
 
     Cache: Callable[[int], Cache]
     TieredCache: Callable[[int], Cache]
-    Batch: Callable[[int, Sequence[Tokens]], Batch]
+    HybridCache: Callable[[int, Second], Cache]
+    Batch: Callable[[int, Sequence[Tokens], Second | None], Batch]
     Pool: Callable[[int], Pool]
     configured: Callable[[], AbstractContextManager[object]]

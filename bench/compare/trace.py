@@ -31,6 +31,9 @@ class Trace:
         self.path = path
         self.limit = limit
 
+    def first(self, count: int) -> Trace:
+        return Trace(self.path, min(self.limit or count, count))
+
     @cached_property
     def requests(self) -> list[tuple[int, list[int]]]:
         """The length and the hash ids of each prompt."""

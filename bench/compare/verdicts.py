@@ -59,5 +59,7 @@ def _median(row: Row, results: Results, contender: str) -> float | None:
     value = results.median(contender, row.same_as.get(contender, row.workload), row.figure)
     if value is None or row.over is None:
         return value
+    if contender != OURS:
+        return None  # a lead in such a ratio would mean nothing
     divisor = results.median(contender, row.over, row.figure)
     return value / divisor if divisor else None

@@ -1,6 +1,6 @@
 """One contender's process: `python -m bench.compare.worker JOB RESULT`, both JSON files.
 
-It also runs in the peers' environment, which has NumPy but no kvcore.
+It also runs in the engines' environment, which may have no kvcore.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
 def measure(workload: Workload, driver: Driver, trace: Trace, rehearsal: Trace) -> Figures:
     # The first touch of a page can cost more than the work, above all in a virtual machine, and
     # a server pays for it only once. So a discarded run, on a manager of its own, warms the heap.
-    if workload.timed and not workload.repeats_itself:
+    if workload.timed and workload.rehearsed:
         if workload.needs_trace:
             _ = trace.prompts  # made first, or they would take the warmed pages
         workload.run(driver, rehearsal)
@@ -61,7 +61,7 @@ def run(job: dict[str, Any]) -> dict[str, object]:
     driver = import_module(f".contenders.{job['contender']}", __package__)
 
     trace = Trace(Path(job["trace"]), job["limit"])
-    rehearsal = Trace(trace.path, min(trace.limit or REHEARSAL_REQUESTS, REHEARSAL_REQUESTS))
+    rehearsal = trace.first(REHEARSAL_REQUESTS)
     with driver.configured():
         figures = {
             name: measure(WORKLOADS[name], driver, trace, rehearsal) for name in job["workloads"]

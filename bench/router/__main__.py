@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from ..compare import machine
-from ..compare.__main__ import DEFAULT_PEERS_PYTHON, DEFAULT_TRACE, positive
+from ..compare.__main__ import DEFAULT_TRACE, positive
 from ..compare.drivers import Tokens
 from ..compare.runner import LOG_TAIL_LINES, ROOT
 from ..compare.trace import Trace, TraceError
 from .script import BLOCK_SIZE, WORKERS, record
-from .worker import CONTENDERS
+from .worker import CONTENDERS, PEER_FOLDER
 
 PEER = "Dynamo"
 EVICTING_BLOCKS = 25_000
@@ -36,13 +36,6 @@ def make_parser() -> argparse.ArgumentParser:
     option("--repeat", type=positive, default=3, metavar="N", help="runs of each (%(default)s)")
     option("--no-peer", action="store_true", help="time kvcore alone")
     option("--unpinned", action="store_true", help="let Dynamo's thread have a core of its own")
-    option(
-        "--peers-python",
-        type=Path,
-        default=DEFAULT_PEERS_PYTHON,
-        metavar="PATH",
-        help="the interpreter that has ai-dynamo-runtime (.venv-peers/bin/python)",
-    )
     return parser
 
 
@@ -60,10 +53,10 @@ def prepare(prompts: list[Tokens], folder: Path) -> dict[str, Any]:
     return {"prompts": folder / "prompts.npz", "scripts": scripts, "result": folder / "result.json"}
 
 
-def run(python: Path | str, job: dict[str, Any]) -> dict[str, Any]:
+def run(job: dict[str, Any]) -> dict[str, Any]:
     job_file = job["result"].with_name("job.json")
     job_file.write_text(json.dumps(job, default=str))
-    command = [python, "-m", f"{__package__}.worker", job_file]
+    command = [sys.executable, "-m", f"{__package__}.worker", job_file]
     worker = subprocess.run(command, cwd=ROOT, capture_output=True, errors="replace")
     if worker.returncode:
         tail = worker.stderr.splitlines()[-LOG_TAIL_LINES:]
@@ -85,10 +78,9 @@ def table(runs: dict[str, list[dict[str, float]]]) -> str:
 def main() -> None:
     parser = make_parser()
     args = parser.parse_args()
-    if not args.no_peer and not args.peers_python.is_file():
+    if not args.no_peer and not (PEER_FOLDER / "dynamo").is_dir():
         parser.error(
-            f"no interpreter for Dynamo at {args.peers_python}; run `make .venv-peers/installed`, "
-            "or pass --peers-python PATH or --no-peer"
+            f"no Dynamo in {PEER_FOLDER}; run `make .venv/interop/installed`, or pass --no-peer"
         )
     try:
         prompts = Trace(args.trace, args.limit).prompts
@@ -100,8 +92,7 @@ def main() -> None:
         job = prepare(prompts, Path(folder))
         # They take turns, so that a slow spell of the machine falls on all of them.
         for name in [*runs] * args.repeat:
-            python = args.peers_python.absolute() if name == PEER else sys.executable
-            reply = run(python, {**job, "contender": name, "core": core})
+            reply = run({**job, "contender": name, "core": core})
             runs[name].append(reply["figures"])
     versions = ", ".join(f"{name} {version}" for name, version in reply["versions"].items())
     print(f"{len(prompts):,} requests on {WORKERS} workers; medians of {args.repeat} runs")

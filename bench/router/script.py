@@ -1,7 +1,4 @@
-"""What both indexes are given: requests, the events that they caused, and the right answers.
-
-It is read in the peers' environment too, which has NumPy but no kvcore.
-"""
+"""What both indexes are given: requests, the events that they caused, and the right answers."""
 
 from __future__ import annotations
 
@@ -11,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+import kvcore
 
 from ..compare.drivers import Tokens
 
@@ -37,8 +36,6 @@ class Arrival:
 
 def record(prompts: list[Tokens], blocks: int, path: Path) -> None:
     """Deals the prompts round-robin to real managers of that many blocks."""
-    import kvcore
-
     managers = [kvcore.BlockManager(blocks, BLOCK_SIZE, events=2 * blocks) for _ in range(WORKERS)]
     overlaps, rows, hashes = [], [], []
     for number, prompt in enumerate(prompts):

@@ -15,18 +15,20 @@ from time import perf_counter_ns as now
 
 import numpy as np
 
+from kvcore import CacheEvent
+from kvcore.cluster import RouterIndex
+
 from ..compare import heap
 from ..compare.drivers import Tokens
 from ..compare.worker import OFFLINE, REHEARSAL_REQUESTS, versions
 from .script import BLOCK_SIZE, Arrival, Event, read
 
+PEER_FOLDER = Path(sys.prefix, "interop")  # where the Makefile installs Dynamo
+
 
 class Kvcore:
     def __init__(self, *, lists: bool) -> None:
-        from kvcore import CacheEvent
-        from kvcore.cluster import RouterIndex
-
-        self.index, self.event_class = RouterIndex(BLOCK_SIZE), CacheEvent
+        self.index = RouterIndex(BLOCK_SIZE)
         self.given = np.ndarray.tolist if lists else np.asarray
 
     def look_up(self, prompt: Tokens) -> tuple[int, dict[int, int]]:
@@ -37,9 +39,9 @@ class Kvcore:
 
     def apply(self, worker: int, events: Sequence[Event]) -> int:
         batch = [
-            self.event_class("removed", hashes=self.given(event.hashes))
+            CacheEvent("removed", hashes=self.given(event.hashes))
             if event.tokens is None
-            else self.event_class(
+            else CacheEvent(
                 "stored",
                 hashes=self.given(event.hashes),
                 parent=event.parent,
@@ -54,6 +56,7 @@ class Kvcore:
 
 class Dynamo:
     def __init__(self) -> None:
+        sys.path.append(str(PEER_FOLDER))
         from dynamo._core import RadixTree, compute_block_hash_for_seq
 
         self.tree, self.hash, self.sent = RadixTree(), compute_block_hash_for_seq, 0

@@ -9,12 +9,20 @@ from typing import Any
 import kvcore
 from kvcore.engine import InstantMover
 
-from ..drivers import BLOCK_SIZE, Tokens, Usage
+from ..drivers import BLOCK_SIZE, CHUNK, WINDOW, Second, Tokens, Usage
 
 configured = nullcontext
 
 
+def _groups(second: Second | None) -> list[kvcore.Group]:
+    if second is None:
+        return [kvcore.Group()]
+    return [kvcore.Group(), kvcore.Group(second, window=WINDOW if second == "window" else None)]
+
+
 class _Manager:
+    hashing_ns = 0
+
     def __init__(self, blocks: int, **options: Any) -> None:
         self.manager = kvcore.BlockManager(blocks, BLOCK_SIZE, **options)
         self.step = self.manager.step()
@@ -73,9 +81,26 @@ class TieredCache(_Manager):
         return hit
 
 
+class HybridCache(_Manager):
+    def __init__(self, blocks: int, second: Second) -> None:
+        super().__init__(blocks, groups=_groups(second))
+
+    def serve(self, request: Tokens) -> int:
+        manager, step = self.manager, self.step
+        seq = manager.admit(request)
+        hit = seq.computed
+        while pending := seq.pending:
+            if step.add(seq, min(pending, CHUNK)):
+                raise RuntimeError("kvcore found no room for a prompt")
+            step.commit()
+        manager.release(seq)
+        return hit
+
+
 class Batch(_Manager):
-    def __init__(self, blocks: int, prompts: Sequence[Tokens]) -> None:
-        super().__init__(blocks)
+    def __init__(self, blocks: int, prompts: Sequence[Tokens], second: Second | None) -> None:
+        super().__init__(blocks, groups=_groups(second))
+        self.groups = tuple(range(len(self.manager.groups)))
         self.live = [self.manager.admit(prompt) for prompt in prompts]
         if self.step.add(self.live, [seq.pending for seq in self.live]):
             raise RuntimeError("kvcore found no room for the batch")
@@ -85,9 +110,10 @@ class Batch(_Manager):
         step = self.step
         if step.add(self.live, 1):
             raise RuntimeError("kvcore found no room for a decode step")
-        tables = step.tables(patch=True)
-        # Fetched as an attention kernel would, so that no lazily made table escapes the clock.
-        _ = tables.block_table, tables.slot_mapping, tables.seq_lens
+        for group in self.groups:
+            tables = step.tables(group=group, patch=True)
+            # Fetched as an attention kernel would, so that no lazily made table escapes the clock.
+            _ = tables.block_table, tables.slot_mapping, tables.seq_lens
         step.commit(tokens)
 
 

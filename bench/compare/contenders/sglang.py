@@ -22,16 +22,24 @@ if not is_torchvision_available():
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.mem_cache.allocation import alloc_for_decode, alloc_for_extend, alloc_token_slots
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
-from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_prefix_cache import (
+    InsertParams,
+    MatchPrefixParams,
+    evictable_by_sub_pool,
+)
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TREE_WINDOW, TreeSlot
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from ..drivers import BLOCK_SIZE, MAX_CONTEXT, Tokens, Usage
+from ..drivers import BLOCK_SIZE, MAX_CONTEXT, WINDOW, Second, Tokens, Usage
 
 # The width of a decoding request's row of slots. A narrow table is the cheaper one to write to.
 DECODE_CONTEXT = 4_096
@@ -48,19 +56,37 @@ def _token_array(tokens: Tokens) -> array[int]:
     return array("q", tokens.astype(np.int64).tobytes())
 
 
+def _window_allocator(slots: int) -> SWATokenToKVPoolAllocator:
+    """A pool of `slots` for each kind of layer."""
+    kv = SWAKVPool(slots, slots, BLOCK_SIZE, torch.float16, 1, 1, [1], [0], "cpu")
+    return SWATokenToKVPoolAllocator(
+        slots, slots, BLOCK_SIZE, torch.float16, "cpu", kv, need_sort=False
+    )
+
+
 class _Tree:
-    def __init__(self, blocks: int, requests: int = 1, context: int = MAX_CONTEXT) -> None:
-        self.rows = ReqToTokenPool(requests, context, "cpu", enable_memory_saver=False)
-        self.allocator = PagedTokenToKVPoolAllocator(
-            blocks * BLOCK_SIZE, BLOCK_SIZE, torch.float16, "cpu", kvcache=None, need_sort=False
-        )
+    def __init__(
+        self, blocks: int, second: Second | None = None, rows: int = 1, context: int = MAX_CONTEXT
+    ) -> None:
+        self.rows = ReqToTokenPool(rows, context, "cpu", enable_memory_saver=False)
+        self.has_window = second == "window"
+        components = [TreeSlot(component="FULL", family=TREE_TOKEN)]
+        if self.has_window:
+            self.allocator = _window_allocator(blocks // 2 * BLOCK_SIZE)
+            kv_storage_of(self.rows, self.allocator).bind_window_retention(WINDOW, None)
+            components.append(TreeSlot(component="SWA", family=TREE_WINDOW, window=WINDOW))
+        else:
+            self.allocator = PagedTokenToKVPoolAllocator(
+                blocks * BLOCK_SIZE, BLOCK_SIZE, torch.float16, "cpu", kvcache=None, need_sort=False
+            )
         self.tree = UnifiedRadixCache(
             CacheInitParams(
                 disable=False,
                 page_size=BLOCK_SIZE,
                 req_to_token_pool=self.rows,
                 token_to_kv_pool_allocator=self.allocator,
-                tree_components=(ComponentType.FULL,),
+                tree_slots=tuple(components),
+                sliding_window_size=WINDOW if self.has_window else None,
             )
         )
         core = type(self.tree.tree_core).__name__
@@ -68,7 +94,12 @@ class _Tree:
             raise RuntimeError(f"SGLang chose {core}, but the comparison is with its Rust tree")
 
     def usage(self) -> Usage:
-        free, cached = self.allocator.available_size(), self.tree.evictable_size()
+        allocator, tree = self.allocator, self.tree
+        if self.has_window:
+            free = allocator.full_available_size() + allocator.swa_available_size()
+            cached = sum(evictable_by_sub_pool(tree).values())
+        else:
+            free, cached = allocator.available_size(), tree.evictable_size()
         return Usage(free // BLOCK_SIZE, cached // BLOCK_SIZE)
 
 
@@ -78,6 +109,8 @@ class Cache(_Tree):
     SGLang's scheduler also builds a Req and writes a row of slots, with a kernel that is slow
     without a GPU. Leaving both out gives the least that these classes can cost.
     """
+
+    hashing_ns = 0
 
     def prepare(self, prompt: Tokens) -> array[int]:
         return _token_array(prompt)
@@ -89,7 +122,7 @@ class Cache(_Tree):
         lock = tree.lock(node)
 
         shared = tree.path_device_indices(node)
-        fresh = alloc_token_slots(tree, length + -length % BLOCK_SIZE - hit)
+        fresh = self.allocate(length + -length % BLOCK_SIZE - hit)
         slots = torch.cat((shared, fresh))
 
         full = length - length % BLOCK_SIZE
@@ -99,12 +132,27 @@ class Cache(_Tree):
         tree.unlock(lock)
         return hit
 
+    def allocate(self, count: int) -> torch.Tensor:
+        return alloc_token_slots(self.tree, count)
+
+
+class HybridCache(Cache):
+    """With a window. The prompt is one chunk, which is the cheapest way."""
+
+    def allocate(self, count: int) -> torch.Tensor:
+        # What its alloc_extend does, without the kernels that are slow on a CPU.
+        allocator = self.allocator
+        allocator.evict_to_free_tokens(self.tree, count)
+        slots = allocator.full_attn_allocator.alloc(count)
+        allocator.set_full_to_swa_mapping(slots, allocator.swa_attn_allocator.alloc(count))
+        return slots
+
 
 class Batch(_Tree):
     """The calls of SGLang's scheduler, on a batch with only the fields that allocation reads."""
 
-    def __init__(self, blocks: int, prompts: Sequence[Tokens]) -> None:
-        super().__init__(blocks, len(prompts), DECODE_CONTEXT)
+    def __init__(self, blocks: int, prompts: Sequence[Tokens], second: Second | None) -> None:
+        super().__init__(blocks, second, len(prompts), DECODE_CONTEXT)
         sampling = SamplingParams(max_new_tokens=DECODE_CONTEXT)
         self.live = [Req(str(i), "", _token_array(p), sampling) for i, p in enumerate(prompts)]
         for request in self.live:
@@ -115,6 +163,7 @@ class Batch(_Tree):
         batch = self.batch = ScheduleBatch(
             reqs=self.live,
             device="cpu",
+            forward_mode=ForwardMode.EXTEND,
             model_config=SimpleNamespace(is_encoder_decoder=False),
             req_to_token_pool=self.rows,
             token_to_kv_pool_allocator=self.allocator,
@@ -127,6 +176,8 @@ class Batch(_Tree):
         _, batch.req_pool_indices, batch.req_pool_indices_cpu = alloc_for_extend(batch)
         for request in self.live:
             self.tree.checkpoint(request, up_to=len(request.origin_input_ids))
+            request.decode_batch_idx = 1  # no window slides before its first step has ended
+        batch.forward_mode = ForwardMode.DECODE
 
     def prepare(self, tokens: Tokens) -> list[int]:
         return tokens.tolist()

@@ -19,18 +19,25 @@ class Workload:
     # Memory does not vary between runs, but it depends on the heap's history. So it is measured
     # once, in a process that does nothing else.
     timed: bool = True
-    repeats_itself: bool = False  # and so needs no rehearsal
+    rehearsed: bool = True
 
 
 WORKLOADS = {
+    # It comes first, while the process has touched no memory that a manager could reuse.
+    "admit-cold": Workload(admit.first_requests, needs_trace=True, rehearsed=False),
     "admit": Workload(admit.from_arrays, needs_trace=True),
     "admit-list": Workload(admit.from_lists, needs_trace=True),
     "admit-all-on": Workload(admit.with_everything_on, needs_trace=True),
     "floor": Workload(floor.copy_requests, needs_trace=True),
+    "admit-window": Workload(partial(admit.hybrid, "window"), needs_trace=True),
+    "admit-state": Workload(partial(admit.hybrid, "recurrent"), needs_trace=True),
     "decode": Workload(decode.decode_batch),
+    "decode-window": Workload(partial(decode.decode_batch, second="window")),
+    "decode-state": Workload(partial(decode.decode_batch, second="recurrent")),
     "allocator": Workload(allocator.allocate_and_free),
-    "full-1m": Workload(partial(scale.timed, 1_000_000), repeats_itself=True),
-    "full-10m": Workload(partial(scale.timed, 10_000_000), repeats_itself=True),
+    "deque": Workload(floor.cycle_deque),
+    "full-1m": Workload(partial(scale.timed, 1_000_000), rehearsed=False),
+    "full-10m": Workload(partial(scale.timed, 10_000_000), rehearsed=False),
     "memory": Workload(memory.filled, timed=False),
     "memory-10m": Workload(partial(memory.filled, blocks=10_000_000), timed=False),
     "memory-churned": Workload(memory.churned, needs_trace=True, timed=False),

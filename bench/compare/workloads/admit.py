@@ -7,16 +7,26 @@ from time import perf_counter_ns
 from typing import Any
 
 from .. import heap
-from ..drivers import BLOCK_SIZE, Cache, Driver, Tokens
+from ..drivers import BLOCK_SIZE, Cache, Driver, Second, Tokens
 from ..trace import Trace
 from .outcome import Figures, WrongOutcome, expect, latencies
 
-POOL_BLOCKS = 200_000
+POOL_BLOCKS = 200_000  # for each group
+FIRST_REQUESTS = 2_000
 
 
 def from_arrays(driver: Driver, trace: Trace) -> Figures:
     cache = driver.Cache(POOL_BLOCKS)
     return _replay(cache, trace, cache.prepare)
+
+
+def first_requests(driver: Driver, trace: Trace) -> Figures:
+    return from_arrays(driver, trace.first(FIRST_REQUESTS))
+
+
+def hybrid(second: Second, driver: Driver, trace: Trace) -> Figures:
+    cache = driver.HybridCache(2 * POOL_BLOCKS, second)
+    return _replay(cache, trace.first(FIRST_REQUESTS), cache.prepare, 2 * POOL_BLOCKS)
 
 
 def from_lists(driver: Driver, trace: Trace) -> Figures:
@@ -28,7 +38,9 @@ def with_everything_on(driver: Driver, trace: Trace) -> Figures:
     return _replay(cache, trace, cache.prepare)
 
 
-def _replay(cache: Cache, trace: Trace, prepare: Callable[[Tokens], Any]) -> Figures:
+def _replay(
+    cache: Cache, trace: Trace, prepare: Callable[[Tokens], Any], blocks: int = POOL_BLOCKS
+) -> Figures:
     prompts, serve = trace.prompts, cache.serve
     elapsed, hits = [], []
     heap.settle()
@@ -38,11 +50,12 @@ def _replay(cache: Cache, trace: Trace, prepare: Callable[[Tokens], Any]) -> Fig
         hit = serve(request)
         elapsed.append(perf_counter_ns() - start)
         hits.append(hit)
+    unhashed_us = (sum(elapsed) - cache.hashing_ns) / len(elapsed) / 1000
 
     for number, (hit, limit) in enumerate(zip(hits, trace.hit_limits(), strict=True), 1):
         if hit > limit:
             raise WrongOutcome(f"request {number} hit {hit} tokens, but only {limit} could hit")
     whole_blocks = (len(prompts[-1]) - 1) // BLOCK_SIZE
     expect("hit of a repeated prompt", serve(prepare(prompts[-1])), whole_blocks * BLOCK_SIZE)
-    expect("blocks free or cached at the end", sum(cache.usage()), POOL_BLOCKS)
-    return {**latencies(elapsed), "hit_tokens": sum(hits)}
+    expect("blocks free or cached at the end", sum(cache.usage()), blocks)
+    return {**latencies(elapsed), "unhashed_us": unhashed_us, "hit_tokens": sum(hits)}

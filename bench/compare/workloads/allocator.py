@@ -10,11 +10,12 @@ from ..trace import Trace
 from .outcome import Figures, expect
 
 POOL_BLOCKS = 200_000
+SINGLE_ROUNDS = 500_000
 
 
 def allocate_and_free(driver: Driver, _trace: Trace) -> Figures:
     return {
-        "single_ns": _per_block(driver, count=1, rounds=500_000),
+        "single_ns": _per_block(driver, count=1, rounds=SINGLE_ROUNDS),
         "bulk_ns": _per_block(driver, count=1024, rounds=2_000),
     }
 
