@@ -92,6 +92,11 @@ struct BlockAllocator::State {
 
 bool BlockAllocator::State::allocate_in_domains(std::span<BlockId> out,
                                                 const AllocateOptions& wanted) {
+  if (const std::uint32_t home = wanted.domains[0];
+      wanted.domains.size() == 1 && out.size() <= arena.available(wanted.size_class, home)) {
+    arena.allocate(out, wanted.size_class, home);
+    return true;
+  }
   const auto domain_for = [&](std::size_t i) { return wanted.domains[i % wanted.domains.size()]; };
   std::vector<std::uint32_t> share(options.domains);
   for (std::size_t i = 0; i < out.size(); ++i) ++share[domain_for(i)];
@@ -128,12 +133,13 @@ BlockAllocator::BlockAllocator(const ArenaOptions& options)
 BlockAllocator::~BlockAllocator() = default;
 
 bool BlockAllocator::allocate(std::span<BlockId> out, const AllocateOptions& wanted) {
-  const std::scoped_lock lock(state_->mutex);
-  state_->check_class(wanted.size_class);
-  for (const std::uint32_t domain : wanted.domains) state_->check_domain(domain);
-  if (out.size() > state_->arena.available(wanted.size_class)) return false;
-  if (!wanted.domains.empty()) return state_->allocate_in_domains(out, wanted);
-  state_->arena.allocate(out, wanted.size_class);
+  State& state = *state_;
+  state.check_class(wanted.size_class);
+  for (const std::uint32_t domain : wanted.domains) state.check_domain(domain);
+  const std::scoped_lock lock(state.mutex);
+  if (out.size() > state.arena.available(wanted.size_class)) return false;
+  if (!wanted.domains.empty()) return state.allocate_in_domains(out, wanted);
+  state.arena.allocate(out, wanted.size_class);
   return true;
 }
 
@@ -150,10 +156,11 @@ void BlockAllocator::retain(Blocks blocks, std::uint32_t size_class) {
 }
 
 void BlockAllocator::free(Blocks blocks, std::uint32_t size_class) {
-  const std::scoped_lock lock(state_->mutex);
-  state_->check_class(size_class);
-  if (const BlockId* fault = state_->arena.try_free(blocks, size_class)) {
-    state_->refuse(*fault, size_class);
+  State& state = *state_;
+  state.check_class(size_class);
+  const std::scoped_lock lock(state.mutex);
+  if (const BlockId* fault = state.arena.try_free(blocks, size_class)) {
+    state.refuse(*fault, size_class);
   }
 }
 

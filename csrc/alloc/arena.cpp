@@ -47,6 +47,7 @@ std::uint32_t Arena::first_slab(std::uint32_t domain) const noexcept {
 }
 
 std::uint32_t Arena::domain_of_slab(std::uint32_t slab) const noexcept {
+  if (domains_ == 1) return 0;
   return static_cast<std::uint32_t>(std::uint64_t{slab} * domains_ / slab_count_);
 }
 
@@ -106,6 +107,17 @@ void Arena::move(std::span<const NewId> moves, std::uint32_t size_class) noexcep
 
 void Arena::allocate(std::span<BlockId> out, std::uint32_t size_class,
                      std::uint32_t domain) noexcept {
+  // One block of a plain arena needs no slab opened and no stretch found.
+  if (out.size() == 1 && is_plain()) {
+    out[0] = static_cast<BlockId>(classes_[0].free.take_least());
+    --classes_[0].free_in[0];
+  } else {
+    search_and_allocate(out, size_class, domain);
+  }
+}
+
+void Arena::search_and_allocate(std::span<BlockId> out, std::uint32_t size_class,
+                                std::uint32_t domain) noexcept {
   SizeClass& sized = classes_[size_class];
   const auto count = static_cast<std::uint32_t>(out.size());
   const bool anywhere = domain == kAnywhere;
@@ -152,12 +164,16 @@ void Arena::count_taken(Blocks blocks, std::uint32_t size_class) noexcept {
   }
 }
 
-void Arena::count_freed(Blocks blocks, std::uint32_t size_class) noexcept {
-  SizeClass& sized = classes_[size_class];
+inline void Arena::count_freed(Blocks blocks, std::uint32_t size_class) noexcept {
   if (is_plain()) {
-    sized.free_in[0] += static_cast<std::uint32_t>(blocks.size());
-    return;
+    classes_[0].free_in[0] += static_cast<std::uint32_t>(blocks.size());
+  } else {
+    return_to_slabs(blocks, size_class);
   }
+}
+
+void Arena::return_to_slabs(Blocks blocks, std::uint32_t size_class) noexcept {
+  SizeClass& sized = classes_[size_class];
   for (const BlockId block : blocks) {
     const std::uint32_t slab = static_cast<std::uint32_t>(block) / sized.per_slab;
     const std::uint32_t domain = domain_of_slab(slab);
@@ -195,7 +211,28 @@ void Arena::free(Blocks blocks, std::uint32_t size_class) noexcept {
   }
 }
 
+inline void Arena::free_one(BlockId block, std::uint32_t size_class) noexcept {
+  SizeClass& sized = classes_[size_class];
+  if (references(block, size_class) > 1) {
+    --sized.extra.get()[block];
+    --sized.shared;
+  } else {
+    sized.free.insert(static_cast<std::uint32_t>(block));
+    count_freed({&block, 1}, size_class);
+  }
+}
+
 const BlockId* Arena::try_free(Blocks blocks, std::uint32_t size_class) noexcept {
+  if (blocks.size() == 1 && is_allocated(blocks[0], size_class)) {
+    free_one(blocks[0], size_class);
+    return nullptr;
+  }
+  const BlockId* fault = first_fault(blocks, size_class);
+  if (fault == nullptr) free(blocks, size_class);
+  return fault;
+}
+
+const BlockId* Arena::first_fault(Blocks blocks, std::uint32_t size_class) noexcept {
   SizeClass& sized = classes_[size_class];
   // Rising ids cannot repeat, and that is how they are handed out.
   bool rising = true;
@@ -214,7 +251,6 @@ const BlockId* Arena::try_free(Blocks blocks, std::uint32_t size_class) noexcept
     if (done < blocks.size()) fault = &blocks[done];
     for (const BlockId block : blocks.first(done)) ++extra[block];
   }
-  if (fault == nullptr) free(blocks, size_class);
   return fault;
 }
 

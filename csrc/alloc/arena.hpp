@@ -126,9 +126,14 @@ class Arena {
   [[nodiscard]] std::uint32_t first_slab(std::uint32_t domain) const noexcept;
   [[nodiscard]] std::uint32_t domain_of_slab(std::uint32_t slab) const noexcept;
   [[nodiscard]] bool is_plain() const noexcept { return slabs_.empty() && domains_ == 1; }
+  void search_and_allocate(std::span<BlockId> out, std::uint32_t size_class,
+                           std::uint32_t domain) noexcept;
+  [[nodiscard]] const BlockId* first_fault(Blocks blocks, std::uint32_t size_class) noexcept;
+  void free_one(BlockId block, std::uint32_t size_class) noexcept;
   void open_slab(std::uint32_t slab, std::uint32_t size_class) noexcept;
   void count_taken(Blocks blocks, std::uint32_t size_class) noexcept;
   void count_freed(Blocks blocks, std::uint32_t size_class) noexcept;
+  void return_to_slabs(Blocks blocks, std::uint32_t size_class) noexcept;
 
   std::uint32_t slab_count_;
   std::uint32_t domains_;

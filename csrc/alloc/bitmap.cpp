@@ -8,10 +8,6 @@ namespace {
 constexpr std::uint64_t kAll = ~std::uint64_t{0};
 constexpr int kStretchesToTry = 32;
 
-std::uint32_t lowest(std::uint64_t bits) noexcept {
-  return static_cast<std::uint32_t>(std::countr_zero(bits));
-}
-
 // The bits of `word` that lie in [begin, end), which must overlap it.
 std::uint64_t mask(std::uint32_t word, std::uint32_t begin, std::uint32_t end) noexcept {
   const std::uint32_t base = word * 64;

@@ -34,11 +34,22 @@ class Bitmap {
 
   // Moves the least members of [begin, end) to `out`, and returns how many there were.
   std::uint32_t take(std::uint32_t begin, std::uint32_t end, std::span<BlockId> out) noexcept;
+  // Removes and returns the least member. There must be one.
+  std::uint32_t take_least() noexcept {
+    while (summary_[low_] == 0) ++low_;
+    const std::uint32_t word = (low_ * 64) + lowest(summary_[low_]);
+    const std::uint64_t bits = words_[word];
+    clear(word, bits & -bits);
+    return (word * 64) + lowest(bits);
+  }
 
   void check() const;
 
  private:
   static std::uint64_t bit(std::uint32_t i) noexcept { return std::uint64_t{1} << (i % 64); }
+  static std::uint32_t lowest(std::uint64_t bits) noexcept {
+    return static_cast<std::uint32_t>(std::countr_zero(bits));
+  }
 
   void set(std::uint32_t word, std::uint64_t bits) noexcept {
     words_[word] |= bits;

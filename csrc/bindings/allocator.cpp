@@ -39,13 +39,21 @@ std::unique_ptr<BlockAllocator> make_allocator(py::handle num_blocks, py::handle
                    .domains = read_count(domains, "domains")});
 }
 
-bool allocate_into(BlockAllocator& allocator, std::span<BlockId> out, py::handle size_class,
-                   py::handle domain, py::handle spill) {
+[[gnu::noinline]] bool allocate_as_asked(BlockAllocator& allocator, std::span<BlockId> out,
+                                         py::handle size_class, py::handle domain,
+                                         py::handle spill) {
   std::vector<std::uint32_t> domains;
   if (!is_absent(domain)) domains = read_counts(domain, "domain");
   return allocator.allocate(out, {.size_class = read_class(size_class),
                                   .domains = domains,
                                   .spill = spill && read_flag(spill, "spill")});
+}
+
+// Reading the options costs as much as taking a block, so a call that gives none skips it.
+bool allocate_into(BlockAllocator& allocator, std::span<BlockId> out, py::handle size_class,
+                   py::handle domain, py::handle spill) {
+  if (!size_class && !domain && !spill) return allocator.allocate(out);
+  return allocate_as_asked(allocator, out, size_class, domain, spill);
 }
 
 constexpr Signature<4> kAllocate{

@@ -11,13 +11,16 @@ namespace kvcore::bindings {
 // The C++ object inside an instance of its class. pybind11 alone would hand out raw memory for one
 // whose __init__ has not run, as in a subclass that uses it too early.
 template <class T>
-T& constructed(pybind11::handle self) {
+[[gnu::always_inline]] inline T& constructed(pybind11::handle self) {
   // A thread that waited for a static's initializer would hold up the garbage collector.
   static constinit std::atomic<const pybind11::detail::type_info*> known = nullptr;
   const auto* type = known.load(std::memory_order_relaxed);
   if (type == nullptr) known = type = pybind11::detail::get_type_info(typeid(T), true);
-  const auto held =
-      reinterpret_cast<pybind11::detail::instance*>(self.ptr())->get_value_and_holder(type);
+  auto* instance = reinterpret_cast<pybind11::detail::instance*>(self.ptr());
+  // Only in a subclass must the object be searched for, which pybind11 never does inline.
+  const auto held = Py_TYPE(self.ptr()) == type->type
+                        ? pybind11::detail::value_and_holder(instance, type, 0, 0)
+                        : instance->get_value_and_holder(type);
   if (!held.holder_constructed()) {
     fail(ErrorKind::kState, "this ", Py_TYPE(self.ptr())->tp_name,
          " is used before its __init__ has run");

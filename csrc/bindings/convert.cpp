@@ -21,21 +21,6 @@ py::object steal(PyObject* object) {
   return py::reinterpret_steal<py::object>(object);
 }
 
-// An int of one digit, which covers every vocabulary, is read without a call.
-bool read_small(PyObject* object, std::int32_t& out) noexcept {
-  if (!PyLong_CheckExact(object)) return false;
-  auto* number = reinterpret_cast<PyLongObject*>(object);
-#if PY_VERSION_HEX >= 0x030C0000
-  if (PyUnstable_Long_IsCompact(number) == 0) return false;
-  out = static_cast<std::int32_t>(PyUnstable_Long_CompactValue(number));
-#else
-  const Py_ssize_t digits = Py_SIZE(number);
-  if (digits < -1 || digits > 1) return false;
-  out = digits == 0 ? 0 : static_cast<std::int32_t>(digits * number->ob_digit[0]);
-#endif
-  return true;
-}
-
 // Saturates at the ends of int64. Gives nothing for what is no integer.
 std::optional<std::int64_t> as_integer(py::handle source) {
   if (std::int32_t small = 0; read_small(source.ptr(), small)) return small;
@@ -142,14 +127,13 @@ bool is_ordered_collection(py::handle source) {
 
 }  // namespace
 
-Ints::Ints(py::handle source, const char* name, Shape shape) {
+void Ints::read(py::handle source, const char* name, Shape shape) {
   PyObject* object = source.ptr();
   if (PyList_Check(object) || PyTuple_Check(object)) {
     read_items(source, name, shape);
   } else if (PyLong_Check(object) && shape != Shape::kVector) {
-    if (!read_small(object, scalar_)) scalar_ = read_int32(source, name);
-    is_scalar_ = true;
-    view_ = {&scalar_, 1};
+    scalar_ = read_int32(source, name);
+    view_scalar();
   } else if (py::isinstance<py::array>(source)) {
     read_array(py::reinterpret_borrow<py::array>(source), name, shape);
   } else if (py::hasattr(source, "__array__") ||

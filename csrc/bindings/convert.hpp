@@ -28,6 +28,21 @@ inline constexpr bool kMayBorrow = false;
 inline constexpr bool kMayBorrow = true;
 #endif
 
+// An int of one digit, which covers every vocabulary, is read without a call.
+inline bool read_small(PyObject* object, std::int32_t& out) noexcept {
+  if (!PyLong_CheckExact(object)) return false;
+  auto* number = reinterpret_cast<PyLongObject*>(object);
+#if PY_VERSION_HEX >= 0x030C0000
+  if (PyUnstable_Long_IsCompact(number) == 0) return false;
+  out = static_cast<std::int32_t>(PyUnstable_Long_CompactValue(number));
+#else
+  const Py_ssize_t digits = Py_SIZE(number);
+  if (digits < -1 || digits > 1) return false;
+  out = digits == 0 ? 0 : static_cast<std::int32_t>(digits * number->ob_digit[0]);
+#endif
+  return true;
+}
+
 // 32-bit integers from an int, an iterable of ints, an integer array or a CPU tensor. A contiguous
 // int32 array is borrowed if it may be.
 class Ints {
@@ -38,7 +53,13 @@ class Ints {
     kRows,  // each item may be an int, several, or None; short rows are padded with -1
   };
 
-  Ints(py::handle source, const char* name, Shape shape = Shape::kVector);
+  Ints(py::handle source, const char* name, Shape shape = Shape::kVector) {
+    if (shape != Shape::kVector && read_small(source.ptr(), scalar_)) {
+      view_scalar();
+    } else {
+      read(source, name, shape);
+    }
+  }
   Ints(const Ints&) = delete;
   Ints& operator=(const Ints&) = delete;
 
@@ -48,6 +69,11 @@ class Ints {
   [[nodiscard]] std::size_t columns() const noexcept { return columns_; }
 
  private:
+  void view_scalar() noexcept {
+    is_scalar_ = true;
+    view_ = {&scalar_, 1};
+  }
+  void read(py::handle source, const char* name, Shape shape);
   void read_array(const py::array& array, const char* name, Shape shape);
   void read_items(py::handle items, const char* name, Shape shape);
   void read_rows(py::handle items, const char* name);

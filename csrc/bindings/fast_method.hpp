@@ -26,9 +26,9 @@ struct Signature {
 
 // An argument that was not given is a null handle.
 template <std::size_t kCount>
-std::array<pybind11::handle, kCount> match_arguments(const Signature<kCount>& signature,
-                                                     PyObject* const* values,
-                                                     std::size_t positional, PyObject* keywords) {
+[[gnu::noinline]] std::array<pybind11::handle, kCount> match_arguments(
+    const Signature<kCount>& signature, PyObject* const* values, std::size_t positional,
+    PyObject* keywords) {
   const auto refuse = [&](const auto&... why) {
     throw pybind11::type_error(compose(signature.name, "() ", why...));
   };
@@ -63,9 +63,14 @@ void def_fast(Class& cls) {
                             PyObject* keywords) -> PyObject* {
     return guarded_object([&] {
       auto& object = constructed<typename Class::type>(self);
-      return std::apply(
-          [&](auto... arguments) { return kFunction(self, object, arguments...); },
-          match_arguments(kSignature, values, static_cast<std::size_t>(positional), keywords));
+      std::array<pybind11::handle, kSignature.parameters.size()> given;
+      if (keywords == nullptr && positional == kSignature.required) {
+        std::copy_n(values, kSignature.required, given.begin());
+      } else {
+        given = match_arguments(kSignature, values, static_cast<std::size_t>(positional), keywords);
+      }
+      return std::apply([&](auto... arguments) { return kFunction(self, object, arguments...); },
+                        given);
     });
   };
   // CPython stores every kind of method under one function type.

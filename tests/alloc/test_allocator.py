@@ -85,3 +85,20 @@ def test_a_bad_shape_is_explained(options, message):
 def test_an_unknown_class_or_domain_is_an_error(options):
     with pytest.raises(kvcore.ArgumentError, match=next(iter(options))):
         BlockAllocator(4).allocate(1, **options)
+
+
+@pytest.mark.parametrize("shape", [{}, {"domains": 4}, {"sizes": (1, 4)}])
+def test_one_block_at_a_time_is_the_least_free_id(shape):
+    allocator = BlockAllocator(20_000, **shape)
+    allocator.allocate(20_000)
+    freed = [19_999, 4096, 0, 4095, 64, 12_345, 63]
+    allocator.retain(64)
+    for block in freed:
+        allocator.free(block)
+    assert allocator.references(64) == 1
+    allocator.free(64)
+    for block, error in (64, kvcore.HandleError), (20_000, ValueError), (-1, ValueError):
+        with pytest.raises(error, match=f"block {block}"):
+            allocator.free(block)
+    assert [allocator.allocate_one() for _ in range(8)] == [*sorted(freed), None]
+    allocator.check()

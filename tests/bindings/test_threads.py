@@ -136,3 +136,17 @@ def test_a_router_is_read_while_it_learns_of_workers_and_tiers():
 
     together(learn, look, look)
     routers[0].check()
+
+
+def test_an_allocator_never_gives_one_block_to_two_threads():
+    allocator, owners = kvcore.BlockAllocator(4), {}
+
+    def cycle(_):
+        block, me = allocator.allocate_one(), threading.get_ident()
+        assert owners.setdefault(block, me) == me
+        del owners[block]
+        allocator.free(block)
+
+    together(*[cycle] * 4)
+    assert allocator.available == 4
+    allocator.check()
