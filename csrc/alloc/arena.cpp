@@ -74,21 +74,54 @@ std::uint32_t Arena::empty_slabs() const noexcept {
   return std::reduce(empty_in_.begin(), empty_in_.end());
 }
 
+template <class Visit>
+void Arena::for_each_stretch(Blocks blocks, std::uint32_t size_class, Visit visit) const noexcept {
+  while (!blocks.empty()) {
+    const auto begin = static_cast<std::uint32_t>(blocks[0]);
+    std::uint32_t end = begin + stretch_length(blocks);
+    std::uint32_t domain = 0;
+    if (domains_ > 1) {
+      domain = domain_of(blocks[0], size_class);
+      end = std::min(end, first_slab(domain + 1) * per_slab(size_class));
+    }
+    visit(Range{begin, end}, domain);
+    blocks = blocks.subspan(end - begin);
+  }
+}
+
+template <class Change>
+Arena::Range Arena::change_slabs(Range ids, SizeClass& sized, Change change) noexcept {
+  if (slabs_.empty()) return {};
+  const std::uint32_t size = sized.per_slab;
+  const std::uint32_t first = ids.begin / size;
+  std::uint32_t busy = sized.busy;
+  std::uint32_t number = first;
+  for (std::uint32_t begin = ids.begin; begin < ids.end; begin = ++number * size) {
+    Slab& slab = slabs_[number];
+    busy -= slab.used != slab.idle ? 1 : 0;
+    change(slab, std::min(ids.end, (number + 1) * size) - begin);
+    busy += slab.used != slab.idle ? 1 : 0;
+  }
+  sized.busy = busy;
+  return {first, number};
+}
+
 void Arena::mark_idle(Blocks blocks, std::uint32_t size_class, bool is_idle) noexcept {
   SizeClass& sized = classes_[size_class];
-  const auto count = static_cast<std::uint32_t>(blocks.size());
-  sized.idle += is_idle ? count : -count;
-  for (const BlockId block : slabs_.empty() ? Blocks() : blocks) {
-    Slab& slab = slabs_[static_cast<std::uint32_t>(block) / sized.per_slab];
-    if (is_idle && ++slab.idle == slab.used) --sized.busy;
-    if (!is_idle && slab.idle-- == slab.used) ++sized.busy;
-  }
+  const auto with_sign = [=](std::uint32_t count) { return is_idle ? count : -count; };
+  sized.idle += with_sign(static_cast<std::uint32_t>(blocks.size()));
+  if (slabs_.empty()) return;
+  for_each_stretch(blocks, size_class, [&](Range ids, std::uint32_t) {
+    change_slabs(ids, sized,
+                 [=](Slab& slab, std::uint32_t count) { slab.idle += with_sign(count); });
+  });
 }
 
 void Arena::place(BlockId block, std::uint32_t references, std::uint32_t size_class) noexcept {
   SizeClass& sized = classes_[size_class];
   const auto id = static_cast<std::uint32_t>(block);
-  if (!sized.free.contains(id)) open_slab(id / sized.per_slab, size_class);
+  const std::uint32_t slab = id / sized.per_slab;
+  if (!sized.free.contains(id)) open_slabs({slab, slab + 1}, size_class, domain_of_slab(slab));
   sized.free.erase(id, id + 1);
   count_taken({&block, 1}, size_class);
   for (std::uint32_t i = 1; i < references; ++i) retain({&block, 1}, size_class);
@@ -129,9 +162,13 @@ void Arena::search_and_allocate(std::span<BlockId> out, std::uint32_t size_class
   // Partly used slabs fill up before an empty one is opened, which leaves most to the other
   // classes.
   std::uint32_t open = anywhere ? gaps(size_class) : sized.free_in[domain];
-  for (std::uint32_t slab = first; open < count; open += sized.per_slab) {
-    slab = empty_slabs_.next(slab, last);
-    open_slab(slab, size_class);
+  for (Range slabs{first, first}; open < count; open += slabs.size() * sized.per_slab) {
+    slabs.begin = empty_slabs_.next(slabs.end, last);
+    const std::uint32_t own = domain_of_slab(slabs.begin);
+    const std::uint32_t wanted = ((count - open - 1) / sized.per_slab) + 1;
+    const std::uint32_t limit = domains_ == 1 ? last : first_slab(own + 1);
+    slabs.end = empty_slabs_.next_gap(slabs.begin, std::min(slabs.begin + wanted, limit));
+    open_slabs(slabs, size_class, own);
   }
   if (count > 1 && open > count) {
     const std::uint32_t stretch = sized.free.find_stretch(begin, end, count);
@@ -141,14 +178,25 @@ void Arena::search_and_allocate(std::span<BlockId> out, std::uint32_t size_class
   count_taken(out, size_class);
 }
 
-void Arena::open_slab(std::uint32_t slab, std::uint32_t size_class) noexcept {
+void Arena::open_slabs(Range slabs, std::uint32_t size_class, std::uint32_t domain) noexcept {
   SizeClass& sized = classes_[size_class];
-  slabs_[slab].size_class = size_class;
-  ++sized.slabs;
-  empty_slabs_.erase(slab, slab + 1);
-  sized.free.insert(slab * sized.per_slab, (slab + 1) * sized.per_slab);
-  --empty_in_[domain_of_slab(slab)];
-  sized.free_in[domain_of_slab(slab)] += sized.per_slab;
+  for (Slab& slab : std::span(slabs_).subspan(slabs.begin, slabs.size()))
+    slab.size_class = size_class;
+  sized.slabs += slabs.size();
+  empty_slabs_.erase(slabs.begin, slabs.end);
+  sized.free.insert(slabs.begin * sized.per_slab, slabs.end * sized.per_slab);
+  empty_in_[domain] -= slabs.size();
+  sized.free_in[domain] += slabs.size() * sized.per_slab;
+}
+
+void Arena::close_slabs(Range slabs, SizeClass& sized, std::uint32_t domain) noexcept {
+  for (Slab& slab : std::span(slabs_).subspan(slabs.begin, slabs.size()))
+    slab.size_class = kAnywhere;
+  sized.slabs -= slabs.size();
+  empty_slabs_.insert(slabs.begin, slabs.end);
+  sized.free.erase(slabs.begin * sized.per_slab, slabs.end * sized.per_slab);
+  empty_in_[domain] += slabs.size();
+  sized.free_in[domain] -= slabs.size() * sized.per_slab;
 }
 
 void Arena::count_taken(Blocks blocks, std::uint32_t size_class) noexcept {
@@ -157,11 +205,10 @@ void Arena::count_taken(Blocks blocks, std::uint32_t size_class) noexcept {
     sized.free_in[0] -= static_cast<std::uint32_t>(blocks.size());
     return;
   }
-  for (const BlockId block : blocks) {
-    const std::uint32_t slab = static_cast<std::uint32_t>(block) / sized.per_slab;
-    --sized.free_in[domain_of_slab(slab)];
-    if (!slabs_.empty() && slabs_[slab].used++ == slabs_[slab].idle) ++sized.busy;
-  }
+  for_each_stretch(blocks, size_class, [&](Range ids, std::uint32_t domain) {
+    sized.free_in[domain] -= ids.size();
+    change_slabs(ids, sized, [](Slab& slab, std::uint32_t count) { slab.used += count; });
+  });
 }
 
 inline void Arena::count_freed(Blocks blocks, std::uint32_t size_class) noexcept {
@@ -174,20 +221,15 @@ inline void Arena::count_freed(Blocks blocks, std::uint32_t size_class) noexcept
 
 void Arena::return_to_slabs(Blocks blocks, std::uint32_t size_class) noexcept {
   SizeClass& sized = classes_[size_class];
-  for (const BlockId block : blocks) {
-    const std::uint32_t slab = static_cast<std::uint32_t>(block) / sized.per_slab;
-    const std::uint32_t domain = domain_of_slab(slab);
-    ++sized.free_in[domain];
-    if (slabs_.empty()) continue;
-    if (--slabs_[slab].used == slabs_[slab].idle) --sized.busy;
-    if (slabs_[slab].used != 0) continue;
-    slabs_[slab] = {};
-    --sized.slabs;
-    empty_slabs_.insert(slab);
-    sized.free.erase(slab * sized.per_slab, (slab + 1) * sized.per_slab);
-    ++empty_in_[domain];
-    sized.free_in[domain] -= sized.per_slab;
-  }
+  for_each_stretch(blocks, size_class, [&](Range ids, std::uint32_t domain) {
+    sized.free_in[domain] += ids.size();
+    Range slabs =
+        change_slabs(ids, sized, [](Slab& slab, std::uint32_t count) { slab.used -= count; });
+    // Only the first and the last can have other blocks.
+    if (slabs.size() > 0 && slabs_[slabs.begin].used > 0) ++slabs.begin;
+    if (slabs.size() > 0 && slabs_[slabs.end - 1].used > 0) --slabs.end;
+    if (slabs.size() > 0) close_slabs(slabs, sized, domain);
+  });
 }
 
 void Arena::retain(Blocks blocks, std::uint32_t size_class) noexcept {

@@ -122,6 +122,19 @@ class Arena {
     std::uint32_t used = 0;
     std::uint32_t idle = 0;
   };
+  // Of ids or of slabs.
+  struct Range {
+    std::uint32_t begin = 0;
+    std::uint32_t end = 0;
+    [[nodiscard]] std::uint32_t size() const noexcept { return end - begin; }
+  };
+
+  // Calls visit(ids, domain) for each stretch of consecutive ids within a domain.
+  template <class Visit>
+  void for_each_stretch(Blocks blocks, std::uint32_t size_class, Visit visit) const noexcept;
+  // Calls change(slab, its number of these ids) and recounts the busy slabs. Returns the slabs.
+  template <class Change>
+  Range change_slabs(Range ids, SizeClass& sized, Change change) noexcept;
 
   [[nodiscard]] std::uint32_t first_slab(std::uint32_t domain) const noexcept;
   [[nodiscard]] std::uint32_t domain_of_slab(std::uint32_t slab) const noexcept;
@@ -130,7 +143,8 @@ class Arena {
                            std::uint32_t domain) noexcept;
   [[nodiscard]] const BlockId* first_fault(Blocks blocks, std::uint32_t size_class) noexcept;
   void free_one(BlockId block, std::uint32_t size_class) noexcept;
-  void open_slab(std::uint32_t slab, std::uint32_t size_class) noexcept;
+  void open_slabs(Range slabs, std::uint32_t size_class, std::uint32_t domain) noexcept;
+  void close_slabs(Range slabs, SizeClass& sized, std::uint32_t domain) noexcept;
   void count_taken(Blocks blocks, std::uint32_t size_class) noexcept;
   void count_freed(Blocks blocks, std::uint32_t size_class) noexcept;
   void return_to_slabs(Blocks blocks, std::uint32_t size_class) noexcept;

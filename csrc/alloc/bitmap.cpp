@@ -15,12 +15,14 @@ std::uint64_t mask(std::uint32_t word, std::uint32_t begin, std::uint32_t end) n
   return end - base < 64 ? from & ~(kAll << (end - base)) : from;
 }
 
-// How many ids at the start of `ids`, which is not empty, are consecutive.
+}  // namespace
+
 std::uint32_t stretch_length(Blocks ids) noexcept {
   constexpr std::uint32_t kLanes = 16;
   const auto off_by = [ids](std::size_t i) {
     return static_cast<std::uint32_t>(ids[i] - ids[0]) ^ static_cast<std::uint32_t>(i);
   };
+  if (ids.size() == 1 || off_by(1) != 0) return 1;
   std::uint32_t length = 1;
   for (; length + kLanes <= ids.size(); length += kLanes) {
     std::uint32_t any = 0;
@@ -31,8 +33,6 @@ std::uint32_t stretch_length(Blocks ids) noexcept {
   while (length < ids.size() && off_by(length) == 0) ++length;
   return length;
 }
-
-}  // namespace
 
 void Bitmap::insert(std::uint32_t begin, std::uint32_t end) noexcept {
   for (std::uint32_t word = begin / 64; word * 64 < end; ++word) set(word, mask(word, begin, end));
@@ -73,16 +73,20 @@ std::uint32_t Bitmap::next(std::uint32_t begin, std::uint32_t end) const noexcep
   return std::min((word * 64) + lowest(bits), end);
 }
 
+std::uint32_t Bitmap::next_gap(std::uint32_t begin, std::uint32_t end) const noexcept {
+  std::uint32_t word = begin / 64;
+  std::uint64_t gaps = ~words_[word] & (kAll << (begin % 64));
+  while (gaps == 0 && (word + 1) * 64 < end) gaps = ~words_[++word];
+  return std::min((word * 64) + lowest(gaps), end);
+}
+
 std::uint32_t Bitmap::find_stretch(std::uint32_t begin, std::uint32_t end,
                                    std::uint32_t count) const noexcept {
   for (int tried = 0; tried < kStretchesToTry; ++tried) {
     const std::uint32_t start = next(begin, end);
     if (end - start < count) break;
-    std::uint32_t word = start / 64;
-    std::uint64_t gaps = ~words_[word] & (kAll << (start % 64));
-    while (gaps == 0 && (word + 1) * 64 < start + count) gaps = ~words_[++word];
-    begin = (word * 64) + lowest(gaps);
-    if (begin - start >= count) return start;
+    begin = next_gap(start, start + count);
+    if (begin - start == count) return start;
   }
   return end;
 }

@@ -9,6 +9,9 @@
 
 namespace kvcore {
 
+// How many ids at the start of `ids`, which is not empty, are consecutive.
+[[nodiscard]] std::uint32_t stretch_length(Blocks ids) noexcept;
+
 // A set of the integers below a bound, as a two-level bitmap.
 // Invariant: bit w of the summary is set exactly when word w is not zero.
 class Bitmap {
@@ -26,6 +29,9 @@ class Bitmap {
 
   // The least member of [begin, end), or `end`.
   [[nodiscard]] std::uint32_t next(std::uint32_t begin, std::uint32_t end) const noexcept;
+
+  // The least integer of [begin, end) that is no member, or `end`. The range is not empty.
+  [[nodiscard]] std::uint32_t next_gap(std::uint32_t begin, std::uint32_t end) const noexcept;
 
   // Where `count` consecutive members start within [begin, end), or `end`. It looks only at the
   // first few stretches of members, so that its cost does not grow with fragmentation.

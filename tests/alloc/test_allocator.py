@@ -41,6 +41,19 @@ def test_partly_used_slabs_fill_before_an_empty_one_is_opened():
     assert allocator.count_available(size_class=1) == 2
 
 
+@pytest.mark.parametrize("large", [1, 3, 100])
+def test_a_stretch_over_many_slabs_and_domains_empties_only_the_slabs_within_it(large):
+    allocator = BlockAllocator(300 * large, sizes=(1, large), domains=3)
+    ids = allocator.allocate(300 * large)
+    assert ids.tolist() == list(range(300 * large))
+    allocator.free(ids[10 * large + 1 : 290 * large - 1])
+    allocator.check()
+    assert [allocator.count_available(size_class=1, domain=d) for d in range(3)] == [89, 100, 89]
+    assert allocator.allocate(278, size_class=1).tolist() == list(range(11, 289))
+    assert allocator.available == 2 * (large - 1)
+    allocator.check()
+
+
 def test_stripes_go_round_the_domains():
     allocator = BlockAllocator(12, domains=3)
     assert allocator.allocate(5, domain=[2, 0]).tolist() == [8, 0, 9, 1, 10]
