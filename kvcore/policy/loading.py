@@ -28,19 +28,20 @@ def load_class(item: str, names: Collection[str] = NATIVE) -> tuple[type[Evictio
     source, _, name = item.rpartition(":")
     if not source or not name:
         raise ArgumentError(f"there is no policy {item!r}; use {', '.join(names)}, {OWN}")
-    module = _load(source)
+    module = load_module(source)
     policy = _find_class(module, source, name)
     try:
         policy()
     except Exception as error:  # the user's code may raise anything
         raise ArgumentError(
-            f"{name}() raised {_described(error)}; a policy is made without arguments, so give "
+            f"{name}() raised {described(error)}; a policy is made without arguments, so give "
             "each a default"
         ) from error
     return policy, getattr(module, "__file__", None)
 
 
-def _load(source: str) -> ModuleType:
+def load_module(source: str) -> ModuleType:
+    """The module that `source` names: a `.py` file, or what `import` would take."""
     is_file = source.endswith(".py")
     path = Path(os.path.expanduser(source))
     if is_file and not os.path.isfile(path):
@@ -56,7 +57,7 @@ def _load(source: str) -> ModuleType:
                 f"there is no module {source!r}, installed or in the current folder; give a file "
                 "as FILE.py:CLASS"
             ) from error
-        raise ArgumentError(f"importing {source!r} raised {_described(error)}") from error
+        raise ArgumentError(f"importing {source!r} raised {described(error)}") from error
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -85,7 +86,7 @@ def _find_class(module: ModuleType, source: str, name: str) -> type[Eviction]:
     return policies[name]
 
 
-def _described(error: BaseException) -> str:
+def described(error: BaseException) -> str:
     """The error on one line, with the place in the user's code that raised it."""
     frames = [
         frame
