@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 
 BLOCK_SIZE = 16
+LARGE_BLOCK_SIZE = 64  # vLLM's default. A request costs it less with fewer blocks.
 MAX_CONTEXT = 131_072
 
 # A hybrid model has a second group of layers beside full attention, with blocks of the same size.
@@ -70,7 +71,7 @@ class Pool(Protocol):
 class Driver(Protocol):
     """A module in `contenders/`. It defines only the classes that its workloads use."""
 
-    Cache: Callable[[int], Cache]
+    Cache: Callable[..., Cache]  # from the number of blocks, and optionally their size
     TieredCache: Callable[[int], Cache]
     HybridCache: Callable[[int, Second], Cache]
     Batch: Callable[[int, Sequence[Tokens], Second | None], Batch]

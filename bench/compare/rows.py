@@ -19,6 +19,8 @@ class Row:
     same_as: Mapping[str, str] = field(default_factory=dict)
     # A workload by whose figure this one is divided.
     over: str | None = None
+    # Peers that are driven in a way that makes this figure unfair to them.
+    without: tuple[str, ...] = ()
 
 
 PLAIN = {"vllm": "admit"}  # its fastest request
@@ -34,12 +36,20 @@ ROWS = (
     Row("request from an array / floor", "admit", "mean_us", at_most=2, over="floor"),
     Row("request on a cold pool, mean µs", "admit-cold", "mean_us", {"vllm": 400, "sglang": 25}),
     Row("request on a cold pool, without vLLM's hashing", "admit-cold", "unhashed_us"),
+    Row("request with blocks of 64, mean µs", "admit-64", "mean_us"),
+    Row("request with blocks of 64, without vLLM's hashing", "admit-64", "unhashed_us"),
     Row("request from a list, mean µs", "admit-list", "mean_us", {"vllm": 40}, same_as=PLAIN),
     Row("request with everything on, mean µs", "admit-all-on", "mean_us", same_as=PLAIN),
     Row("request with everything on / plain", "admit-all-on", "mean_us", at_most=6, over="admit"),
     Row("request with a window, mean µs", "admit-window", "mean_us"),
     Row("request with a window, without vLLM's hashing", "admit-window", "unhashed_us"),
-    Row("request with a window, hit tokens", "admit-window", "hit_tokens", more_is_better=True),
+    Row(
+        "request with a window, hit tokens",
+        "admit-window",
+        "hit_tokens",
+        more_is_better=True,
+        without=("sglang",),
+    ),
     Row("request with a state, mean µs", "admit-state", "mean_us"),
     Row("request with a state, without vLLM's hashing", "admit-state", "unhashed_us"),
     Row("request with a state, hit tokens", "admit-state", "hit_tokens", more_is_better=True),

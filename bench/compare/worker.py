@@ -43,6 +43,8 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
 
 
 def measure(workload: Workload, driver: Driver, trace: Trace, rehearsal: Trace) -> Figures:
+    if workload.requests:
+        trace = trace.first(workload.requests)
     # The first touch of a page can cost more than the work, above all in a virtual machine, and
     # a server pays for it only once. So a discarded run, on a manager of its own, warms the heap.
     if workload.timed and workload.rehearsed:

@@ -22,7 +22,7 @@ CONTENDERS = {
     OURS: Contender("kvcore", tuple(WORKLOADS), ("kvcore", "numpy")),
     "vllm": Contender(
         "vLLM",
-        (*_EVERYONE, "admit-state", "decode-state", "allocator"),
+        (*_EVERYONE, "admit-state", "decode-state", "admit-64", "allocator"),
         ("vllm", "xxhash", "torch", "numpy"),
     ),
     "sglang": Contender("SGLang", _EVERYONE, ("sglang", "torch", "numpy")),

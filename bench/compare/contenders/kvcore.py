@@ -23,8 +23,8 @@ def _groups(second: Second | None) -> list[kvcore.Group]:
 class _Manager:
     hashing_ns = 0
 
-    def __init__(self, blocks: int, **options: Any) -> None:
-        self.manager = kvcore.BlockManager(blocks, BLOCK_SIZE, **options)
+    def __init__(self, blocks: int, block_size: int = BLOCK_SIZE, **options: Any) -> None:
+        self.manager = kvcore.BlockManager(blocks, block_size, **options)
         self.step = self.manager.step()
 
     def prepare(self, tokens: Tokens) -> Tokens:

@@ -66,8 +66,15 @@ def _window_allocator(slots: int) -> SWATokenToKVPoolAllocator:
 
 class _Tree:
     def __init__(
-        self, blocks: int, second: Second | None = None, rows: int = 1, context: int = MAX_CONTEXT
+        self,
+        blocks: int,
+        block_size: int = BLOCK_SIZE,
+        second: Second | None = None,
+        rows: int = 1,
+        context: int = MAX_CONTEXT,
     ) -> None:
+        if block_size != BLOCK_SIZE:
+            raise ValueError(f"SGLang is configured for pages of {BLOCK_SIZE} tokens")
         self.rows = ReqToTokenPool(rows, context, "cpu", enable_memory_saver=False)
         self.has_window = second == "window"
         components = [TreeSlot(component="FULL", family=TREE_TOKEN)]
@@ -137,7 +144,15 @@ class Cache(_Tree):
 
 
 class HybridCache(Cache):
-    """With a window. The prompt is one chunk, which is the cheapest way."""
+    """With a window, in the cheapest way.
+
+    The prompt is one chunk, and its window slots all stay until its others are evicted. SGLang's
+    scheduler frees most of them sooner, which lets a user give full attention more of the memory.
+    So the hits here are not the most that it can have.
+    """
+
+    def __init__(self, blocks: int, second: Second) -> None:
+        super().__init__(blocks, second=second)
 
     def allocate(self, count: int) -> torch.Tensor:
         # What its alloc_extend does, without the kernels that are slow on a CPU.
@@ -152,7 +167,7 @@ class Batch(_Tree):
     """The calls of SGLang's scheduler, on a batch with only the fields that allocation reads."""
 
     def __init__(self, blocks: int, prompts: Sequence[Tokens], second: Second | None) -> None:
-        super().__init__(blocks, second, len(prompts), DECODE_CONTEXT)
+        super().__init__(blocks, BLOCK_SIZE, second, len(prompts), DECODE_CONTEXT)
         sampling = SamplingParams(max_new_tokens=DECODE_CONTEXT)
         self.live = [Req(str(i), "", _token_array(p), sampling) for i, p in enumerate(prompts)]
         for request in self.live:

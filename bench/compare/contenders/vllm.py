@@ -21,35 +21,38 @@ from ..drivers import BLOCK_SIZE, CHUNK, MAX_CONTEXT, WINDOW, Second, Tokens, Us
 configured = nullcontext
 
 
-def _groups(second: Second | None) -> list[KVCacheGroup]:
-    spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float16)
+def _groups(second: Second | None, block_size: int) -> list[KVCacheGroup]:
+    spec = AttentionSpec(block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.float16)
     layers = {"full": kinds.FullAttentionManager.layer_config(spec)}
     if second == "window":
         layers[second] = kinds.SlidingWindowManager.layer_config(spec, sliding_window=WINDOW)
     elif second == "recurrent":
-        state = MambaSpec(block_size=BLOCK_SIZE, shapes=((1,),), dtypes=(torch.float16,))
+        state = MambaSpec(block_size=block_size, shapes=((1,),), dtypes=(torch.float16,))
         layers[second] = kinds.MambaManager.layer_config(state, enable_prefix_caching=True)
     return [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
 
 
 class _Manager:
-    def __init__(self, blocks: int, second: Second | None = None) -> None:
+    def __init__(
+        self, blocks: int, block_size: int = BLOCK_SIZE, second: Second | None = None
+    ) -> None:
         config = KVCacheConfig(
             num_blocks=blocks + 1,  # vLLM keeps one as its null block
             kv_cache_tensors=[],
-            kv_cache_groups=_groups(second),
+            kv_cache_groups=_groups(second, block_size),
             prefix_cache_retention_interval=0 if second else None,  # its engine's default
         )
         self.manager = KVCacheManager(
-            config, MAX_CONTEXT, scheduler_block_size=BLOCK_SIZE, hash_block_size=BLOCK_SIZE
+            config, MAX_CONTEXT, scheduler_block_size=block_size, hash_block_size=block_size
         )
         xxhash = get_hash_fn_by_name("xxhash")
         init_none_hash(xxhash)
-        self.hash_blocks = get_request_block_hasher(BLOCK_SIZE, xxhash)
+        self.hash_blocks = get_request_block_hasher(block_size, xxhash)
         self.sampling = SamplingParams(max_tokens=MAX_CONTEXT)
         self.names = map(str, counter())
 
     def admit(self, request: Request) -> int:
+        self.manager.new_step_starts()
         cached, hit, _ = self.manager.get_computed_blocks(request)
         if self.manager.allocate_slots(request, request.num_tokens - hit, hit, cached) is None:
             raise RuntimeError("vLLM found no room for a prompt")
@@ -70,7 +73,7 @@ class Cache(_Manager):
 
     def serve(self, request: Request) -> int:
         start = perf_counter_ns()
-        request.block_hashes = self.hash_blocks(request)
+        request.block_hashes.extend(self.hash_blocks(request))
         self.hashing_ns += perf_counter_ns() - start
         hit = self.admit(request)
         self.manager.free(request)
@@ -78,6 +81,9 @@ class Cache(_Manager):
 
 
 class HybridCache(Cache):
+    def __init__(self, blocks: int, second: Second) -> None:
+        super().__init__(blocks, second=second)
+
     def admit(self, request: Request) -> int:
         """In chunks. A state is cached only where a chunk ends, so the scheduler ends one where
         the prompt leaves a cached one, and at the last block that a repeat could hit."""
@@ -97,7 +103,7 @@ class HybridCache(Cache):
 
 class Batch(_Manager):
     def __init__(self, blocks: int, prompts: Sequence[Tokens], second: Second | None) -> None:
-        super().__init__(blocks, second)
+        super().__init__(blocks, second=second)
         self.live = [
             Request(name, prompt, self.sampling, None, block_hasher=self.hash_blocks)
             for prompt, name in zip(prompts, self.names, strict=False)

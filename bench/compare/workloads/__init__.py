@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..drivers import Driver
+from ..drivers import LARGE_BLOCK_SIZE, Driver
 from ..trace import Trace
 from . import admit, allocator, decode, floor, memory, scale
 from .outcome import Figures
@@ -20,17 +20,21 @@ class Workload:
     # once, in a process that does nothing else.
     timed: bool = True
     rehearsed: bool = True
+    requests: int | None = None  # only the trace's first so many
 
+
+_on_first_requests = partial(Workload, needs_trace=True, requests=2_000)
 
 WORKLOADS = {
     # It comes first, while the process has touched no memory that a manager could reuse.
-    "admit-cold": Workload(admit.first_requests, needs_trace=True, rehearsed=False),
+    "admit-cold": _on_first_requests(admit.from_arrays, rehearsed=False),
     "admit": Workload(admit.from_arrays, needs_trace=True),
+    "admit-64": Workload(partial(admit.from_arrays, block_size=LARGE_BLOCK_SIZE), needs_trace=True),
     "admit-list": Workload(admit.from_lists, needs_trace=True),
     "admit-all-on": Workload(admit.with_everything_on, needs_trace=True),
     "floor": Workload(floor.copy_requests, needs_trace=True),
-    "admit-window": Workload(partial(admit.hybrid, "window"), needs_trace=True),
-    "admit-state": Workload(partial(admit.hybrid, "recurrent"), needs_trace=True),
+    "admit-window": _on_first_requests(partial(admit.hybrid, "window")),
+    "admit-state": _on_first_requests(partial(admit.hybrid, "recurrent")),
     "decode": Workload(decode.decode_batch),
     "decode-window": Workload(partial(decode.decode_batch, second="window")),
     "decode-state": Workload(partial(decode.decode_batch, second="recurrent")),

@@ -12,21 +12,17 @@ from ..trace import Trace
 from .outcome import Figures, WrongOutcome, expect, latencies
 
 POOL_BLOCKS = 200_000  # for each group
-FIRST_REQUESTS = 2_000
 
 
-def from_arrays(driver: Driver, trace: Trace) -> Figures:
-    cache = driver.Cache(POOL_BLOCKS)
-    return _replay(cache, trace, cache.prepare)
-
-
-def first_requests(driver: Driver, trace: Trace) -> Figures:
-    return from_arrays(driver, trace.first(FIRST_REQUESTS))
+def from_arrays(driver: Driver, trace: Trace, block_size: int = BLOCK_SIZE) -> Figures:
+    blocks = POOL_BLOCKS * BLOCK_SIZE // block_size
+    cache = driver.Cache(blocks, block_size)
+    return _replay(cache, trace, cache.prepare, blocks, block_size)
 
 
 def hybrid(second: Second, driver: Driver, trace: Trace) -> Figures:
     cache = driver.HybridCache(2 * POOL_BLOCKS, second)
-    return _replay(cache, trace.first(FIRST_REQUESTS), cache.prepare, 2 * POOL_BLOCKS)
+    return _replay(cache, trace, cache.prepare, 2 * POOL_BLOCKS)
 
 
 def from_lists(driver: Driver, trace: Trace) -> Figures:
@@ -39,7 +35,11 @@ def with_everything_on(driver: Driver, trace: Trace) -> Figures:
 
 
 def _replay(
-    cache: Cache, trace: Trace, prepare: Callable[[Tokens], Any], blocks: int = POOL_BLOCKS
+    cache: Cache,
+    trace: Trace,
+    prepare: Callable[[Tokens], Any],
+    blocks: int = POOL_BLOCKS,
+    block_size: int = BLOCK_SIZE,
 ) -> Figures:
     prompts, serve = trace.prompts, cache.serve
     elapsed, hits = [], []
@@ -55,7 +55,7 @@ def _replay(
     for number, (hit, limit) in enumerate(zip(hits, trace.hit_limits(), strict=True), 1):
         if hit > limit:
             raise WrongOutcome(f"request {number} hit {hit} tokens, but only {limit} could hit")
-    whole_blocks = (len(prompts[-1]) - 1) // BLOCK_SIZE
-    expect("hit of a repeated prompt", serve(prepare(prompts[-1])), whole_blocks * BLOCK_SIZE)
+    whole_blocks = (len(prompts[-1]) - 1) // block_size
+    expect("hit of a repeated prompt", serve(prepare(prompts[-1])), whole_blocks * block_size)
     expect("blocks free or cached at the end", sum(cache.usage()), blocks)
     return {**latencies(elapsed), "unhashed_us": unhashed_us, "hit_tokens": sum(hits)}
