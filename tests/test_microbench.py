@@ -42,6 +42,21 @@ class Careless(FreeList):
     def allocate(self, count):
         return [self.blocks.pop()]
 
+class Drips(kvcore.BlockAllocator):
+    supports = ("sizes", "domains")
+    def free(self, block, **options):
+        if block % 100:
+            super().free(block, **options)
+
+class Large(FreeList):
+    def __init__(self, num_blocks):
+        assert num_blocks >= 64
+        super().__init__(num_blocks)
+
+class Lazy(Trie):
+    def match(self, tokens):
+        yield from super().match(tokens)
+
 class Forgets(Trie):
     def insert(self, tokens, blocks):
         pass
@@ -126,6 +141,9 @@ def test_wrong_answers_fail_with_their_reason():
         ("allocator", "sizes", "Careless"): r"handed out block \d+ twice",
         ("allocator", "domains", "Careless"): "handed out block 1, which is not in domain 1",
         ("allocator", "batches", "Careless"): r"answered allocate\(16\) with 1 blocks",
+        ("allocator", "sizes", "Drips"): "answered allocate_one with None while a block was free",
+        ("allocator", "domains", "Drips"): "answered allocate_one with None while a block was free",
+        ("index", "hit", "Lazy"): "answered match with <generator .*, and not with a list of ids",
         ("index", "grow", "Forgets"): r"reported a wrong hit: blocks \[\], where",
         ("index", "hit", "Unchained"): r"reported a wrong hit: .* the cached prefix is \[\]",
         ("index", "hit", "Rounds"): "reported a wrong hit",
@@ -157,6 +175,12 @@ def test_a_class_that_cannot_be_used_is_explained(kind, item, message):
 
     with pytest.raises(kvcore.ArgumentError, match=re.escape(message)):
         INTERFACES[kind].load(item)
+
+
+def test_an_allocator_need_not_take_a_smaller_pool_than_the_benchmarks():
+    from bench.micro.contenders import INTERFACES
+
+    assert INTERFACES["allocator"].load("mine.py:Large").cls.__name__ == "Large"
 
 
 def test_a_bad_name_stops_the_run_before_it_starts():

@@ -15,7 +15,7 @@ import numpy as np
 
 from bench.micro.case import Case, Run
 
-BATCH, SIZES, DOMAINS, THREADS = 16, (1, 4), 8, 4
+BLOCKS, BATCH, SIZES, DOMAINS, THREADS = 100_000, 16, (1, 4), 8, 4
 
 
 def _random(bound: int, count: int, seed: int = 0) -> list[int]:

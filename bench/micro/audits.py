@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -18,7 +18,8 @@ class WrongAnswerError(Exception):
 
 
 def _ids(answer: Any, call: str) -> list[int]:
-    ids = list(answer) if isinstance(answer, Iterable) else [None]
+    # Not any iterable: a generator would do its work here, and none of it on the clock.
+    ids = list(answer) if isinstance(answer, Collection) else [None]
     if not all(isinstance(block, int | np.integer) for block in ids):
         raise WrongAnswerError(f"answered {call} with {answer!r}, and not with a list of ids")
     return [int(block) for block in ids]
@@ -61,10 +62,17 @@ class AuditedAllocator:
         self._allocator.free(blocks, **options)
 
     def finish(self) -> None:
-        """Takes all that is left of a plain pool, which shows a block that is lost or doubled."""
-        if len(self._sizes) == self._domains == 1:
-            for _ in range(self._blocks - len(self._owners)):
+        """Takes all that is left of the pool, which shows a block that is lost or doubled."""
+        for unit in [unit for unit in range(self._blocks) if unit not in self._owners]:
+            if self._domains > 1:
+                self.allocate_one(domain=self._domain_of(unit))
+            elif len(self._sizes) > 1:
+                self.allocate_one(size_class=0)
+            else:
                 self.allocate_one()
+
+    def _domain_of(self, block: int) -> int:
+        return block * self._domains // self._blocks
 
     def _units(self, block: int, size_class: int = 0) -> range:
         return range(block * self._sizes[size_class], (block + 1) * self._sizes[size_class])
@@ -73,7 +81,7 @@ class AuditedAllocator:
         units, owner = self._units(block, size_class), object()
         if block < 0 or units.stop > self._blocks:
             raise WrongAnswerError(f"handed out block {block}, outside a pool of {self._blocks}")
-        if domain is not None and block * self._domains // self._blocks != domain:
+        if domain is not None and self._domain_of(block) != domain:
             raise WrongAnswerError(f"handed out block {block}, which is not in domain {domain}")
         if any(self._owners.setdefault(unit, owner) is not owner for unit in units):
             raise WrongAnswerError(f"handed out block {block} twice: its memory was still in use")

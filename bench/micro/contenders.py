@@ -6,6 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 
 import kvcore
+from bench.micro.allocator_cases import BLOCKS
+from bench.micro.index_cases import BLOCK_SIZE
 from kvcore.policy.loading import OWN, described, load_module
 
 
@@ -22,6 +24,7 @@ class Interface:
     """What the benchmarks ask of a class, and the classes that they always time."""
 
     argument: str  # of the constructor
+    value: int  # of that argument
     methods: tuple[str, ...]
     capabilities: dict[str, tuple[str, ...]]  # each with the methods that it adds
     built_in: tuple[Contender, ...]
@@ -52,11 +55,11 @@ class Interface:
         name = contender.cls.__name__
         # An instance is needed, since a wrapper of native code may set its methods in __init__.
         try:
-            instance = contender.cls(16)
+            instance = contender.cls(self.value)
         except Exception as error:  # the user's code may raise anything
             raise kvcore.ArgumentError(
-                f"{name}(16) raised {described(error)}; it must take {self.argument} as its first "
-                "argument"
+                f"{name}({self.value}) raised {described(error)}; it must take {self.argument} as "
+                "its first argument"
             ) from error
         added = (method for word in contender.supports for method in self.capabilities[word])
         needed = [*self.methods, *added]
@@ -78,6 +81,7 @@ _OF_ALLOCATORS = {"batches": ("allocate",), "sizes": (), "domains": (), "threads
 INTERFACES = {
     "allocator": Interface(
         "num_blocks",
+        BLOCKS,
         ("allocate_one", "free"),
         _OF_ALLOCATORS,
         (
@@ -87,6 +91,7 @@ INTERFACES = {
     ),
     "index": Interface(
         "block_size",
+        BLOCK_SIZE,
         ("match", "insert"),
         {"eviction": ("evict",)},
         (Contender("kvcore", kvcore.PrefixIndex, frozenset(["eviction"])),),

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from bench.micro.allocator_cases import BLOCKS
 from bench.micro.audits import AuditedAllocator, AuditedIndex, WrongAnswerError
 from bench.micro.index_cases import BLOCK_SIZE
 from bench.micro.latency import Clocked, Result, clock_cost, percentiles
@@ -53,7 +54,7 @@ def compare(benchmark, results, case, contender):
 
 
 def test_allocator(compare, benchmark):
-    blocks, steps = (4000, 2000) if benchmark.disabled else (100_000, 50_000)
+    blocks, steps = (4000, 2000) if benchmark.disabled else (BLOCKS, 50_000)
     compare(AuditedAllocator, blocks, blocks, steps)
 
 
