@@ -45,13 +45,15 @@ def test_the_first_requests_are_made_before_the_rehearsal_warms_the_heap(trace, 
     assert given == [0, 5]
 
 
-def test_sglang_is_timed_with_a_window_but_its_hits_are_left_out(trace):
+def test_a_time_has_leads_and_a_ratio_of_two_times_has_none(trace):
     from bench.compare.results import Results
     from bench.compare.verdicts import judge
 
     results = Results()
-    for name in "kvcore", "vllm", "sglang":
-        results.add(name, "admit-window", {"mean_us": 1, "unhashed_us": 1, "hit_tokens": 1})
-    shown = {row.title: list(row.medians) for row in judge(results, whole_trace=True)}
-    assert shown["request with a window, mean µs"] == ["kvcore", "vllm", "sglang"]
-    assert shown["request with a window, hit tokens"] == ["kvcore", "vllm"]
+    for name, plain, window in ("kvcore", 2, 6), ("vllm", 100, 150):
+        results.add(name, "decode", {"mean_us": plain})
+        results.add(name, "decode-window", {"mean_us": window})
+    rows = {row.title: row for row in judge(results, whole_trace=True)}
+    assert rows["decode step with a window, mean µs"].leads == {"vllm": 25}
+    ratio = rows["decode step with a window / plain"]
+    assert (ratio.medians, ratio.leads, ratio.verdicts[0].met) == ({"kvcore": 3}, {}, False)

@@ -19,8 +19,6 @@ class Row:
     same_as: Mapping[str, str] = field(default_factory=dict)
     # A workload by whose figure this one is divided.
     over: str | None = None
-    # Peers that are driven in a way that makes this figure unfair to them.
-    without: tuple[str, ...] = ()
 
 
 PLAIN = {"vllm": "admit"}  # its fastest request
@@ -43,13 +41,7 @@ ROWS = (
     Row("request with everything on / plain", "admit-all-on", "mean_us", at_most=6, over="admit"),
     Row("request with a window, mean µs", "admit-window", "mean_us"),
     Row("request with a window, without vLLM's hashing", "admit-window", "unhashed_us"),
-    Row(
-        "request with a window, hit tokens",
-        "admit-window",
-        "hit_tokens",
-        more_is_better=True,
-        without=("sglang",),
-    ),
+    Row("request with a window, hit tokens", "admit-window", "hit_tokens", more_is_better=True),
     Row("request with a state, mean µs", "admit-state", "mean_us"),
     Row("request with a state, without vLLM's hashing", "admit-state", "unhashed_us"),
     Row("request with a state, hit tokens", "admit-state", "hit_tokens", more_is_better=True),

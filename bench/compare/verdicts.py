@@ -31,7 +31,7 @@ def judge(results: Results, *, whole_trace: bool) -> list[JudgedRow]:
 
 
 def _judge_row(row: Row, results: Results, whole_trace: bool) -> JudgedRow:
-    found = {name: _median(row, results, name) for name in CONTENDERS if name not in row.without}
+    found = {name: _median(row, results, name) for name in CONTENDERS}
     medians = {name: value for name, value in found.items() if value is not None}
     ours = medians.get(OURS)
     leads = {
