@@ -18,6 +18,8 @@ namespace kvcore::bindings {
 
 namespace py = pybind11;
 
+py::tuple name_tiers(const BlockManager& manager);
+
 // The manager, with what its Python object needs to answer quickly.
 struct Manager : BlockManager {
   using BlockManager::BlockManager;
@@ -32,6 +34,8 @@ struct Manager : BlockManager {
   py::object retention_class = py::module_::import("kvcore.retention").attr("Retention");
   py::object hints_class = py::module_::import("kvcore.hints").attr("Hints");
   py::object segment_class = py::module_::import("kvcore.segment").attr("Segment");
+  py::object event_class = results.attr("CacheEvent");
+  py::tuple tier_names = name_tiers(*this);  // from the device down
   py::tuple tiers;  // as they were given
   py::tuple groups;
   Hooks hooks;
@@ -94,7 +98,7 @@ py::dict by_tier(const BlockManager& manager, const Values& values) {
 
 // events.cpp
 py::dict to_marks(std::span<const Prefix::Mark> marks);
-void bind_events(py::class_<Manager>& cls);
+void bind_events(py::module_& module, py::class_<Manager>& cls);
 
 // groups.cpp
 py::tuple list_groups(py::handle groups);

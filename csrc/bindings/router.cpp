@@ -12,6 +12,7 @@
 #include "bindings/classes.hpp"
 #include "bindings/convert.hpp"
 #include "bindings/errors.hpp"
+#include "bindings/events.hpp"
 #include "bindings/fast_method.hpp"
 #include "bindings/manager.hpp"
 
@@ -161,6 +162,15 @@ struct Batch {
             static_cast<std::size_t>(array.size())};
   }
 
+  void borrow(const Events& source) {
+    events = source.all;
+    for (const CacheEvent& event : events) {
+      const bool has_tier =
+          event.kind == CacheEvent::Kind::kStored || event.kind == CacheEvent::Kind::kRemoved;
+      tiers.push_back(has_tier ? source.tier_names[event.tier] : py::object());
+    }
+  }
+
   void add(const Router& router, py::handle source) {
     if (!py::isinstance(source, router.event_class)) {
       fail_type("each event", "a kvcore.CacheEvent", source);
@@ -198,7 +208,11 @@ py::object apply(py::handle self, Router& router, py::handle worker, py::handle 
   }
   const std::uint64_t id = read_hash(worker, "worker");
   Batch batch;
-  for (const py::handle event : events) batch.add(router, event);
+  if (kMayBorrow && py::isinstance<Events>(events)) {
+    batch.borrow(events.cast<const Events&>());
+  } else {
+    for (const py::handle event : events) batch.add(router, event);
+  }
   // No Python runs from here on, so no other thread sees a tier of a batch that is refused.
   const py::scoped_critical_section of_tiers(self);
   const std::size_t known = router.tiers.size();

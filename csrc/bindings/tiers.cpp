@@ -43,6 +43,22 @@ py::object runs(Manager& manager, py::handle of, py::handle blocks, py::handle h
                               read_flag(held, "held")));
 }
 
+constexpr Signature<3> kLoad{"load", 1, {"seq", "limit", "victims"},
+                             R"(load($self, seq, *, limit=None, victims=())
+--
+
+Plans to load what any tier has for `seq`, up to token `limit`. Returns 0, or the blocks missing.
+
+While `seq.loading` is not 0, it cannot join a step and is no victim. What has arrived by then is
+added to `seq.computed`. A sequence in an open step stays as it is.)"};
+
+py::object load(py::handle /*self*/, Manager& manager, py::handle seq, py::handle limit,
+                py::handle victims) {
+  return py::int_(manager.load(read_sequence(seq),
+                               is_absent(limit) ? kMaxCount : read_limit(limit, "limit"),
+                               victims ? read_victims(victims) : std::vector<SequenceId>()));
+}
+
 constexpr Signature<8> kPrefetch{
     "prefetch",
     1,
@@ -102,11 +118,15 @@ const std::string& tier_name(const BlockManager& manager, std::size_t tier) {
   return tier == kDevice ? device : manager.options().tiers[tier - 1].name;
 }
 
-py::object to_runs(Manager& manager, std::span<const RunInfo> runs) {
+py::tuple name_tiers(const BlockManager& manager) {
   py::list names;
   for (std::size_t i = 0; i <= manager.options().tiers.size(); ++i)
     names.append(tier_name(manager, i));
-  return to_runs(runs, py::tuple(names), manager.kinds(), manager.stops());
+  return {names};
+}
+
+py::object to_runs(Manager& manager, std::span<const RunInfo> runs) {
+  return to_runs(runs, manager.tier_names, manager.kinds(), manager.stops());
 }
 
 // `Tier` has checked the types.
@@ -132,21 +152,7 @@ std::vector<TierOptions> read_tiers(const py::tuple& tiers) {
 }
 
 void bind_tiers(py::class_<Manager>& cls) {
-  cls.def(
-      "load",
-      [](Manager& manager, py::handle seq, py::handle limit, py::handle victims) {
-        return manager.load(read_sequence(seq),
-                            is_absent(limit) ? kMaxCount : read_limit(limit, "limit"),
-                            read_victims(victims));
-      },
-      py::arg("seq"), py::kw_only(), py::arg("limit") = py::none(),
-      py::arg("victims") = py::tuple(), R"(load(self, seq, *, limit=None, victims=())
---
-
-Plans to load what any tier has for `seq`, up to token `limit`. Returns 0, or the blocks missing.
-
-While `seq.loading` is not 0, it cannot join a step and is no victim. What has arrived by then is
-added to `seq.computed`. A sequence in an open step stays as it is.)");
+  def_fast<kLoad, load>(cls);
 
   cls.def(
       "overlap",

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "bindings/convert.hpp"
+#include "bindings/fast_method.hpp"
 #include "bindings/manager.hpp"
 #include "containers/fail.hpp"
 
@@ -16,8 +17,8 @@ constexpr std::array kKinds{"demote", "promote", "prefetch", "load", "replicate"
 
 // A transfer that is given up if nobody finishes it.
 struct Ticket : Transfer {
-  Ticket(Transfer&& transfer, py::object manager_object, BlockManager& its_manager) noexcept
-      : Transfer(std::move(transfer)), owner(std::move(manager_object)), manager(its_manager) {}
+  Ticket(Transfer&& transfer, py::handle manager_object, BlockManager& its_manager) noexcept
+      : Transfer(std::move(transfer)), owner(py::reinterpret_borrow<py::object>(manager_object)), manager(its_manager) {}
   Ticket(const Ticket&) = delete;
   Ticket& operator=(const Ticket&) = delete;
   ~Ticket() {
@@ -42,8 +43,14 @@ class pybind11::detail::type_caster<kvcore::bindings::Ticket>
 namespace kvcore::bindings {
 namespace {
 
-py::list transfers(const py::object& self) {
-  auto& manager = self.cast<Manager&>();
+constexpr Signature<0> kTransfers{"transfers", 0, {}, R"(transfers($self)
+--
+
+A list of the `Transfer`s that can start now. They may run at the same time, and end in any order.
+
+Those that must wait for one of them come from a later call.)"};
+
+py::object transfers(py::handle self, Manager& manager) {
   std::vector<Transfer> ready = manager.transfers();
   try {
     py::list tickets;
@@ -159,12 +166,7 @@ After a failed read, the other blocks leave the tier that they were read from, u
   cls.def("__len__", [](const Ticket& self) { return self.source.blocks.size(); });
   cls.def("__repr__", &describe_transfer);
 
-  manager.def("transfers", &transfers, R"(transfers(self)
---
-
-A list of the `Transfer`s that can start now. They may run at the same time, and end in any order.
-
-Those that must wait for one of them come from a later call.)");
+  def_fast<kTransfers, transfers>(manager);
   manager.def_property_readonly(
       "blocking", &Manager::blocking,
       "Blocking transfers that have not ended. No forward pass may begin until this is 0.");

@@ -49,6 +49,13 @@ std::uint32_t Adaptive::classify(const Run& run) const noexcept {
   return worth_at(wait.worths, waits_.now() - wait.since);
 }
 
+void Adaptive::prefetch(const Notes& notes) const noexcept {
+  if (!waits_.has(notes.wait)) return;
+  const Wait& wait = waits_[notes.wait];
+  __builtin_prefetch(&wait.since);
+  __builtin_prefetch(&wait.worths.back());
+}
+
 void Adaptive::end_bin(WaitId id, std::uint32_t bin) noexcept {
   Wait& wait = waits_[id];
   if (wait.blocks == 0 && wait.reused == 0) return;

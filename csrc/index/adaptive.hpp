@@ -25,6 +25,7 @@ class Adaptive final : public EvictionPolicy {
   [[nodiscard]] bool learns() const noexcept override { return true; }
   [[nodiscard]] bool is_active() const noexcept override { return guard_.trusts_model(); }
   [[nodiscard]] std::uint32_t classify(const Run& run) const noexcept override;
+  void prefetch(const Notes& notes) const noexcept override;
   Usage admit(RunId last, std::uint32_t hit, Key key, std::uint32_t blocks,
               std::uint32_t kind) noexcept override;
   void release(const Run& run, const Usage& usage, std::uint32_t end) noexcept override;

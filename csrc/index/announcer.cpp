@@ -37,9 +37,9 @@ template <class Write>
 void Announcer::record(Write write) noexcept {
   if (has_overflowed_) return;
   try {
-    const std::size_t before = queue_.size();
+    const std::size_t before = queue_.all().size();
     write();
-    for (const CacheEvent& event : std::span(queue_).subspan(before)) {
+    for (const CacheEvent& event : queue_.all().subspan(before)) {
       size_ += std::max<std::size_t>(event.hashes.size(), event.groups == 0 ? 1 : 0);
     }
     if (size_ <= capacity_ && group_size_ <= capacity_ * layout_.size()) return;
@@ -47,33 +47,46 @@ void Announcer::record(Write write) noexcept {
   }
   has_overflowed_ = true;
   ++overflows_;
-  queue_.clear();
+  queue_.take();
 }
 
-// The sums go backwards from the run's end, so that the cost is that of the blocks described.
-CacheEvent Announcer::describe(CacheEvent::Kind kind, RunId id, std::uint32_t tier,
-                               std::uint32_t from) const {
-  const Run& run = runs_[id];
-  const Tokens tokens = run.tokens.view().subspan(std::size_t{from - run.begin} * block_size_);
-  CacheEvent event{
-      .kind = kind, .tier = tier, .hashes = std::vector<std::uint64_t>(run.end - from)};
-  // First, since a copy reads cold memory faster than the hashing does.
-  if (kind == CacheEvent::Kind::kStored) event.tokens.assign(tokens.begin(), tokens.end());
+// The sums go backwards from the run's end, so that the cost is that of the blocks listed.
+Sum Announcer::list(const Run& run, std::uint32_t from, std::span<std::uint64_t> hashes,
+                    Token* tokens) const noexcept {
+  const Tokens own = run.tokens.view().subspan(std::size_t{from - run.begin} * block_size_);
   const std::size_t start = std::size_t{from} * block_size_;
-  const Sum sum = list_ids(tokens, start, run.notes->sum, event.hashes) -
-                  sum_of({}, start, from == run.begin ? run.mark_text() : std::string_view());
-  if (kind != CacheEvent::Kind::kStored) return event;
-  event.parent = from == 0 ? 0 : id_of(sum);
+  const Sum sum = list_ids(own, start, run.notes->sum, hashes, tokens);
+  return from == run.begin && run.mark ? sum - sum_of({}, start, *run.mark) : sum;
+}
+
+// In a move, the `recent` ones are of the same blocks.
+Announcer::Hashes Announcer::hashes_of(EventQueue& queue, const Run& run, std::uint32_t from,
+                                       Hashes recent) const {
+  if (is_tail_of(run, from, recent)) return queue.copy(recent);
+  const auto hashes = queue.array<std::uint64_t>(run.end - from);
+  list(run, from, hashes, nullptr);
+  return hashes;
+}
+
+void Announcer::add_stored(EventQueue& queue, RunId id, std::uint32_t tier,
+                           std::uint32_t from) const {
+  const Run& run = runs_[id];
+  CacheEvent& event = queue.add(CacheEvent::Kind::kStored, tier);
+  const auto hashes = queue.array<std::uint64_t>(run.end - from);
+  const auto tokens = queue.array<Token>(hashes.size() * block_size_);
+  const Sum before = list(run, from, hashes, tokens.data());
+  if (ahead_ > 0) unshift(tokens, id, std::size_t{from} * block_size_);
+  event.hashes = hashes;
+  event.tokens = tokens;
+  event.parent = from == 0 ? 0 : id_of(before);
   event.start = from;
-  if (ahead_ > 0) unshift(event.tokens, id, start);
-  if (from == 0) event.layout = layout_;
+  if (from == 0) event.layout = queue.copy<GroupOptions>(layout_);
   if (run.notes->owner) decode(*run.notes->owner, event.scope);
-  if (from == run.begin) decode(run.mark_text(), event.scope);
-  return event;
+  if (from == run.begin && run.mark) decode(*run.mark, event.scope);
 }
 
 // Turns a run's keys from slot `start` on into the tokens of those slots.
-void Announcer::unshift(std::vector<Token>& keys, RunId id, std::size_t start) const {
+void Announcer::unshift(std::span<Token> keys, RunId id, std::size_t start) const {
   std::shift_right(keys.begin(), keys.end(), ahead_);
   if (start == 0) {
     // A record of a persistent tier may have any mark.
@@ -88,7 +101,7 @@ void Announcer::unshift(std::vector<Token>& keys, RunId id, std::size_t start) c
   std::ranges::copy(before.last(ahead_), keys.begin());
 }
 
-void Announcer::store(Queue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const {
+void Announcer::store(EventQueue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const {
   std::vector<RunId> holes;
   for (RunId at = runs_[id].parent;
        from == runs_[id].begin && at != kRoot && runs_[at].notes->announced == 0;
@@ -97,41 +110,33 @@ void Announcer::store(Queue& queue, RunId id, std::uint64_t tiers, std::uint32_t
   }
   const std::uint32_t tier = first_of(tiers);
   std::for_each(holes.rbegin(), holes.rend(), [&](RunId hole) {
-    queue.push_back(describe(CacheEvent::Kind::kStored, hole, tier, runs_[hole].begin));
+    add_stored(queue, hole, tier, runs_[hole].begin);
   });
-  for (; tiers != 0; tiers &= tiers - 1) {
-    queue.push_back(describe(CacheEvent::Kind::kStored, id, first_of(tiers), from));
-  }
+  for (; tiers != 0; tiers &= tiers - 1) add_stored(queue, id, first_of(tiers), from);
   for (const RunId hole : holes) remove(queue, hole, std::uint64_t{1} << tier, runs_[hole].begin);
 }
 
-void Announcer::remove(Queue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const {
+void Announcer::remove(EventQueue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const {
   const Run& run = runs_[id];
   for (; tiers != 0; tiers &= tiers - 1) {
-    // In a move, the event before has the same blocks.
-    const bool is_repeat = !queue.empty() && is_tail_of(run, from, queue.back().hashes);
-    queue.push_back(is_repeat ? CacheEvent{.kind = CacheEvent::Kind::kRemoved,
-                                           .tier = first_of(tiers),
-                                           .hashes = queue.back().hashes}
-                              : describe(CacheEvent::Kind::kRemoved, id, first_of(tiers), from));
+    const Hashes recent = queue.last() != nullptr ? queue.last()->hashes : Hashes();
+    CacheEvent& event = queue.add(CacheEvent::Kind::kRemoved, first_of(tiers));
+    event.hashes = hashes_of(queue, run, from, recent);
   }
 }
 
-std::size_t Announcer::tell(Queue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t group,
+std::size_t Announcer::tell(EventQueue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t group,
                             std::uint64_t tiers, std::uint32_t from) const {
   const Run& run = runs_[id];
   std::size_t listed = 0;
   for (; tiers != 0; tiers &= tiers - 1) {
     const std::uint32_t tier = first_of(tiers);
-    const bool joins =
-        !queue.empty() && queue.back().kind == kind && queue.back().tier == tier &&
-        (queue.back().groups == 0 || is_tail_of(run, from, queue.back().group_hashes));
-    if (!joins) queue.push_back({.kind = kind, .tier = tier});
-    CacheEvent& event = queue.back();
+    CacheEvent* const last = queue.last();
+    const bool joins = last != nullptr && last->kind == kind && last->tier == tier &&
+                       (last->groups == 0 || is_tail_of(run, from, last->group_hashes));
+    CacheEvent& event = joins ? *last : queue.add(kind, tier);
     if (event.groups == 0) {
-      event.group_hashes = is_tail_of(run, from, event.hashes)
-                               ? event.hashes
-                               : describe(CacheEvent::Kind::kRemoved, id, tier, from).hashes;
+      event.group_hashes = hashes_of(queue, run, from, event.hashes);
       listed += event.group_hashes.size();
     }
     event.groups |= static_cast<std::uint16_t>(1U << group);
@@ -139,7 +144,7 @@ std::size_t Announcer::tell(Queue& queue, CacheEvent::Kind kind, RunId id, std::
   return listed;
 }
 
-std::size_t Announcer::tell_all(Queue& queue, CacheEvent::Kind kind, RunId id,
+std::size_t Announcer::tell_all(EventQueue& queue, CacheEvent::Kind kind, RunId id,
                                 std::uint32_t from) const {
   std::size_t listed = 0;
   for (std::uint32_t group = 0; const std::uint64_t tiers : runs_[id].notes->announced_in) {
@@ -182,7 +187,7 @@ void Announcer::shorten(RunId id, std::uint32_t from) noexcept {
 }
 
 void Announcer::empty_queue() noexcept {
-  queue_.clear();
+  queue_.take();
   size_ = group_size_ = 0;
 }
 
@@ -193,13 +198,13 @@ void Announcer::clear() noexcept {
     std::ranges::fill(run.notes->announced_in, 0);
   });
   empty_queue();
-  record([this] { queue_.push_back({.kind = CacheEvent::Kind::kCleared}); });
+  record([this] { queue_.add(CacheEvent::Kind::kCleared); });
 }
 
 std::vector<CacheEvent> Announcer::drain() {
   if (has_overflowed_) return {{.kind = CacheEvent::Kind::kOverflow}};
   size_ = group_size_ = 0;
-  return std::exchange(queue_, {});
+  return queue_.take();
 }
 
 std::vector<CacheEvent> Announcer::snapshot() {
@@ -208,7 +213,8 @@ std::vector<CacheEvent> Announcer::snapshot() {
     if (id != kRoot) present.push_back(id);
   });
   std::ranges::stable_sort(present, {}, [this](RunId id) { return runs_[id].begin; });
-  Queue all{{.kind = CacheEvent::Kind::kCleared}};
+  EventQueue all;
+  all.add(CacheEvent::Kind::kCleared);
   for (const RunId id : present) {
     const Run& run = runs_[id];
     if (run.notes->announced != 0) store(all, id, run.notes->announced, run.begin);
@@ -216,7 +222,7 @@ std::vector<CacheEvent> Announcer::snapshot() {
   }
   empty_queue();
   has_overflowed_ = false;
-  return all;
+  return all.take();
 }
 
 }  // namespace kvcore

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "index/event_queue.hpp"
 #include "index/run.hpp"
 #include "index/tree_options.hpp"
 #include "kvcore/events.hpp"
@@ -40,19 +41,23 @@ class Announcer {
   [[nodiscard]] std::vector<CacheEvent> snapshot();
 
  private:
-  using Queue = std::vector<CacheEvent>;
+  using Hashes = std::span<const std::uint64_t>;
 
   template <class Write>
   void record(Write write) noexcept;
-  [[nodiscard]] CacheEvent describe(CacheEvent::Kind kind, RunId id, std::uint32_t tier,
-                                    std::uint32_t from) const;
-  void unshift(std::vector<Token>& keys, RunId id, std::size_t start) const;
-  void store(Queue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const;
-  void remove(Queue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const;
+  // Lists the hashes of a run's blocks from `from` on. Returns the sum before them.
+  Sum list(const Run& run, std::uint32_t from, std::span<std::uint64_t> hashes,
+           Token* tokens) const noexcept;
+  [[nodiscard]] Hashes hashes_of(EventQueue& queue, const Run& run, std::uint32_t from,
+                                 Hashes recent) const;
+  void add_stored(EventQueue& queue, RunId id, std::uint32_t tier, std::uint32_t from) const;
+  void unshift(std::span<Token> keys, RunId id, std::size_t start) const;
+  void store(EventQueue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const;
+  void remove(EventQueue& queue, RunId id, std::uint64_t tiers, std::uint32_t from) const;
   // These two are for the other groups, and return how many blocks they have listed.
-  std::size_t tell(Queue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t group,
+  std::size_t tell(EventQueue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t group,
                    std::uint64_t tiers, std::uint32_t from) const;
-  std::size_t tell_all(Queue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t from) const;
+  std::size_t tell_all(EventQueue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t from) const;
   void empty_queue() noexcept;
 
   const Pool<Run>& runs_;
@@ -65,7 +70,7 @@ class Announcer {
   std::uint64_t group_size_ = 0;  // of the other groups, which have as much room for each group
   std::uint64_t overflows_ = 0;
   bool has_overflowed_ = false;
-  Queue queue_;
+  EventQueue queue_;
 };
 
 }  // namespace kvcore

@@ -12,6 +12,7 @@ namespace kvcore {
 namespace {
 
 constexpr std::uint32_t kMostSteps = 16;  // to find a place by age
+constexpr std::uint32_t kReviewsAhead = 4;
 
 constexpr std::int64_t kMinorAgeing = 8;                          // times as fast as other extents
 constexpr std::uint32_t kMinorDiscount = 3 * kWorthsPerDoubling;  // the same, for a Worth
@@ -95,11 +96,28 @@ bool EvictionOrder::review(ExtentId id) noexcept {
   return extent.links.key > key;
 }
 
+// A review reads an extent, its run, that one's notes and the policy's record, each of which is cold
+// and leads to the next. So each is fetched a few reviews before the next.
+void EvictionOrder::prefetch_reviews() const noexcept {
+  if (reviewed_ + (4 * kReviewsAhead) >= extents_.slots()) return;
+  const auto ahead = [this](std::uint32_t steps) -> const Extent& {
+    return extents_[reviewed_ + (steps * kReviewsAhead)];
+  };
+  __builtin_prefetch(&ahead(4).run);
+  if (const RunId run = ahead(3).run; run != kNone) {
+    __builtin_prefetch(&runs_[run].notes);
+    __builtin_prefetch(&runs_[run].used);
+  }
+  if (const RunId run = ahead(2).run; run != kNone) __builtin_prefetch(&runs_[run].notes->wait);
+  if (const RunId run = ahead(1).run; run != kNone) policy_->prefetch(*runs_[run].notes);
+}
+
 // It goes round all the extents, at a pace that keeps the cost in proportion to that of releases.
 void EvictionOrder::review_some() noexcept {
   const std::uint64_t due = std::exchange(reviews_due_, 0);
   for (auto left = std::min<std::uint64_t>(due, extents_.slots()); left > 0; --left) {
     if (++reviewed_ >= extents_.slots()) reviewed_ = 0;
+    prefetch_reviews();
     const Extent& extent = extents_[reviewed_];
     if (extent.run != kNone && extent.holds == 0 && level_of(extent.links.key) != kParked)
       review(reviewed_);

@@ -163,6 +163,7 @@ class EvictionOrder {
   [[nodiscard]] ExtentId choose(std::uint32_t tier, std::uint32_t domain) noexcept;
   [[nodiscard]] ExtentId of_greediest(std::uint32_t tier, std::uint32_t domain) const noexcept;
   bool review(ExtentId id) noexcept;
+  void prefetch_reviews() const noexcept;
   void review_some() noexcept;
   void limit_protected(Domain& domain) noexcept;
   void move(ExtentId id, std::uint32_t key, Place place) noexcept;

@@ -59,6 +59,8 @@ class EvictionPolicy {
   [[nodiscard]] virtual bool learns() const noexcept { return false; }
   // Does it act on what it has learned? If not, all runs are in one class, as under LRU.
   [[nodiscard]] virtual bool is_active() const noexcept { return false; }
+  // classify() will soon be asked about a run with these notes.
+  virtual void prefetch(const Notes& /*notes*/) const noexcept {}
   // A prompt of `blocks` blocks was found as far as the end of the run `last`. With layer groups
   // fewer may `hit`.
   virtual Usage admit(RunId /*last*/, std::uint32_t /*hit*/, Key /*key*/, std::uint32_t /*blocks*/,

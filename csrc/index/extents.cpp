@@ -79,9 +79,9 @@ void Tree::release(Hold hold, Path path) noexcept {
   });
 }
 
-void Tree::anchor(const Stretch& stretch) noexcept {
-  for_each_run(stretch.range, [&](RunId run) {
-    Extent& extent = extents_[extent_on(run, stretch.path())];
+void Tree::anchor(Hold range, Path path) noexcept {
+  for_each_run(range, [&](RunId run) {
+    Extent& extent = extents_[extent_on(run, path)];
     if (extent.is_idle()) order_.count(extent, extent.blocks.view(), false);
     ++extent.anchors;
   });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "containers/vectorised.hpp"
 
@@ -52,39 +53,31 @@ KVCORE_VECTORISED Sum sum_tokens(const Token* tokens, std::size_t count, std::si
   return total;
 }
 
-// For the usual block size. The sums of a chunk's blocks come first so that they vectorise.
+// For the usual block size, at which a block is as long as a cache line.
 constexpr std::size_t kUsual = 16;
+constexpr std::size_t kBlocksAhead = 24;
 KVCORE_VECTORISED Sum list_usual(const Token* tokens, std::size_t start, Sum sum,
-                                 std::span<std::uint64_t> ids) {
-  for (std::size_t end = ids.size(); end > 0;) {
-    const std::size_t last = start + ((end - 1) * kUsual);
-    const std::size_t count = std::min(end, (last % kChunk / kUsual) + 1);
-    end -= count;
-    const Token* const first = tokens + (end * kUsual);
-    const std::size_t offset = (start + (end * kUsual)) % kChunk;
-    // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): only the first `count` are read
-    std::array<std::uint32_t, kChunk / kUsual> lows;
-    std::array<std::uint32_t, kChunk / kUsual> highs;
-    // NOLINTEND(cppcoreguidelines-pro-type-member-init)
-    for (std::size_t block = 0; block < count; ++block) {
-      // The CPU does not foresee that the chunk before comes next.
-      if (end + block >= count) __builtin_prefetch(tokens + ((end + block - count) * kUsual));
+                                 std::span<std::uint64_t> ids, Token* copy) {
+  for (std::size_t i = 1; i <= std::min(kBlocksAhead, ids.size()); ++i)
+    __builtin_prefetch(tokens + ((ids.size() - i) * kUsual));
+  for (std::size_t block = ids.size(); block > 0;) {
+    const std::size_t last = start + ((block - 1) * kUsual);
+    const Sum weight = weight_of(last / kChunk);
+    for (std::size_t offset = (last % kChunk) + kUsual; offset > 0 && block > 0;) {
+      offset -= kUsual;
+      const Token* const own = tokens + (--block * kUsual);
+      if (block >= kBlocksAhead) __builtin_prefetch(own - (kBlocksAhead * kUsual));
       std::uint32_t low = 0;
       std::uint32_t high = 0;
 #pragma GCC unroll 1
       for (std::size_t i = 0; i < kUsual; ++i) {
-        const std::size_t at = (block * kUsual) + i;
-        const std::uint32_t token = static_cast<std::uint32_t>(first[at]) + 1;
-        low += token * kWeights.low[offset + at];
-        high += token * kWeights.high[offset + at];
+        const std::uint32_t token = static_cast<std::uint32_t>(own[i]) + 1;
+        low += token * kWeights.low[offset + i];
+        high += token * kWeights.high[offset + i];
       }
-      lows[block] = low;
-      highs[block] = high;
-    }
-    const Sum weight = weight_of(last / kChunk);
-    for (std::size_t block = count; block-- > 0;) {
-      ids[end + block] = id_of(sum);
-      sum = sum - Sum{lows[block] * weight.low, highs[block] * weight.high};
+      if (copy != nullptr) std::memcpy(copy + (block * kUsual), own, kUsual * sizeof(Token));
+      ids[block] = id_of(sum);
+      sum = sum - Sum{low * weight.low, high * weight.high};
     }
   }
   return sum;
@@ -92,9 +85,11 @@ KVCORE_VECTORISED Sum list_usual(const Token* tokens, std::size_t start, Sum sum
 
 }  // namespace
 
-Sum list_ids(Tokens tokens, std::size_t start, Sum sum, std::span<std::uint64_t> ids) noexcept {
+Sum list_ids(Tokens tokens, std::size_t start, Sum sum, std::span<std::uint64_t> ids,
+             Token* copy) noexcept {
   const std::size_t size = tokens.size() / ids.size();
-  if (size == kUsual) return list_usual(tokens.data(), start, sum, ids);
+  if (size == kUsual) return list_usual(tokens.data(), start, sum, ids, copy);
+  if (copy != nullptr) std::ranges::copy(tokens, copy);
   for (std::size_t block = ids.size(); block-- > 0;) {
     ids[block] = id_of(sum);
     sum = sum - sum_tokens(tokens.data() + (block * size), size, start + (block * size));

@@ -251,7 +251,8 @@ class Tree {
   // One more holder, and one fewer.
   void retain(Hold hold, Path path, bool is_hit = false) noexcept;
   void release(Hold hold, Path path) noexcept;
-  void anchor(const Stretch& stretch) noexcept;
+  void anchor(Hold range, Path path) noexcept;
+  void anchor(const Stretch& stretch) noexcept { anchor(stretch.range, stretch.path()); }
   void unanchor(const Stretch& stretch) noexcept;
 
   // Adds them all to their runs, which come from the tail upwards, or throws and adds none.

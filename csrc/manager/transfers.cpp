@@ -15,12 +15,11 @@ bool is_same_pool(const Traits& a, const Traits& b) noexcept {
 }
 
 // Needs room in `to`.
-void join(Stretch& to, const Stretch& part) noexcept {
-  const bool follows = part.range.begin == to.range.end;
-  to.blocks.insert(follows ? to.blocks.end() : to.blocks.begin(), part.blocks.begin(),
-                   part.blocks.end());
-  to.range = follows ? Hold{part.range.run, to.range.begin, part.range.end}
-                     : Hold{to.range.run, part.range.begin, to.range.end};
+void join(Stretch& to, Hold range, Blocks blocks) noexcept {
+  const bool follows = range.begin == to.range.end;
+  to.blocks.insert(follows ? to.blocks.end() : to.blocks.begin(), blocks.begin(), blocks.end());
+  to.range = follows ? Hold{range.run, to.range.begin, range.end}
+                     : Hold{to.range.run, range.begin, to.range.end};
 }
 
 Location locate(const Tier& tier, const Stretch& stretch) {
@@ -85,8 +84,8 @@ void Transfers::place(Hold range, const Traits& traits, Blocks blocks) {
   tree_.attach(extents);
 }
 
-// The newest transfer, if `planned` only makes it longer.
-Transfers::Planned* Transfers::joinable(const Planned& planned) noexcept {
+// The newest transfer, if one like `planned` on `range` only makes it longer.
+Transfers::Planned* Transfers::joinable(const Planned& planned, Hold range) noexcept {
   if (open_.empty()) return nullptr;
   Planned& last = planned_[open_.back()];
   if (last.handed_out || last.kind != planned.kind ||
@@ -99,9 +98,7 @@ Transfers::Planned* Transfers::joinable(const Planned& planned) noexcept {
   const auto leads_to = [this](Hold head, Hold tail) {
     return head.end == tail.begin && tree_.part(tail, 0, tail.begin).run == head.run;
   };
-  const Hold a = last.target.range;
-  const Hold b = planned.target.range;
-  return leads_to(a, b) || leads_to(b, a) ? &last : nullptr;
+  return leads_to(last.target.range, range) || leads_to(range, last.target.range) ? &last : nullptr;
 }
 
 void Transfers::reserve() {
@@ -118,37 +115,36 @@ void Transfers::add(Planned&& planned) noexcept {
   planned_[open_.back()] = std::move(planned);
 }
 
-void Transfers::send(TransferKind kind, Stretch source, bool anchors_source, Traits target,
+void Transfers::send(TransferKind kind, const Stretch& source, bool anchors_source, Traits target,
                      Blocks blocks) {
-  source.range.end = source.range.begin + static_cast<std::uint32_t>(blocks.size());
-  source.range.run = tree_.split(source.range.run, source.range.end);
-  source.blocks.resize(blocks.size());
+  const std::uint32_t end = source.range.begin + static_cast<std::uint32_t>(blocks.size());
+  const Hold range{tree_.split(source.range.run, end), source.range.begin, end};
   target.group = source.traits.group;
   target.state = State::kArriving;
   target.origin = source.traits.tier;
+  const Hold none{.begin = range.begin, .end = range.begin};
   Planned planned{.kind = kind,
-                  .target = {source.range, target, {blocks.begin(), blocks.end()}},
+                  .source = {none, source.traits},
+                  .target = {none, target},
                   .anchors_source = anchors_source};
-  planned.source = std::move(source);
-  Planned* const last = joinable(planned);
-  if (last != nullptr) {
-    reserve_more(last->source.blocks, blocks.size());
-    reserve_more(last->target.blocks, blocks.size());
-  }
+  Planned* const last = joinable(planned, range);
+  Planned& whole = last != nullptr ? *last : planned;
+  reserve_more(whole.source.blocks, blocks.size());
+  reserve_more(whole.target.blocks, blocks.size());
   reserve();
-  place(planned.target.range, target, blocks);
+  place(range, target, blocks);
 
-  if (anchors_source) tree_.anchor(planned.source);
-  if (last == nullptr) return add(std::move(planned));
-  join(last->source, planned.source);
-  join(last->target, planned.target);
+  if (anchors_source) tree_.anchor(range, source.path());
+  join(whole.source, range, Blocks(source.blocks).first(blocks.size()));
+  join(whole.target, range, blocks);
+  if (last == nullptr) add(std::move(planned));
 }
 
 void Transfers::erase(const Traits& traits, Blocks blocks) noexcept {
   try {
     Planned planned{.kind = TransferKind::kErase,
                     .source = {.traits = traits, .blocks = {blocks.begin(), blocks.end()}}};
-    if (Planned* const last = joinable(planned)) {
+    if (Planned* const last = joinable(planned, {})) {
       last->source.blocks.insert(last->source.blocks.end(), blocks.begin(), blocks.end());
       return;
     }

@@ -122,27 +122,6 @@ std::size_t RouterIndex::apply(WorkerId worker, std::span<const Event> events) {
   return unplaced;
 }
 
-std::size_t RouterIndex::apply(WorkerId worker, std::span<const CacheEvent> events) {
-  std::vector<Event> borrowed;
-  try {
-    for (const CacheEvent& event : events) {
-      borrowed.push_back({.kind = event.kind,
-                          .tier = event.tier,
-                          .hashes = event.hashes,
-                          .groups = event.groups,
-                          .group_hashes = event.group_hashes,
-                          .parent = event.parent,
-                          .tokens = event.tokens,
-                          .scope = event.scope,
-                          .layout = event.layout});
-    }
-  } catch (const std::bad_alloc&) {
-    remove_worker(worker);
-    throw;
-  }
-  return apply(worker, borrowed);
-}
-
 void RouterIndex::remove_worker(WorkerId worker) noexcept {
   const std::unique_lock lock(state_->mutex);
   state_->clear(worker);

@@ -10,7 +10,8 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <memory>
+#include <span>
 
 #include "kvcore/groups.hpp"
 #include "kvcore/scope.hpp"
@@ -30,17 +31,20 @@ struct CacheEvent {
   std::uint32_t tier = 0;
   // Of consecutive blocks. Each stands for the scope and the whole prefix, and is never 0. They can
   // collide, so they may guide a request but must not decide a hit.
-  std::vector<std::uint64_t> hashes;
+  std::span<const std::uint64_t> hashes;
   // Bit g: group g gains or loses the blocks `group_hashes`, which need not be those above. A
   // position has the same hash in every group.
   std::uint16_t groups = 0;
-  std::vector<std::uint64_t> group_hashes;
+  std::span<const std::uint64_t> group_hashes;
   // The rest is only for kStored.
   std::uint64_t parent = 0;  // 0 if it starts a sequence
   std::uint32_t start = 0;   // blocks before it
-  std::vector<Token> tokens;
+  Tokens tokens;
   Scope scope;  // of media, only those that begin in its first block; none begins in another
-  std::vector<GroupOptions> layout;  // all groups, if there are several and it starts a sequence
+  std::span<const GroupOptions> layout;  // all groups, if there are several and it starts a sequence
+
+  // Keeps the arrays alive. The events that a manager gives in one call share it.
+  std::shared_ptr<const void> storage;
 };
 
 }  // namespace kvcore

@@ -20,19 +20,10 @@ class RouterIndex {
   using WorkerId = std::uint64_t;  // the caller's choice
   static constexpr std::uint32_t kMaxTiers = 64;
 
-  // A CacheEvent whose arrays are borrowed for the call. Hashes need only be consistent within one
-  // worker. A kStored without tokens adds its tier to blocks that the worker has in another.
-  struct Event {
-    CacheEvent::Kind kind = CacheEvent::Kind::kStored;
-    std::uint32_t tier = 0;  // lower is faster
-    std::span<const std::uint64_t> hashes;
-    std::uint16_t groups = 0;
-    std::span<const std::uint64_t> group_hashes;
-    std::uint64_t parent = 0;
-    Tokens tokens;
-    Scope scope;
-    std::span<const GroupOptions> layout;  // holds until another comes, or a kCleared
-  };
+  // Its arrays are borrowed for the call, so it needs no storage. Hashes need only be consistent
+  // within one worker. A kStored without tokens adds its tier to blocks that the worker has in
+  // another. A layout holds until another comes, or a kCleared.
+  using Event = CacheEvent;
 
   struct Overlap {
     WorkerId worker;
@@ -57,7 +48,6 @@ class RouterIndex {
   // worker's snapshot is due. A malformed event throws before any is applied. After std::bad_alloc
   // the worker is forgotten.
   std::size_t apply(WorkerId worker, std::span<const Event> events);
-  std::size_t apply(WorkerId worker, std::span<const CacheEvent> events);
 
   void remove_worker(WorkerId worker) noexcept;
 
