@@ -1,7 +1,16 @@
 """The KV cache memory manager of an LLM serving engine. Start with `BlockManager`."""
 
 try:
-    from kvcore._core import BlockAllocator, BlockManager, Events, Found, Hold, Pin, PrefixIndex, Transfer
+    from kvcore._core import (
+        BlockAllocator,
+        BlockManager,
+        Events,
+        Found,
+        Hold,
+        Pin,
+        PrefixIndex,
+        Transfer,
+    )
 except ModuleNotFoundError as error:
     if error.name != "kvcore._core":
         raise

@@ -43,6 +43,7 @@ void bind_allocator(pybind11::module_& module);
 void bind_index(pybind11::module_& module);
 void bind_manager(pybind11::module_& module);
 void bind_router(pybind11::module_& module);
+void bind_packing(pybind11::module_& module);
 void bind_survey(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
 void bind_native(pybind11::module_& module);

@@ -22,6 +22,7 @@ struct Signature {
   std::size_t required;
   std::array<const char*, kCount> parameters;
   const char* doc;
+  std::size_t optional = 0;  // so many of those may be given by position too
 };
 
 // An argument that was not given is a null handle.
@@ -32,8 +33,9 @@ template <std::size_t kCount>
   const auto refuse = [&](const auto&... why) {
     throw pybind11::type_error(compose(signature.name, "() ", why...));
   };
-  if (positional > signature.required) {
-    refuse("takes ", signature.required, " positional arguments but got ", positional);
+  if (positional > signature.required + signature.optional) {
+    refuse("takes ", signature.required + signature.optional, " positional arguments but got ",
+           positional);
   }
   std::array<pybind11::handle, kCount> arguments;
   std::copy_n(values, positional, arguments.begin());

@@ -36,7 +36,7 @@ struct Manager : BlockManager {
   py::object segment_class = py::module_::import("kvcore.segment").attr("Segment");
   py::object event_class = results.attr("CacheEvent");
   py::tuple tier_names = name_tiers(*this);  // from the device down
-  py::tuple tiers;  // as they were given
+  py::tuple tiers;                           // as they were given
   py::tuple groups;
   Hooks hooks;
   std::shared_ptr<py::list> drop_listeners;

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_core, module, py::mod_gil_not_used()) {
   bind_index(module);
   bind_manager(module);
   bind_router(module);
+  bind_packing(module);
   bind_survey(module);
   bind_kernels(module);
   bind_native(module);

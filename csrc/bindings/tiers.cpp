@@ -43,7 +43,9 @@ py::object runs(Manager& manager, py::handle of, py::handle blocks, py::handle h
                               read_flag(held, "held")));
 }
 
-constexpr Signature<3> kLoad{"load", 1, {"seq", "limit", "victims"},
+constexpr Signature<3> kLoad{"load",
+                             1,
+                             {"seq", "limit", "victims"},
                              R"(load($self, seq, *, limit=None, victims=())
 --
 

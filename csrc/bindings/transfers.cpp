@@ -18,7 +18,9 @@ constexpr std::array kKinds{"demote", "promote", "prefetch", "load", "replicate"
 // A transfer that is given up if nobody finishes it.
 struct Ticket : Transfer {
   Ticket(Transfer&& transfer, py::handle manager_object, BlockManager& its_manager) noexcept
-      : Transfer(std::move(transfer)), owner(py::reinterpret_borrow<py::object>(manager_object)), manager(its_manager) {}
+      : Transfer(std::move(transfer)),
+        owner(py::reinterpret_borrow<py::object>(manager_object)),
+        manager(its_manager) {}
   Ticket(const Ticket&) = delete;
   Ticket& operator=(const Ticket&) = delete;
   ~Ticket() {
@@ -62,6 +64,25 @@ py::object transfers(py::handle self, Manager& manager) {
     for (const Transfer& each : ready) manager.discard(each.id);
     throw;
   }
+}
+
+constexpr Signature<2> kFinish{.name = "finish",
+                               .required = 0,
+                               .parameters = {"arrived", "keep_source"},
+                               .doc = R"(finish($self, arrived=None, *, keep_source=False)
+--
+
+Ends the transfer: its first `arrived` blocks, by default all, are in place.
+
+After a failed read, the other blocks leave the tier that they were read from, unless
+`keep_source` says that the failure will pass.)",
+                               .optional = 1};
+
+py::object finish(py::handle /*self*/, Ticket& ticket, py::handle arrived, py::handle keep_source) {
+  ticket.manager.finish(ticket.id, is_absent(arrived) ? kAny : read_count(arrived, "arrived"),
+                        keep_source && read_flag(keep_source, "keep_source"));
+  ticket.finished = true;
+  return py::none();
 }
 
 void bind_end(py::class_<Ticket>& cls, const std::string& name, Location Transfer::* end) {
@@ -148,21 +169,7 @@ before that counts as failed, so keep it for as long as its bytes are moving.)")
   cls.def_property_readonly(
       "marks", [](const Ticket& self) { return to_marks(self.prefix.marks); },
       "For a persistent target: the encoded scope, by the block it takes effect on.");
-  cls.def(
-      "finish",
-      [](Ticket& self, py::handle arrived, py::handle keep_source) {
-        self.manager.finish(self.id, is_absent(arrived) ? kAny : read_count(arrived, "arrived"),
-                            read_flag(keep_source, "keep_source"));
-        self.finished = true;
-      },
-      py::arg("arrived") = py::none(), py::kw_only(), py::arg("keep_source") = false,
-      R"(finish(self, arrived=None, *, keep_source=False)
---
-
-Ends the transfer: its first `arrived` blocks, by default all, are in place.
-
-After a failed read, the other blocks leave the tier that they were read from, unless
-`keep_source` says that the failure will pass.)");
+  def_fast<kFinish, finish>(cls);
   cls.def("__len__", [](const Ticket& self) { return self.source.blocks.size(); });
   cls.def("__repr__", &describe_transfer);
 

@@ -109,9 +109,8 @@ void Announcer::store(EventQueue& queue, RunId id, std::uint64_t tiers, std::uin
     holes.push_back(at);
   }
   const std::uint32_t tier = first_of(tiers);
-  std::for_each(holes.rbegin(), holes.rend(), [&](RunId hole) {
-    add_stored(queue, hole, tier, runs_[hole].begin);
-  });
+  std::for_each(holes.rbegin(), holes.rend(),
+                [&](RunId hole) { add_stored(queue, hole, tier, runs_[hole].begin); });
   for (; tiers != 0; tiers &= tiers - 1) add_stored(queue, id, first_of(tiers), from);
   for (const RunId hole : holes) remove(queue, hole, std::uint64_t{1} << tier, runs_[hole].begin);
 }

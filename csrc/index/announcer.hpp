@@ -57,7 +57,8 @@ class Announcer {
   // These two are for the other groups, and return how many blocks they have listed.
   std::size_t tell(EventQueue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t group,
                    std::uint64_t tiers, std::uint32_t from) const;
-  std::size_t tell_all(EventQueue& queue, CacheEvent::Kind kind, RunId id, std::uint32_t from) const;
+  std::size_t tell_all(EventQueue& queue, CacheEvent::Kind kind, RunId id,
+                       std::uint32_t from) const;
   void empty_queue() noexcept;
 
   const Pool<Run>& runs_;

@@ -36,8 +36,10 @@ class EventQueue {
   [[nodiscard]] std::span<T> array(std::size_t size) {
     const std::size_t bytes = ((size * sizeof(T)) + kAlignment - 1) / kAlignment * kAlignment;
     if (bytes > room_.size()) {
-      const std::size_t chunk = std::max(bytes, std::min(std::max(used_, used_before_), kMostBytes));
-      chunks_->push_front(std::make_unique_for_overwrite<std::byte[]>(chunk));  // NOLINT(*-c-arrays)
+      const std::size_t chunk =
+          std::max(bytes, std::min(std::max(used_, used_before_), kMostBytes));
+      chunks_->push_front(
+          std::make_unique_for_overwrite<std::byte[]>(chunk));  // NOLINT(*-c-arrays)
       room_ = {chunks_->front().get(), chunk};
     }
     used_ += bytes;

@@ -96,8 +96,8 @@ bool EvictionOrder::review(ExtentId id) noexcept {
   return extent.links.key > key;
 }
 
-// A review reads an extent, its run, that one's notes and the policy's record, each of which is cold
-// and leads to the next. So each is fetched a few reviews before the next.
+// A review reads an extent, its run, that one's notes and the policy's record, each of which is
+// cold and leads to the next. So each is fetched a few reviews before the next.
 void EvictionOrder::prefetch_reviews() const noexcept {
   if (reviewed_ + (4 * kReviewsAhead) >= extents_.slots()) return;
   const auto ahead = [this](std::uint32_t steps) -> const Extent& {

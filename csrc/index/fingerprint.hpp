@@ -41,6 +41,7 @@ struct Sum {
 // The id of the prefix through each block of `tokens`, given the sum through the last. Returns the
 // sum before the first, with any mark on that block still in it. The tokens also go to `copy`,
 // unless that is null: they are mostly cold, and one pass hashes some while others are on the way.
-Sum list_ids(Tokens tokens, std::size_t start, Sum sum, std::span<std::uint64_t> ids, Token* copy) noexcept;
+Sum list_ids(Tokens tokens, std::size_t start, Sum sum, std::span<std::uint64_t> ids,
+             Token* copy) noexcept;
 
 }  // namespace kvcore

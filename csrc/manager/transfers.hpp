@@ -36,7 +36,8 @@ class Transfers {
   void place(Hold range, const Traits& traits, Blocks blocks);
 
   // Plans a copy of the first blocks of `source` to `blocks`, which become arriving extents.
-  void send(TransferKind kind, const Stretch& source, bool anchors_source, Traits target, Blocks blocks);
+  void send(TransferKind kind, const Stretch& source, bool anchors_source, Traits target,
+            Blocks blocks);
   void erase(const Traits& traits, Blocks blocks) noexcept;
 
   [[nodiscard]] std::vector<Transfer> hand_out();

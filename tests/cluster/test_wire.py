@@ -4,6 +4,7 @@ import pickle
 import random
 
 import msgspec
+import numpy as np
 import pytest
 from event_rig import batch, new_manager, removed, serve, stored
 from hypothesis import given
@@ -32,6 +33,18 @@ def read(*payloads, **options):
 
 def maps(payloads):
     return [event for payload in payloads for event in msgspec.msgpack.decode(payload)[1]]
+
+
+@pytest.mark.parametrize("blocks", [1, 15, 16, 2**16 - 1, 2**16])
+def test_numbers_have_the_bytes_that_msgspec_gives_them(blocks):
+    edges = [2**bits + off for bits in range(65) for off in (-1, 0)][:-1]
+    hashes = np.resize(np.array(edges, np.uint64), blocks)
+    tokens = np.resize(np.array(edges[:63], np.int32), blocks)
+    event = kvcore.CacheEvent("stored", hashes=hashes, tokens=tokens)
+    (payload,) = Writer(1, max_tokens=2**20).encode([event])
+    assert msgspec.msgpack.encode(msgspec.msgpack.decode(payload)) == payload
+    (fields,) = maps([payload])
+    assert (fields["block_hashes"], fields["token_ids"]) == (hashes.tolist(), tokens.tolist())
 
 
 @pytest.mark.parametrize("label", LABELS, ids=ascii)

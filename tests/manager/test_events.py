@@ -1,5 +1,7 @@
 """The manager's events, case by case. mirror.py follows them under random use."""
 
+import pickle
+
 import pytest
 
 import kvcore
@@ -27,6 +29,43 @@ def test_a_second_copy_makes_no_event_and_neither_does_its_going():
     manager.release(twins[0])
     (event,) = manager.events()
     assert (event.kind, event.parent, event.tokens.tolist()) == ("stored", 0, list(range(8)))
+
+
+def test_a_batch_reads_as_a_list_does():
+    manager = kvcore.BlockManager(8, 4, events=100)
+    for first in (0, 100):
+        serve(manager, range(first, first + 9))
+    events = manager.events()
+    firsts = [0, 100]
+
+    def read(some):
+        return [event.tokens[0] for event in some]
+
+    assert isinstance(events, kvcore.Events)
+    assert (len(events), read(events), read([events[0], events[-1]])) == (2, firsts, firsts)
+    assert read(events[1:]) == [100]
+    assert read(reversed(events)) == firsts[::-1]
+    assert read(events + events) == read([*events] + events) == firsts * 2  # noqa: RUF005
+    assert read(pickle.loads(pickle.dumps(events))) == firsts
+    assert events != []
+    assert not manager.events()
+    for index in (2, -3, 2**70):
+        with pytest.raises(IndexError):
+            events[index]
+    with pytest.raises(TypeError):
+        events["kind"]
+
+
+def test_an_events_arrays_are_its_own_and_outlive_the_batch_and_the_manager():
+    manager = kvcore.BlockManager(4, 4, tiers=[kvcore.Tier("host", 8)], events=100)
+    manager.release(serve(manager, range(16)))
+    hashes = manager.events()[0].hashes.tolist()
+    serve(manager, [7] * 7, store=False)
+    stored, removed = manager.events()
+    stored.hashes[:] = 1
+    serve(manager, [9] * 7)
+    del manager
+    assert (stored.tokens.tolist(), removed.hashes.tolist()) == ([*range(8, 16)], hashes[2:])
 
 
 def test_a_run_in_the_middle_of_a_chain_names_its_parent():

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from kvcore._core import _pack_hashes, _pack_tokens
 from kvcore.cluster.wire.copies import Copies
 from kvcore.cluster.wire.labels import spell
 from kvcore.errors import ArgumentError, ArgumentTypeError
@@ -114,7 +115,7 @@ class Writer:
         if event.groups:
             own["groups"] = event.groups
             if not np.array_equal(event.group_hashes, event.hashes):
-                own["group_hashes"] = event.group_hashes.tolist()
+                own["group_hashes"] = msgspec.Raw(_pack_hashes(event.group_hashes))
         if event.layout:
             own["layout"] = [
                 {name: value for name in _LAYOUT if (value := getattr(group, name))}
@@ -123,23 +124,23 @@ class Writer:
         return fields
 
     def _removed(self, event: CacheEvent, medium: str) -> dict[str, Any]:
-        hashes = event.hashes.tolist()
+        hashes: msgspec.Raw | list[int] = msgspec.Raw(_pack_hashes(event.hashes))
         own: dict[str, Any] = {"tier": event.tier}
         if medium in self._shared:
-            own["hashes"], hashes = hashes, self._copies.remove(medium, hashes)
+            own["hashes"], hashes = hashes, self._copies.remove(medium, event.hashes.tolist())
         return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium, "kvcore": own}
 
     def _stored(self, event: CacheEvent, medium: str) -> dict[str, Any]:
-        hashes = event.hashes.tolist()
+        blocks = len(event.hashes)
         if medium in self._shared:
-            self._copies.add(medium, hashes)
+            self._copies.add(medium, event.hashes.tolist())
         adapter = None if event.adapter is None else spell(event.adapter)
         media = [(start, end, spell(digest)) for start, end, digest in event.media]
         fields = {
             "type": "BlockStored",
-            "block_hashes": hashes,
+            "block_hashes": msgspec.Raw(_pack_hashes(event.hashes)),
             "parent_block_hash": event.parent or None,
-            "token_ids": event.tokens.tolist(),
+            "token_ids": msgspec.Raw(_pack_tokens(event.tokens)),
             "block_size": self._block_size,
             "lora_id": None,
             "medium": medium,
@@ -153,11 +154,11 @@ class Writer:
             fields["cache_salt"] = spell(event.salt)
             if not event.parent:
                 first.append(fields["cache_salt"])
-        if first and hashes:
-            fields["extra_keys"] = [first] + [every or None] * (len(hashes) - 1)
+        if first and blocks:
+            fields["extra_keys"] = [first] + [every or None] * (blocks - 1)
         if media:
             objects = [{"mm_hash": _media_number(name), "offsets": []} for _, _, name in media]
-            fields["block_mm_infos"] = [{"mm_objects": objects}] + [None] * (len(hashes) - 1)
+            fields["block_mm_infos"] = [{"mm_objects": objects}] + [None] * (blocks - 1)
         return fields
 
 
