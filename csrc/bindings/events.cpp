@@ -94,8 +94,10 @@ py::object event_at(py::handle self, py::handle index) {
   const Py_ssize_t size = std::ssize(events.all);
   const Py_ssize_t at = PyNumber_AsSsize_t(index.ptr(), PyExc_IndexError);
   if (at == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
-  if (at < -size || at >= size)
-    throw py::index_error(compose("index is ", at, " but there are ", size, " events"));
+  if (at < -size || at >= size) {
+    PyErr_Format(PyExc_IndexError, "index is %zd but there are %zd events", at, size);
+    throw py::error_already_set();
+  }
   return to_event(self, events, events.all[static_cast<std::size_t>(at < 0 ? at + size : at)]);
 }
 
@@ -112,8 +114,9 @@ Each is made when it is asked for, and its arrays are views that keep the whole 
   cls.def("__eq__", [](py::handle self, py::handle other) {
     return self.is(other) || to_list(self).equal(other);
   });
-  cls.def("__add__", [](py::handle self, py::handle other) { return to_list(self) + other; });
-  cls.def("__radd__", [](py::handle self, py::handle other) { return other + to_list(self); });
+  // There is no __radd__, with which `+=` would replace a list and not extend it.
+  cls.def("__add__",
+          [](py::handle self, const py::object& other) { return to_list(self) + py::list(other); });
   cls.def("__repr__", [](py::handle self) { return py::repr(to_list(self)); });
   cls.def("__reduce__", [](py::handle self) {
     const py::list listed = to_list(self);

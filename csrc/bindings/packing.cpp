@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "bindings/classes.hpp"
+#include "bindings/convert.hpp"
 
 namespace kvcore::bindings {
 namespace {
@@ -42,13 +43,13 @@ char* write_number(char* out, Form form, std::uint64_t number) noexcept {
 }
 
 template <class T>
-pybind11::bytes pack(const pybind11::array_t<T, pybind11::array::c_style>& numbers) {
-  const auto size = static_cast<std::size_t>(numbers.size());
+pybind11::bytes pack(std::span<const T> numbers) {
+  const std::size_t size = numbers.size();
   if (size > UINT32_MAX) fail(ErrorKind::kArgument, size, " numbers are too many for one array");
   std::string text((size + 1) * kLongestForm, '\0');
   const Form header = size < 16 ? Form{0x90, 0} : size < 65536 ? Form{0xDC, 2} : Form{0xDD, 4};
   char* out = write_number(text.data(), header, size);
-  for (const T number : std::span(numbers.data(), size)) {
+  for (const T number : numbers) {
     if (std::cmp_less(number, 0)) fail(ErrorKind::kArgument, number, " is no token or hash");
     const auto wide = static_cast<std::uint64_t>(number);
     out = write_number(out, kForms[static_cast<std::size_t>(std::bit_width(wide | 1U))], wide);
@@ -59,8 +60,12 @@ pybind11::bytes pack(const pybind11::array_t<T, pybind11::array::c_style>& numbe
 }  // namespace
 
 void bind_packing(pybind11::module_& module) {
-  module.def("_pack_tokens", &pack<std::int32_t>);
-  module.def("_pack_hashes", &pack<std::uint64_t>);
+  module.def("_pack_tokens",
+             [](pybind11::handle tokens) { return pack(Ints(tokens, "tokens").view()); });
+  module.def("_pack_hashes",
+             [](const pybind11::array_t<std::uint64_t, pybind11::array::c_style>& hashes) {
+               return pack(std::span(hashes.data(), static_cast<std::size_t>(hashes.size())));
+             });
 }
 
 }  // namespace kvcore::bindings

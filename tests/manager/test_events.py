@@ -45,7 +45,9 @@ def test_a_batch_reads_as_a_list_does():
     assert (len(events), read(events), read([events[0], events[-1]])) == (2, firsts, firsts)
     assert read(events[1:]) == [100]
     assert read(reversed(events)) == firsts[::-1]
-    assert read(events + events) == read([*events] + events) == firsts * 2  # noqa: RUF005
+    log = same = events + events
+    log += events
+    assert read(same) == firsts * 3
     assert read(pickle.loads(pickle.dumps(events))) == firsts
     assert events != []
     assert not manager.events()

@@ -136,7 +136,7 @@ class Writer:
             self._copies.add(medium, event.hashes.tolist())
         adapter = None if event.adapter is None else spell(event.adapter)
         media = [(start, end, spell(digest)) for start, end, digest in event.media]
-        fields = {
+        fields: dict[str, Any] = {
             "type": "BlockStored",
             "block_hashes": msgspec.Raw(_pack_hashes(event.hashes)),
             "parent_block_hash": event.parent or None,
