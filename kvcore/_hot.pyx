@@ -298,13 +298,13 @@ cdef class Step:
         bridge.shape(self._manager, self._id, buffers.view, &shape)
         own = self._arrays
         if buffers.view.group != 0 or domain is not None:
-            key = buffers.view.group, buffers.view.domain
+            key = <uint64_t>(buffers.view.domain + <uint32_t>1) << 32 | buffers.view.group
             own = self._other_arrays.get(key) or self._other_arrays.setdefault(key, TableArrays())
         values = (<TableArrays>own).choose(self._manager, shape, dense, patch, given, &buffers)
         bridge.write_tables(self._manager, self._id, &buffers)
         if kind == DELTA:
             return delta_tables(values, changes)
-        return Tables(*values) if dense else FlashInferTables(*values)
+        return (DENSE_TABLES if dense else FLASHINFER_TABLES).make(values)
 
     def common_prefix(self, group=0):
         """How many blocks begin every row and lie wholly before its first slot.

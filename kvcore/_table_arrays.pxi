@@ -1,6 +1,7 @@
 # The NumPy arrays that Step.tables fills: the caller's, or the step's own. Part of _hot.pyx.
 
 cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport INT32_MAX, INT32_MIN, int64_t
 from libc.string cimport memcpy
 
@@ -8,6 +9,7 @@ from kvcore._bridge cimport (
     Field, FieldShape, TableBuffer, is_matrix, kFieldCount, kFieldNames, shape_of
 )
 
+import dataclasses
 import operator
 from collections.abc import Mapping
 
@@ -17,6 +19,42 @@ from kvcore.errors import ArgumentError
 from kvcore.results import DeltaTables, FlashInferTables, Tables
 
 cnp.import_array()
+
+
+cdef extern from "structmember.h":
+    """
+    static Py_ssize_t slot_offset(PyObject* descriptor) {
+      return reinterpret_cast<PyMemberDescrObject*>(descriptor)->d_member->offset;
+    }
+    """
+    Py_ssize_t slot_offset(object descriptor)
+    object PyType_GenericAlloc(type cls, Py_ssize_t items)
+
+
+@cython.final
+@cython.internal
+cdef class Record:
+    """Makes instances of a dataclass with slots, whose `__init__` would take longer than a step."""
+
+    cdef type cls
+    cdef vector[Py_ssize_t] offsets
+
+    def __cinit__(self, cls):
+        self.cls = cls
+        for each in dataclasses.fields(cls):
+            self.offsets.push_back(slot_offset(getattr(cls, each.name)))
+
+    cdef object make(self, list values):
+        made = PyType_GenericAlloc(self.cls, 0)
+        cdef size_t i
+        for i in range(self.offsets.size()):
+            value = values[i]
+            Py_INCREF(value)
+            (<PyObject**>(<char*><PyObject*>made + self.offsets[i]))[0] = <PyObject*>value
+        return made
+
+
+cdef Record DENSE_TABLES = Record(Tables), FLASHINFER_TABLES = Record(FlashInferTables)
 
 cdef tuple NAMES = tuple([kFieldNames[field].decode() for field in range(kFieldCount)])
 cdef dict DTYPES = {
@@ -147,19 +185,39 @@ cdef inline cnp.ndarray view_of(cnp.ndarray store, int dims, FieldShape shape, b
     return view
 
 
+cdef inline bint is_view_of(
+    cnp.ndarray view, cnp.ndarray store, int dims, FieldShape shape, bint is_patched
+) noexcept:
+    """Is it still what `view_of` would make? Whoever had it may have set its shape, type or flags."""
+    if view is None or cnp.PyArray_NDIM(view) != dims:
+        return False
+    cdef FieldShape own = shape_of_array(view)
+    if own.rows != shape.rows or own.columns != shape.columns:
+        return False
+    if cnp.PyArray_DESCR(view) != cnp.PyArray_DESCR(store):
+        return False
+    if is_patched:
+        return (
+            cnp.PyArray_STRIDE(view, 0) == cnp.PyArray_STRIDE(store, 0)
+            and cnp.PyArray_STRIDE(view, 1) == cnp.PyArray_STRIDE(store, 1)
+        )
+    return cnp.PyArray_ISCARRAY(view)
+
+
 @cython.final
 @cython.internal
 cdef class TableArrays:
     """A step's own buffers. They only grow, and every view keeps its buffer alive."""
 
     cdef list stores  # flat, by field
-    cdef list empties  # most steps have no copy and no move
+    cdef list views  # the last of each, which serves again while the step keeps its shape
+    cdef cnp.ndarray patched_part  # the same for `patched`
     cdef cnp.ndarray patched  # the block table that keeps its rows in place from step to step
     cdef WrittenTable written  # to that
     cdef Claim claim  # on the caller's block table that was patched last
 
     def __cinit__(self):
-        self.stores, self.empties = [None] * kFieldCount, [None] * kFieldCount
+        self.stores, self.views = [None] * kFieldCount, [None] * kFieldCount
 
     cdef list choose(
         self, BlockManager* manager, const StepShape& shape, bint dense, bint patch, list given,
@@ -196,20 +254,21 @@ cdef class TableArrays:
         return arrays
 
     cdef cnp.ndarray view(self, int field, FieldShape shape):
-        cdef bint is_empty = shape.rows == 0 and field != <int>Field.kBlockTable
-        if is_empty and self.empties[field] is not None:
-            return <cnp.ndarray>self.empties[field]
+        cdef int dims = 2 if is_matrix(<Field>field) else 1
         cdef cnp.ndarray store = <cnp.ndarray>self.stores[field]
+        cdef cnp.ndarray view = <cnp.ndarray>self.views[field]
+        if is_view_of(view, store, dims, shape, False):
+            return view
         cdef size_t size = shape.rows * shape.columns
         if store is None or size > <size_t>cnp.PyArray_DIM(store, 0):
             size = max(size, 1 if store is None else 2 * cnp.PyArray_DIM(store, 0))
             store = self.stores[field] = np.empty(size, DTYPES.get(NAMES[field], np.int32))
-        cdef cnp.ndarray view = view_of(store, 2 if is_matrix(<Field>field) else 1, shape, False)
-        if is_empty:
-            self.empties[field] = view
+        view = self.views[field] = view_of(store, dims, shape, False)
         return view
 
     cdef cnp.ndarray patched_view(self, FieldShape shape):
+        if is_view_of(self.patched_part, self.patched, 2, shape, True):
+            return self.patched_part
         cdef FieldShape room
         room.rows = room.columns = 0
         if self.patched is not None:
@@ -221,7 +280,8 @@ cdef class TableArrays:
             self.patched = np.empty((rows, columns), np.int32)
             self.patched.flags.writeable = False
             self.written.lines.clear()
-        return view_of(self.patched, 2, shape, True)
+        self.patched_part = view_of(self.patched, 2, shape, True)
+        return self.patched_part
 
 
 cdef cnp.ndarray as_matrix(const void* items, size_t rows, size_t columns):

@@ -41,7 +41,7 @@ MANAGER = [
     ["sequence_shares", "sequence_imports"],
     ["sequences", "lookup"],
     ["priorities", "scoring", "stats", "splices", "admission"],
-    ["group_rows", "spliced_rows", "table_changes", "step_tables"],
+    ["group_rows", "table_cursors", "decode_rows", "spliced_rows", "table_changes", "step_tables"],
     ["budget", "retreat", "trim_plan", "allocation_plan"],
     ["loads", "dropping", "prune", "own_tables"],
     ["states", "shares", "steps", "new_rows"],

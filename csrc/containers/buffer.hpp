@@ -73,6 +73,13 @@ class Buffer {
     size_ = size;
   }
 
+  void drop_front(std::uint32_t count) noexcept {
+    data_ += count;
+    front_ += count;
+    size_ -= count;
+    room_ -= count;
+  }
+
   void erase(std::uint32_t begin, std::uint32_t end) noexcept {
     std::copy(data_ + end, data_ + size_, data_ + begin);
     size_ -= end - begin;

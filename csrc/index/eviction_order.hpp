@@ -46,18 +46,18 @@ class EvictionOrder {
 
   void enter(ExtentId id) noexcept {
     Extent& extent = extents_[id];
-    extent.entered = clock_;
-    const std::uint32_t key = key_of(extent);
-    reviews_due_ += kReviewsPerEntry;
-    domain_of(extent).queues.push(key, id);
-    if (EvictionQueues* own = tenant_queues(extent)) own->push(tenant_key(key, extent), id);
+    enqueue(extent, id);
     if (extent.anchors == 0) count(extent, extent.blocks.view(), true);
   }
   void leave(ExtentId id) noexcept {
     const Extent& extent = extents_[id];
-    domain_of(extent).queues.erase(id);
-    if (EvictionQueues* own = tenant_queues(extent)) own->erase(id);
+    dequeue(extent, id);
     if (extent.anchors == 0) count(extent, extent.blocks.view(), false);
+  }
+  // As leave() and then enter().
+  void renew(ExtentId id) noexcept {
+    dequeue(extents_[id], id);
+    enqueue(extents_[id], id);
   }
   // Right behind `older`, of which it was a part.
   void enter_after(ExtentId older, ExtentId id) noexcept;
@@ -131,6 +131,17 @@ class EvictionOrder {
     std::uint32_t cached = 0;
   };
 
+  void enqueue(Extent& extent, ExtentId id) noexcept {
+    extent.entered = clock_;
+    const std::uint32_t key = key_of(extent);
+    reviews_due_ += kReviewsPerEntry;
+    domain_of(extent).queues.push(key, id);
+    if (EvictionQueues* own = tenant_queues(extent)) own->push(tenant_key(key, extent), id);
+  }
+  void dequeue(const Extent& extent, ExtentId id) noexcept {
+    domain_of(extent).queues.erase(id);
+    if (EvictionQueues* own = tenant_queues(extent)) own->erase(id);
+  }
   Domain& domain_of(const Extent& extent) noexcept {
     return tiers_[extent.traits.tier].domains[extent.traits.domain];
   }

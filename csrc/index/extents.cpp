@@ -134,8 +134,7 @@ void Tree::touch(Hold range, std::uint32_t tier, std::uint32_t group) noexcept {
     for_each_extent(run, [&](ExtentId id) {
       const Extent& extent = extents_[id];
       if (extent.traits.tier != tier || extent.traits.group != group || extent.holds > 0) return;
-      order_.leave(id);
-      order_.enter(id);
+      order_.renew(id);
     });
   });
 }

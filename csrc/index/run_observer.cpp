@@ -60,6 +60,12 @@ void RunObserver::lengthen(const Run& run, std::uint32_t from) noexcept {
   if (has_ids_) run.notes->sum += sum_in(run, from, run.end);
 }
 
+void RunObserver::move_border(const Run& head, const Run& tail, std::uint32_t from) noexcept {
+  if (!has_ids_) return;
+  lengthen(head, from);
+  tail.notes->id = id_of(head.notes->sum + sum_in(tail, tail.begin, tail.begin + 1));
+}
+
 void RunObserver::remove(const Run& run) noexcept {
   if (run.notes->tenant != nullptr) quotas_.leave(*run.notes->tenant);
 }

@@ -39,6 +39,8 @@ class RunObserver {
   // `head` has a copy of the notes that `tail` had.
   void split(const Run& head, const Run& tail) noexcept;
   void lengthen(const Run& run, std::uint32_t from) noexcept;
+  // `head` has taken the blocks from position `from` on from its child `tail`.
+  void move_border(const Run& head, const Run& tail, std::uint32_t from) noexcept;
   void remove(const Run& run) noexcept;
   // Units enter a tier, or leave it.
   void count(const Run& run, std::uint32_t tier, std::int64_t blocks) noexcept {

@@ -2,6 +2,7 @@
 #include "index/tree.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <new>
 #include <utility>
 
@@ -245,7 +246,9 @@ void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Trait
     const std::uint32_t stop =
         next != kNone ? agreement(runs_[next], key, end) : key.marks.next_after(hold.end, end);
     const Blocks blocks(path.blocks + (hold.end - path.base), stop - hold.end);
-    if (next != kNone || hold.begin == hold.end || !lengthen(hold.run, key, blocks, traits)) {
+    const Gain gain{blocks.data(), traits.group};
+    if (next != kNone || hold.begin == hold.end ||
+        !lengthen(hold.run, key, {&gain, 1}, stop, traits)) {
       Buffer<BlockId> ids(blocks);
       if (next != kNone) next = split(next, stop);
       extents_.reserve(1);
@@ -261,27 +264,96 @@ void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Trait
 }
 
 // A sequence that is alone on its last run, and shares its tokens with it, adds only ids to it.
-bool Tree::lengthen(RunId id, Key key, Blocks blocks, const Traits& traits) {
+bool Tree::lengthen(RunId id, Key key, std::span<const Gain> gains, std::uint32_t end,
+                    Traits traits) {
   Run& run = runs_[id];
-  if (run.children != 0 || key.storage == nullptr ||
-      !run.tokens.ends_at(*key.storage, key.stored_at(tokens_in(run.end))) || run.reusable != 0) {
-    return false;
-  }
-  Extent& extent = extents_[run.extent];
-  if (extent.holders() != 1 || extent.next != kNone || extent.traits != traits ||
+  if (run.children != 0 || key.storage == nullptr || run.reusable != 0 ||
+      !run.tokens.ends_at(*key.storage, key.stored_at(tokens_in(run.end))) ||
       (run.notes && (!run.notes->claims.empty() || run.notes->member.session != nullptr)) ||
-      !key.marks.at(run.end).empty()) {
+      !key.marks.at(run.end).empty() || key.marks.next_after(run.end, end) < end) {
     return false;
   }
-  const auto count = static_cast<std::uint32_t>(blocks.size());
-  extent.blocks.append(blocks);
-  run.tokens.widen(tokens_in(count));
-  run.end += count;
-  if (observer_.is_on()) {
-    observer_.count(run, kDevice, units(traits, count));
-    observer_.lengthen(run, run.end - count);
-    observer_.announcer().lengthen(id, run.end - count);
+  ExtentId each = run.extent;
+  for (const Gain& gain : gains) {
+    if (each == kNone) return false;
+    Extent& extent = extents_[each];
+    traits.group = gain.group;
+    if (extent.holders() != 1 || extent.traits != traits) return false;
+    extent.blocks.reserve(end - run.begin);
+    each = extent.next;
   }
+  if (each != kNone) return false;
+
+  const std::uint32_t count = end - run.end;
+  each = run.extent;
+  for (const Gain& gain : gains) {
+    Extent& extent = extents_[each];
+    extent.blocks.append({gain.blocks, count});
+    if (observer_.is_on()) observer_.count(run, kDevice, units(extent.traits, count));
+    each = extent.next;
+  }
+  run.tokens.widen(tokens_in(count));
+  run.end = end;
+  if (observer_.is_on()) {
+    observer_.lengthen(run, end - count);
+    observer_.announcer().lengthen(id, end - count);
+  }
+  return true;
+}
+
+bool Tree::pass_to_parent(Hold hold, std::uint32_t position, std::uint32_t leaving,
+                          std::uint32_t staying) noexcept {
+  const RunId id = containing(hold.run, hold.begin + 1);
+  Run& tail = runs_[id];
+  Run& head = runs_[tail.parent];
+  if (staying == 0 || position >= tail.end || tail.mark || head.children != 1 ||
+      head.epoch != epoch_ || head.hits != tail.hits || !are_kept_alike(head, tail)) {
+    return false;
+  }
+  // The run before is held, and gives its spare room back when it no longer is.
+  const std::uint32_t room = std::bit_ceil(position - head.begin);
+  try {
+    std::uint32_t unseen = leaving | staying;
+    ExtentId a = head.extent;
+    ExtentId b = tail.extent;
+    for (; a != kNone && b != kNone; a = extents_[a].next, b = extents_[b].next) {
+      Extent& to = extents_[a];
+      const Extent& from = extents_[b];
+      const std::uint32_t bit = 1U << from.traits.group;
+      if ((unseen & bit) == 0 || to.traits != from.traits || from.holders() != 1 ||
+          to.anchors != 0 || to.holds != ((staying & bit) != 0 ? 1 : 0)) {
+        return false;
+      }
+      // A window that has been left behind must not become as young as the one after it.
+      if ((head.reusable & leaving & bit) != 0 && to.entered != clock_) return false;
+      unseen &= ~bit;
+      to.blocks.reserve(room);
+    }
+    if (a != b) return false;
+    head.tokens.reserve(tokens_in(room));
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+
+  const std::uint32_t count = position - tail.begin;
+  unlink(id);
+  head.tokens.append(tail.tokens.view().first(tokens_in(count)));
+  tail.tokens.drop_front(static_cast<std::uint32_t>(tokens_in(count)));
+  head.end = tail.begin = position;
+  head.used = clock_;
+  link(id);
+  if (observer_.is_on()) observer_.move_border(head, tail, position - count);
+  ExtentId from = tail.extent;
+  for_each_extent(tail.parent, [&](ExtentId to) {
+    Buffer<BlockId>& source = extents_[std::exchange(from, extents_[from].next)].blocks;
+    const Blocks blocks = source.view().first(count);
+    extents_[to].blocks.append(blocks);
+    if (extents_[to].holds == 0) {
+      order_.resized(to, blocks, true);
+      order_.renew(to);
+    }
+    source.drop_front(count);
+  });
   return true;
 }
 

@@ -233,6 +233,20 @@ class Tree {
   void publish(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits = {},
                RunId before = kRoot);
 
+  struct Gain {
+    const BlockId* blocks;
+    std::uint8_t group;
+  };
+  // As publish() for several groups of one holder, whose holds end with this run, if they can all
+  // go on in it. Returns whether they could; the caller must then lengthen the holds.
+  bool lengthen(RunId id, Key key, std::span<const Gain> gains, std::uint32_t end, Traits traits);
+  // In place of split() and release(), for windows that let go of their `hold` before `position`:
+  // those blocks join the run before, if its windows are idle and it is otherwise alike. Returns
+  // whether they could. `leaving` has a bit for the group of each such window, and `staying` for
+  // each group in which the same holder has both runs.
+  bool pass_to_parent(Hold hold, std::uint32_t position, std::uint32_t leaving,
+                      std::uint32_t staying) noexcept;
+
   // These may leave a run with neither extent nor child, which the caller must fill or
   // remove_if_empty(). The child of `parent` on the key's path, up to `end` at most.
   RunId descend(RunId parent, Key key, std::uint32_t end);
@@ -343,7 +357,6 @@ class Tree {
   void unlink(RunId id) noexcept;
   RunId add_run(RunId parent, Key key, std::uint32_t end);
   void extend(Hold& hold, Key key, Path path, std::uint32_t end, const Traits& traits);
-  bool lengthen(RunId id, Key key, Blocks blocks, const Traits& traits);
   void merge_with_child(RunId id) noexcept;
   void reserve_run();
   void destroy_run(RunId id) noexcept;

@@ -5,21 +5,35 @@
 #include "containers/fail.hpp"
 
 namespace kvcore {
+namespace {
+
+Budget budget_of(const BlockPool& pool) noexcept {
+  const Lanes& lanes = pool.lanes();
+  return lanes.groups() == 1 ? Budget(lanes, pool.available()) : Budget(lanes, pool.arena());
+}
+
+}  // namespace
 
 TrimPlan& AllocationPlan::trimming() {
   if (!trimming_) {
-    const Lanes& lanes = pool_.lanes();
-    trimming_ =
-        std::make_unique<TrimPlan>(pool_, lanes.groups() == 1 ? Budget(lanes, pool_.available())
-                                                              : Budget(lanes, pool_.arena()));
+    trimming_ = std::make_unique<TrimPlan>(pool_, budget_of(pool_));
   }
   return *trimming_;
+}
+
+bool AllocationPlan::has_room_for(const Demand& more) const noexcept {
+  if (trimming_) return false;
+  Budget budget = budget_of(pool_);
+  for (std::uint32_t group = 0; group < pool_.lanes().groups(); ++group)
+    budget.need(group, demand_[group] + more[group]);
+  return budget.missing() == 0;
 }
 
 std::uint64_t AllocationPlan::prepare() {
   const std::uint32_t groups = pool_.lanes().groups();
   // With one group of size 1, any available block serves any need, so counting them is enough.
-  if (trimming_ || !pool_.lanes().are_plain() || demand_[0] > pool_.available()) {
+  if (trimming_ ||
+      (pool_.lanes().are_plain() ? demand_[0] > pool_.available() : !has_room_for({}))) {
     Budget& budget = trimming().budget();
     for (std::uint32_t group = 0; group < groups; ++group) budget.need(group, demand_[group]);
     if (const std::uint64_t missing = plan_trimming()) return missing;

@@ -38,6 +38,9 @@ class AllocationPlan {
   // itself gives up. Most calls have neither and find room, and so never make it.
   TrimPlan& trimming();
 
+  // Are free and cached blocks sure to serve these besides all that the call needs?
+  [[nodiscard]] bool has_room_for(const Demand& more) const noexcept;
+
   // Returns the units that are missing even after every victim's loss. Only 0 allows apply().
   [[nodiscard]] std::uint64_t prepare();
   // In place of need() and prepare(), for a pool that shrinks: apply() is to trim the victims until

@@ -44,6 +44,9 @@ class BlockPool {
     tokens += options_.block_size - 1;
     return block_shift_ == kNone ? tokens / options_.block_size : tokens >> block_shift_;
   }
+  [[nodiscard]] std::uint32_t whole_blocks(std::uint32_t tokens) const noexcept {
+    return block_shift_ == kNone ? tokens / options_.block_size : tokens >> block_shift_;
+  }
   // The first position that a lane needs to go on after so many tokens.
   [[nodiscard]] std::uint32_t first_needed(const Lane& lane, std::uint32_t tokens) const noexcept {
     return lane.first(lane.is_state() ? blocks_for(tokens) : tokens / block_size());

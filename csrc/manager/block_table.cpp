@@ -1,18 +1,20 @@
 #include "manager/block_table.hpp"
 
+#include <bit>
 #include <utility>
 
 namespace kvcore {
 
 void BlockTable::extend(Tree& tree, const Hold& range, Blocks blocks) noexcept {
   tree.retain(range, {blocks.data(), range.begin, group_}, true);
-  ids_.append(blocks);
+  extend(blocks);
   hold_ = {.run = range.run, .begin = base_, .end = range.end};
 }
 
 void BlockTable::read(Tree& tree, const Tree::Found& part) {
   restart(part.begin);
   tree.read(part, ids_.extend(part.end - part.begin));
+  note_last();
   tree.split(part.run, part.begin, part.end);
 }
 
@@ -20,6 +22,7 @@ BlockTable BlockTable::copy_ids(std::uint32_t from, std::uint32_t to) const {
   BlockTable copy(group_, to);
   copy.base_ = from;
   copy.ids_.append(range(from, to));
+  copy.note_last();
   return copy;
 }
 
@@ -50,6 +53,7 @@ void BlockTable::replace(const Tree& tree, BlockTable& source, BlockId target) n
     hold_ = tree.part(hold_, base_, position);
   }
   ids_[position - base_] = target;
+  note_last();
 }
 
 void BlockTable::withdraw(Tree& tree, std::uint32_t from) noexcept {
@@ -78,7 +82,7 @@ void BlockTable::cut(BlockPool& pool, std::uint32_t from) noexcept {
     hold_ = pool.tree().part(hold, hold.begin, from);
     pool.tree().release({.run = hold.run, .begin = from, .end = hold.end}, path());
   }
-  ids_.truncate(from - base_);
+  disown(from);
 }
 
 void BlockTable::slide(BlockPool& pool, std::uint32_t base) noexcept {
@@ -95,6 +99,7 @@ void BlockTable::slide(BlockPool& pool, std::uint32_t base) noexcept {
 void BlockTable::erase(BlockPool& pool, std::uint32_t from, std::uint32_t to) noexcept {
   pool.arena().free(range(from, to), group_);
   ids_.erase(from - base_, to - base_);
+  note_last();
 }
 
 BlockTables::BlockTables(const Lanes& lanes, std::uint32_t blocks)
@@ -120,6 +125,28 @@ void BlockTables::mark_reusable(Tree& tree, bool is_minor) const noexcept {
   if (tree.lanes().local_groups() == 0) return;
   for_each(
       [&](const BlockTable& table) { tree.mark_reusable(table.hold(), table.group(), is_minor); });
+}
+
+bool BlockTables::slide_within_run(Tree& tree, std::uint32_t windows, std::uint32_t base) noexcept {
+  const Hold hold = (*this)[static_cast<std::uint32_t>(std::countr_zero(windows))].hold();
+  if (base <= hold.begin || base >= hold.end) return false;
+  std::uint32_t leaving = 0;
+  std::uint32_t staying = 0;
+  for (std::uint32_t lane = 0; lane < tree.lanes().with_tokens(); ++lane) {
+    const BlockTable& table = (*this)[lane];
+    const Hold& own = table.hold();
+    if ((windows >> lane & 1U) != 0) {
+      if (own.run != hold.run || own.begin != hold.begin || table.base() != hold.begin)
+        return false;
+      leaving |= 1U << table.group();
+    } else if (own.run == hold.run && own.begin < hold.begin) {
+      staying |= 1U << table.group();
+    }
+  }
+  if (!tree.pass_to_parent(hold, base, leaving, staying)) return false;
+  for (; windows != 0; windows &= windows - 1)
+    (*this)[static_cast<std::uint32_t>(std::countr_zero(windows))].forget_before(base);
+  return true;
 }
 
 bool BlockTables::are_stale(const Tree& tree) const noexcept {

@@ -33,6 +33,8 @@ class BlockTable {
   }
   [[nodiscard]] Blocks ids() const noexcept { return ids_.view(); }
   [[nodiscard]] BlockId at(std::uint32_t position) const noexcept { return ids_[position - base_]; }
+  // The last of its ids, without a visit to their memory.
+  [[nodiscard]] BlockId last() const noexcept { return last_; }
   [[nodiscard]] Blocks range(std::uint32_t from, std::uint32_t to) const noexcept {
     return {ids_.data() + (from - base_), to - from};
   }
@@ -43,7 +45,8 @@ class BlockTable {
   }
   // Could anybody else read the block at this position?
   [[nodiscard]] bool is_shared(const BlockPool& pool, std::uint32_t position) const noexcept {
-    return position < hold_.end || pool.arena().references(at(position), group_) > 1;
+    return position < hold_.end ||
+           pool.arena().references(position + 1 == end() ? last_ : at(position), group_) > 1;
   }
 
   // --- Growing ---
@@ -55,7 +58,11 @@ class BlockTable {
     hold_ = {.run = kRoot, .begin = position, .end = position};
   }
   // Takes over a reference to each of these private blocks. Needs room.
-  void extend(Blocks blocks) noexcept { ids_.append(blocks); }
+  void extend(Blocks blocks) noexcept {
+    if (blocks.size() == 1) return ids_.push(last_ = blocks[0]);
+    ids_.append(blocks);
+    note_last();
+  }
   // Becomes a holder of these blocks of the tree, which count a hit. Needs room.
   void extend(Tree& tree, const Hold& range, Blocks blocks) noexcept;
 
@@ -80,7 +87,9 @@ class BlockTable {
   void publish(Tree& tree, Key key, std::uint32_t to, const Traits& traits, RunId before) {
     tree.publish(hold_, key, path(), to, traits, before);
   }
-  // The same for its next block, of which only the first `filled` slots are written.
+  // The tree has lengthened its last run, with its blocks up to position `end`.
+  void follow_run(std::uint32_t end) noexcept { hold_.end = end; }
+  // As publish(), for its next block, of which only the first `filled` slots are written.
   void publish_head(Tree& tree, Key key, std::uint32_t filled, const Traits& traits, RunId before) {
     tree.publish_head(hold_, key, path(), filled, traits, before);
   }
@@ -104,19 +113,33 @@ class BlockTable {
   void release(BlockPool& pool) noexcept { cut(pool, 0); }
   // Lets go of the positions before `base`, which may lie beyond its end.
   void slide(BlockPool& pool, std::uint32_t base) noexcept;
+  // The tree has taken its hold of the positions before `base`.
+  void forget_before(std::uint32_t base) noexcept {
+    ids_.drop_front(base - base_);
+    base_ = hold_.begin = base;
+  }
   // Lets go of the private blocks [from, to). Those after them take their positions.
   void erase(BlockPool& pool, std::uint32_t from, std::uint32_t to) noexcept;
   // Leaves the references to its private blocks from position `from` on to the caller.
-  void disown(std::uint32_t from) noexcept { ids_.truncate(from - base_); }
+  void disown(std::uint32_t from) noexcept {
+    ids_.truncate(from - base_);
+    note_last();
+  }
 
   // `new_id` gives a block's new id from its group and its old id.
   template <class NewId>
   void renumber(const NewId& new_id) noexcept {
     for (BlockId& block : std::span(ids_.data(), ids_.size())) block = new_id(group_, block);
+    note_last();
   }
 
  private:
+  void note_last() noexcept {
+    if (ids_.size() > 0) last_ = ids_.view().back();
+  }
+
   Buffer<BlockId> ids_;
+  BlockId last_ = 0;
   std::uint32_t base_ = 0;
   Hold hold_;
   std::uint8_t group_ = 0;
@@ -154,10 +177,28 @@ class BlockTables {
   void acquire(Tree& tree, const Tree::Found& hit, std::uint32_t new_from) noexcept;
   // Says that a later hit may well need the windows and the states that they hold.
   void mark_reusable(Tree& tree, bool is_minor = false) const noexcept;
+  // Slides each window to `base_of(lane)` and returns true, if the tree can do that for all of them
+  // without making a run.
+  template <class BaseOf>
+  bool slide_within_run(Tree& tree, const BaseOf& base_of) noexcept {
+    std::uint32_t windows = 0;  // a bit for each lane that slides
+    std::uint32_t base = 0;
+    for (std::uint32_t lane = 0; lane < tree.lanes().with_tokens(); ++lane) {
+      if (!tree.lanes()[lane].is_window()) continue;
+      const std::uint32_t own = base_of(lane);
+      if (own <= (*this)[lane].base()) continue;
+      if (windows != 0 && own != base) return false;
+      windows |= 1U << lane;
+      base = own;
+    }
+    return windows != 0 && slide_within_run(tree, windows, base);
+  }
   // Do they hold a run that a drop or a reset has covered?
   [[nodiscard]] bool are_stale(const Tree& tree) const noexcept;
 
  private:
+  bool slide_within_run(Tree& tree, std::uint32_t windows, std::uint32_t base) noexcept;
+
   BlockTable first_;
   std::vector<BlockTable> others_;
 };

@@ -39,7 +39,7 @@ void Sequence::check_lane(std::uint32_t number) const {
     }
     return found;
   };
-  const bool writes_on = owns_frontier_ || (is_fixed() && !lane.is_state());
+  const bool writes_on = !lane.is_state() && (owns_frontier_ || is_fixed());
   for (std::uint32_t at = std::max(table.base(), writes_on ? frontier() / size : blocks);
        at < table.end(); ++at) {
     audit((!table.is_shared(*pool_, at) || is_lookahead(at)) && !has_row_on(number, at, true),
@@ -75,6 +75,9 @@ void Sequence::check_lane(std::uint32_t number) const {
 
 void Sequence::check() const {
   audit(computed_ <= tokens_.size(), "a sequence has computed more than it knows");
+  audit(sampled_end_ == 0 ||
+            (sampled_end_ <= tokens_.size() && tokens_.ids[sampled_end_ - 1] == sampled_),
+        "a sequence misremembers the token that it sampled");
   audit(!tokens_.gaps || tokens_.gaps->positions.size() <= tokens_.size(),
         "a sequence has positions for tokens that it lacks");
   audit(loading_ == 0 || (computed_ % block_size() == 0 &&
@@ -102,6 +105,11 @@ void Sequence::check() const {
   std::uint32_t next = frontier();
   for (const Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
     audit(row->seq == this, "a sequence lists another's row");
+    audit(!row->borrows_states || (!row->voided && row->start == computed_),
+          "a row borrows states that its sequence lacks");
+    audit(!row->is_routine ||
+              (!row->voided && row->end == tokens_.size() && tokens_.ids.has_room(row->end + 1)),
+          "a routine row does not end where its sequence has room for a token");
     if (row->voided) continue;
     audit(row->end == next, "a sequence's open rows do not follow each other");
     next = row->start;
@@ -128,6 +136,8 @@ void check_pool(const BlockPool& pool,
   Tree::Tally anchors;
   pool.transfers().tally(anchors);
   for_each_table([&](const BlockTable& table) {
+    audit(table.ids().empty() || table.last() == table.ids().back(),
+          "a table misremembers its last block");
     pool.tree().tally(table.hold(), table.path(), holds);
     for (const BlockId block : table.range(table.hold().end, table.end()))
       ++counts[kDevice][table.group()].at(static_cast<std::size_t>(block));

@@ -43,7 +43,7 @@ StepShape GroupRows::shape() const noexcept {
                                            step_.copies, paged_.group,
                                            [](const Copy& copy) { return copy.source.group(); }));
   shape.width = paged_.is_state() ? std::min(shape.rows, 1U) : 0;
-  shape.blocks = 0;
+  shape.blocks = shape.context = shape.max_seq_len = 0;
   for (const Row& row : step_.rows) {
     const GroupRow seen = measure(row);
     add_lengths(shape, seen.tokens, seen.end);
@@ -59,12 +59,16 @@ std::span<const GroupRow> GroupRows::list() {
   for (GroupRow* seen = rows_.data(); const Row& row : step_.rows)
     pages += (*seen++ = measure(row)).blocks;
   if (sinks_ < lanes_.size()) joined_.reserve(pages);
+  if (paged_.is_state()) lent_.reserve(rows_.size());
   for (GroupRow* seen = rows_.data(); const Row& row : step_.rows) {
     if (!paged_.is_state()) {
       if (seen->blocks > 0) find_pages(row, *seen);
       // A later row's copy may have replaced a block of only one of the two lanes.
       const bool has_own_sinks = sinks_ < lanes_.size() && row.stamp(sinks_) == 0;
       seen->version = has_own_sinks ? 0 : row.stamp(lane_);
+    } else if (row.borrows_states) {
+      seen->first = row.seq->tables()[lane_].ids().data();
+      seen->outputs = {&lent_.emplace_back(Row::Output{.after = 1, .block = *seen->first}), 1};
     } else if (!row.states().empty()) {
       const Row::States& states = row.states()[lane_ - lanes_.with_tokens()];
       seen->first = states.input.ids().data();

@@ -21,6 +21,7 @@ struct Geometry {
   [[nodiscard]] bool has_every_token() const noexcept {
     return stripe == page_size && compression == 1;
   }
+  [[nodiscard]] bool is_whole() const noexcept { return has_every_token() && per_block == 1; }
   [[nodiscard]] std::uint32_t page_slots() const noexcept { return stripe / compression; }
   // The slots that so many tokens have filled, from the start of a page on.
   [[nodiscard]] std::uint32_t slots(std::uint32_t tokens) const noexcept {
@@ -62,13 +63,6 @@ struct GroupRow {
   [[nodiscard]] std::uint32_t pages() const noexcept { return blocks - spare; }
 };
 
-// Adds a row's count of tokens and its entry of kSeqLens to the shape's lengths.
-inline void add_lengths(StepShape& shape, std::uint32_t tokens, std::uint32_t length) noexcept {
-  shape.max_query_len = std::max(shape.max_query_len, tokens);
-  shape.max_seq_len = std::max(shape.max_seq_len, length);
-  shape.context += length;
-}
-
 // A step's rows as one group's kernels see them: a window lists only its sinks and the pages in
 // reach, and a recurrent group only the state that the row starts from.
 class GroupRows {
@@ -89,7 +83,8 @@ class GroupRows {
   std::uint32_t lane_;
   std::uint32_t sinks_;  // their lane
   std::vector<GroupRow> rows_;
-  std::vector<BlockId> joined_;  // the pages of sinks and windows
+  std::vector<Row::Output> lent_;  // the outputs of the rows that borrow their states
+  std::vector<BlockId> joined_;    // the pages of sinks and windows
 };
 
 }  // namespace kvcore

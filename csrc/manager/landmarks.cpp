@@ -54,9 +54,13 @@ Landmarks::Habit Landmarks::habit_of(const BlockPool& pool, const Tree::Found& h
   return Habit::kUnknown;
 }
 
-std::uint32_t Landmarks::next_stop(const BlockPool& pool, std::uint32_t length) const noexcept {
-  std::uint32_t next = round_down(length, pool.block_size()) + pool.block_size();
-  for (const std::uint32_t landmark : lasting()) {
+std::uint32_t Landmarks::next_stop(const BlockPool& pool, const Lane& lane, std::uint32_t length,
+                                   const TokenList& tokens) const noexcept {
+  const std::uint32_t size = pool.block_size();
+  const auto after = [=](std::uint32_t every) { return round_down(length, every) + every; };
+  std::uint32_t next = std::max(after(size), round_down(pool.settled(tokens.size()), size));
+  if (lane.checkpoint > 0) next = std::min(next, after(lane.checkpoint * size));
+  for (const std::uint32_t landmark : {branch_, dearest_, before_end_, ends_[0], ends_[1]}) {
     if (landmark > length) next = std::min(next, landmark);
   }
   return next;

@@ -44,7 +44,9 @@ class Landmarks {
                          const TokenList& tokens) const noexcept;
 
   // The next length after this one that has() may accept.
-  [[nodiscard]] std::uint32_t next_stop(const BlockPool& pool, std::uint32_t length) const noexcept;
+  [[nodiscard]] std::uint32_t next_stop(const BlockPool& pool, const Lane& lane,
+                                        std::uint32_t length,
+                                        const TokenList& tokens) const noexcept;
 
   // A window, its sinks or a state has given the tree its positions from `from` on, and with them
   // the KV of the sequence's first `length` tokens.

@@ -35,15 +35,29 @@ void check_row_fits(const BlockPool& pool, const Row& row) {
        "; add fewer tokens in a step, or raise num_blocks");
 }
 
-// The rows of one add(). They stand at the end of the step from the start, but no sequence links to
-// them and the step's shape leaves them out until apply(). Without that they are taken off again.
+// The rows of one add(). They stand at the end of the step from the start, but the step's shape
+// leaves them out until apply(). Without that they are taken off again. A row that needs nothing is
+// linked to its sequence at once, which spares a second visit, and the others in apply().
 class NewRows {
  public:
   NewRows(BlockPool& pool, AllocationPlan& plan, Step& step, std::vector<Row*>& growing)
-      : pool_(pool), plan_(plan), step_(step), growing_(growing), splices_(pool) {
+      : pool_(pool),
+        plan_(plan),
+        step_(step),
+        growing_(growing),
+        splices_(pool),
+        owns_(step.owns.size()),
+        shape_(step.shape),
+        slots_(step.shape.tokens) {
     growing_.clear();
   }
-  ~NewRows() { step_.rows.erase(step_.rows.begin() + step_.shape.rows, step_.rows.end()); }
+  ~NewRows() {
+    if (step_.rows.size() > step_.shape.rows) step_.owns.truncate(owns_);
+    for (; step_.rows.size() > step_.shape.rows; step_.rows.pop_back()) {
+      const Row& row = step_.rows.back();
+      if (row.seq->newest().get() == &row) row.seq->unlink_unused(row);
+    }
+  }
   NewRows(const NewRows&) = delete;
   NewRows& operator=(const NewRows&) = delete;
 
@@ -64,72 +78,124 @@ class NewRows {
     bool copies = false;
   };
 
+  template <bool kHaveStates>
+  void draft_all(Sequences& sequences, SequenceIds ids, std::span<const std::int32_t> counts);
+  void draft_row(Sequence& seq, std::int32_t count);
   void note_needs(Row& row);
   void apply(Writer& writer) noexcept;
 
   BlockPool& pool_;
   AllocationPlan& plan_;
   Step& step_;
-  std::vector<Row*>& growing_;  // those that note_needs() has seen with slots
+  std::vector<Row*>& growing_;  // those that note_needs() has seen
   Splices splices_;
   std::vector<Writer> writers_;
-  StepShape shape_;  // that the step will have, but for its rows and copies
+  std::size_t owns_;     // that the step had before
+  StepShape shape_;      // that the step will have, but for its rows, tokens and copies
+  std::uint64_t slots_;  // the same
 };
 
 void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::int32_t> counts,
                     SequenceIds sources) {
   for (const SequenceId id : sources) splices_.add_source(sequences.at(id));
+  reserve_more(step_.rows, ids.size());
+  const bool have_states = pool_.lanes().have_states();
+  have_states ? draft_all<true>(sequences, ids, counts) : draft_all<false>(sequences, ids, counts);
+  for (const SequenceId id : sources) plan_.involve(sequences.at(id));
+  if (slots_ > kMaxLength) {
+    fail(ErrorKind::kArgument, "the step would have ", slots_, " slots; the most is ", kMaxLength);
+  }
+  if (have_states) plan_cached_states(pool_, plan_, step_, growing_);
+}
+
+// It makes the routine rows itself. Those are what draft_row() would make, but for that flag.
+template <bool kHaveStates>
+[[gnu::noinline]] void NewRows::draft_all(Sequences& sequences, SequenceIds ids,
+                                          std::span<const std::int32_t> counts) {
   Step& step = step_;
-  step.rows.resize(step.shape.rows + ids.size());
+  // These options reach beyond a row's slot, or make a commit publish inside a block.
+  const bool has_routine = step.options.lookahead == 0 && pool_.options().key_lookahead == 0 &&
+                           !(kHaveStates && pool_.options().partial_hits);
+  const std::uint32_t max_length = has_routine ? pool_.capacity().max_length() : 0;
+  const std::uint32_t block_size = pool_.block_size();
+  const std::uint64_t call = plan_.call();
   const std::size_t count_stride = counts.size() == 1 ? 0 : 1;
   const std::int32_t* count = counts.data();
-  Row* row = step.rows.data() + step.shape.rows;
-  const std::uint64_t block_size = pool_.block_size();
-  const std::uint32_t max_length = pool_.capacity().max_length();
-  const std::uint64_t call = plan_.call();
-  const std::uint64_t lookahead = step.options.lookahead;
+  std::uint32_t index = step.shape.rows;
+  std::uint32_t routine = 0;
+  std::uint32_t longest = 0;
+  std::uint64_t context = 0;
+  std::uint64_t all_blocks = 0;
   for (const SequenceId& id : ids) {
     Sequence& seq = sequences.at(id);
-    if (!seq.list_in(call) || has_row_in(seq, step)) [[unlikely]] {
-      fail(ErrorKind::kState, "a sequence can have only one row in a step, and sequence ",
-           &id - ids.data(), " of this call would have two");
-    }
-    const std::int32_t more = *count;
-    if (more < 0) fail(ErrorKind::kArgument, "count is ", more, " but cannot be negative");
-    const std::uint32_t start = seq.frontier();
-    const std::uint32_t end = start + static_cast<std::uint32_t>(more);
+    const std::uint32_t end = seq.tokens().size();
     const std::uint32_t blocks = seq.tables()[0].end();
-    row->seq = &seq;
-    row->older = seq.newest();
-    row->start = start;
-    row->end = end;
-    row->blocks = blocks;
-    row->samples = more > 0 && end >= seq.tokens().size();
-    // A decoding row that starts and ends in the last block of the table needs nothing, if that
-    // block is the sequence's own. Every lane has a block there, and no window has moved.
-    const std::uint64_t room = blocks * block_size;
-    const std::uint64_t reach = end + lookahead;
-    if (!seq.owns_frontier() || reach > room || start + block_size <= room || reach > max_length ||
-        !row->samples) [[unlikely]] {
-      note_needs(*row);
+    // Its slot is neither the first nor the last of the table's last block.
+    const std::uint64_t left = (std::uint64_t{blocks} * block_size) - end;
+    if (*count == 1 && !seq.in_step() && seq.owns_frontier() && seq.computed() + 1 == end &&
+        left > 0 && left < block_size - 1 && end <= max_length &&
+        seq.tokens().ids.has_room(std::size_t{end} + 1) && !seq.is_listed_in(call) &&
+        (!kHaveStates || seq.can_lend_states(pool_))) [[likely]] {
+      Row& row = step.rows.emplace_back();
+      row.seq = &seq;
+      row.start = end - 1;
+      row.end = end;
+      row.blocks = blocks;
+      row.samples = row.is_routine = true;
+      row.borrows_states = kHaveStates;
+      seq.link({.step = &step, .index = index}, 1);
+      ++routine;
+      longest = std::max(longest, end);
+      context += end;
+      all_blocks += blocks;
+    } else {
+      draft_row(seq, *count);
     }
-    ++row;
+    ++index;
     count += count_stride;
   }
-  for (const SequenceId id : sources) plan_.involve(sequences.at(id));
+  slots_ += routine;
+  shape_.blocks += all_blocks;
+  shape_.context += context;
+  shape_.width = std::max(shape_.width, pool_.blocks_for(longest));
+  shape_.max_seq_len = std::max(shape_.max_seq_len, longest);
+  shape_.max_query_len = std::max(shape_.max_query_len, std::min(routine, 1U));
+}
 
-  StepShape shape = step.shape;
-  std::uint64_t slots = shape.tokens;
-  for (const Row& drafted : std::span(step.rows).subspan(shape.rows)) {
-    slots += drafted.count();
-    shape.width = std::max(shape.width, drafted.blocks);
-    shape.blocks += drafted.blocks;
+[[gnu::noinline]] void NewRows::draft_row(Sequence& seq, std::int32_t count) {
+  const auto index = static_cast<std::uint32_t>(step_.rows.size());
+  if (!plan_.involve(seq) || has_row_in(seq, step_)) {
+    fail(ErrorKind::kState, "a sequence can have only one row in a step, and sequence ",
+         index - step_.shape.rows, " of this call would have two");
   }
-  if (slots > kMaxLength) {
-    fail(ErrorKind::kArgument, "the step would have ", slots, " slots; the most is ", kMaxLength);
+  if (count < 0) fail(ErrorKind::kArgument, "count is ", count, " but cannot be negative");
+  const std::uint32_t start = seq.frontier();
+  const std::uint32_t end = start + static_cast<std::uint32_t>(count);
+  const std::uint32_t blocks = seq.tables()[0].end();
+  Row& row = step_.rows.emplace_back();
+  row.seq = &seq;
+  row.older = seq.newest();
+  row.start = start;
+  row.end = end;
+  row.blocks = blocks;
+  row.samples = count > 0 && end >= seq.tokens().size();
+  // A decoding row that starts and ends in the last block of the table needs nothing, if that block
+  // and the states are the sequence's own. Every lane has a block there, and no window has moved.
+  const bool have_states = pool_.lanes().have_states();
+  const std::uint64_t room = std::uint64_t{blocks} * pool_.block_size();
+  const std::uint64_t reach = std::uint64_t{end} + step_.options.lookahead;
+  if (!seq.owns_frontier() || reach > room || std::uint64_t{start} + pool_.block_size() <= room ||
+      reach > pool_.capacity().max_length() || !row.samples ||
+      (have_states && (count != 1 || !seq.can_lend_states(pool_)))) {
+    note_needs(row);
+  } else {
+    row.borrows_states = have_states;
+    seq.link({.step = &step_, .index = index}, end - start);
   }
-  shape.tokens = static_cast<std::uint32_t>(slots);
-  shape_ = shape;
+  slots_ += end - start;
+  shape_.width = std::max(shape_.width, row.blocks);
+  shape_.blocks += row.blocks;
+  add_lengths(shape_, end - start, end);
 }
 
 [[gnu::noinline]] void NewRows::note_needs(Row& row) {
@@ -143,12 +209,12 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
          " tokens cannot join a step; finish its transfers, or call overlap() first");
   }
   row.blocks = pool_.blocks_for(row.end);
+  growing_.push_back(&row);
   if (row.count() == 0) return;
   const std::uint64_t reach = std::uint64_t{row.end} + step_.options.lookahead;
   pool_.capacity().check_fits(std::max<std::uint64_t>(reach, seq.tokens().size()), "sequence");
   if (reach > row.end) row.blocks = pool_.blocks_for(static_cast<std::uint32_t>(reach));
   if (!seq.tokens().is_ordinary_from(row.start)) splices_.plan(step_, row);
-  growing_.push_back(&row);
   const bool may_share = !seq.owns_frontier() && row.start % pool_.block_size() != 0;
   for (std::uint32_t lane = 0; lane < lanes.with_tokens(); ++lane) {
     plan_.need(seq, lane, row.blocks);
@@ -182,6 +248,7 @@ void NewRows::apply() noexcept {
   plan_.apply();
   const std::uint32_t with_tokens = pool_.lanes().with_tokens();
   for (Row* row : growing_) {
+    if (row->count() == 0) continue;
     row->seq->begin_row(*row);
     for (std::uint32_t lane = 0; lane < with_tokens; ++lane)
       plan_.assign(*row->seq, lane, row->blocks);
@@ -189,13 +256,15 @@ void NewRows::apply() noexcept {
   }
   splices_.apply(step_);
   for (Writer& writer : writers_) apply(writer);
-  Step& step = step_;
-  StepShape shape = shape_;
-  for (const Row& row : std::span(step.rows).subspan(shape.rows))
-    row.seq->link({.step = &step, .index = shape.rows++}, row);
-  shape.copies = static_cast<std::uint32_t>(step.copies.size());
-  step.shape = shape;
-  step.serial = pool_.transfers().serial();
+  for (const Row* row : growing_) {
+    row->seq->link({.step = &step_, .index = static_cast<std::uint32_t>(row - step_.rows.data())},
+                   row->count());
+  }
+  step_.shape = shape_;
+  step_.shape.rows = static_cast<std::uint32_t>(step_.rows.size());
+  step_.shape.tokens = static_cast<std::uint32_t>(slots_);
+  step_.shape.copies = static_cast<std::uint32_t>(step_.copies.size());
+  step_.serial = pool_.transfers().serial();
 }
 
 void NewRows::apply(Writer& writer) noexcept {

@@ -232,6 +232,7 @@ Sequence::Truncation Sequence::prepare_truncation(std::uint32_t length) {
 
 void Sequence::cut_tokens(std::uint32_t length) noexcept {
   tokens_.ids.truncate(length);
+  sampled_end_ = 0;
   reached_ = std::min(reached_, pool_->settled(length));
   trail_end_ = std::min(trail_end_, tokens_.keyed() / block_size());
   if (tokens_.marks.truncate(length)) {
@@ -335,6 +336,7 @@ void Sequence::end_prune(TokenList&& tokens, std::uint32_t computed, Blocks bloc
   const std::uint32_t first = tables_[0].end();
   tables_[0].extend(blocks);
   tokens_ = std::move(tokens);
+  sampled_end_ = 0;
   pool_->tree().let_go_of_old_tokens(tables_[0].hold());
   computed_ = computed;
   stamp_ = pool_->new_stamp();

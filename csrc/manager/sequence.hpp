@@ -70,6 +70,12 @@ class Sequence {
            std::uint32_t exact);
 
   [[nodiscard]] const TokenList& tokens() const noexcept { return tokens_; }
+  // The token of a slot, or -1 if that is not known yet.
+  [[nodiscard]] Token token_at(std::uint32_t slot) const noexcept {
+    if (slot + 1 == sampled_end_) [[likely]]
+      return sampled_;
+    return slot < tokens_.size() ? tokens_.ids[slot] : -1;
+  }
   [[nodiscard]] const BlockTables& tables() const noexcept { return tables_; }
   [[nodiscard]] std::uint32_t computed() const noexcept { return computed_; }
   // Those of them whose keys are known.
@@ -89,8 +95,17 @@ class Sequence {
   [[nodiscard]] bool in_step() const noexcept { return newest_.step != nullptr; }
   // Unique, and renewed whenever its block ids change other than by growing.
   [[nodiscard]] std::uint64_t stamp() const noexcept { return stamp_; }
-  // While this is true, add() skips the checks for copy-on-write, states and segments.
+  // While this is true, add() skips the checks for copy-on-write and segments.
   [[nodiscard]] bool owns_frontier() const noexcept { return owns_frontier_; }
+  // May a row for its next token write over its states, which nobody else can read?
+  [[nodiscard]] bool can_lend_states(const BlockPool& pool) const noexcept {
+    if (in_step() || computed_ == tokens_.size() || tokens_.gaps) return false;
+    for (std::uint32_t lane = pool.lanes().with_tokens(); lane < pool.lanes().size(); ++lane) {
+      const BlockTable& table = tables_[lane];
+      if (table.ids().empty() || table.is_shared(pool, table.base())) return false;
+    }
+    return true;
+  }
   // False once a drop or a reset has covered its KV. It then neither publishes nor hits.
   [[nodiscard]] bool is_current() const noexcept { return epoch_ == pool_->tree().epoch(); }
   [[nodiscard]] std::uint32_t publish_limit() const noexcept { return publish_limit_; }  // blocks
@@ -122,12 +137,13 @@ class Sequence {
   // Is a recurrent lane's state after so many tokens worth caching?
   [[nodiscard]] bool is_checkpoint(const Lane& lane, std::uint32_t tokens) const noexcept;
   // The next length after this one that can be.
-  [[nodiscard]] std::uint32_t next_stop(std::uint32_t tokens) const noexcept {
-    return landmarks_.next_stop(*pool_, tokens);
+  [[nodiscard]] std::uint32_t next_stop(const Lane& lane, std::uint32_t tokens) const noexcept {
+    return landmarks_.next_stop(*pool_, lane, tokens, tokens_);
   }
   // About the units that its tables lack for `length` tokens.
   [[nodiscard]] std::uint64_t shortfall(std::uint64_t length) const noexcept;
 
+  [[nodiscard]] bool is_listed_in(std::uint64_t call) const noexcept { return call_ == call; }
   // Returns false if it was already listed in the call with this number.
   bool list_in(std::uint64_t call) noexcept { return std::exchange(call_, call) != call; }
 
@@ -181,6 +197,8 @@ class Sequence {
 
   // For a new row with slots that was not sure to own its blocks, before it is linked.
   void begin_row(const Row& row) noexcept;
+  // A row that borrows its states takes its own hold of them, unless it is `ending`.
+  void hand_over_states(const Row* ending = nullptr);
   // Copy-on-write. The claim on the block of `source` passes to that, and `target` takes its place.
   void move_to_copy(std::uint32_t lane, BlockTable& source, BlockId target) noexcept;
   // It will write to a shared block after all. Returns whether that had to leave the tree.
@@ -189,9 +207,14 @@ class Sequence {
   void inherit_loss(std::uint32_t position) noexcept {
     loss_.add(Fidelity::kDerived, position, position);
   }
-  void link(RowRef at, const Row& row) noexcept {
+  void link(RowRef at, std::uint32_t slots) noexcept {
     newest_ = at;
-    scheduled_ += row.count();
+    scheduled_ += slots;
+  }
+  // The inverse, for its newest row.
+  void unlink_unused(const Row& row) noexcept {
+    newest_ = row.older;
+    scheduled_ -= row.count();
   }
   void unlink(const Step& step, const Row& row) noexcept {
     RowRef* link = &newest_;
@@ -199,9 +222,14 @@ class Sequence {
     *link = row.older;
   }
   void prepare_tokens(std::size_t length);
+  void add_sampled(Token token) noexcept {
+    tokens_.ids.push(token);
+    sampled_ = token;
+    sampled_end_ = tokens_.size();
+  }
   void add_sampled(Tokens sampled) noexcept {
     if (sampled.size() == 1) [[likely]]
-      return tokens_.ids.push(sampled[0]);
+      return add_sampled(sampled[0]);
     tokens_.ids.append(sampled);
   }
   // All of its oldest row was computed.
@@ -336,6 +364,7 @@ class Sequence {
   std::uint32_t hand_over(std::uint32_t lane, std::uint32_t from) noexcept;
   void cut(std::uint32_t keep) noexcept;
   void forget_tokens();
+  bool lengthen_run(std::uint32_t blocks) noexcept;
   bool publish_lane(std::uint32_t lane, std::uint32_t end) noexcept;
   bool publish_head(std::uint32_t lane, std::uint32_t length, State state) noexcept;
   void publish_own_state(std::uint32_t lane, std::uint32_t length) noexcept;
@@ -352,6 +381,10 @@ class Sequence {
   RowRef newest_;
   std::uint64_t call_ = 0;
   std::uint64_t stamp_ = 0;
+  // A copy of the token before `sampled_end_`, unless that is 0. It spares the next step's tables a
+  // visit to a page of its own for each row.
+  Token sampled_ = 0;
+  std::uint32_t sampled_end_ = 0;
   bool owns_frontier_ = false;
   Ids ids_ = Ids::kMovable;
   Overlap overlap_ = Overlap::kNo;
@@ -392,7 +425,7 @@ const BlockTable& Row::table(std::uint32_t lane) const noexcept {
 }
 
 const BlockId* Row::ids() const noexcept {
-  if (!own && seq != nullptr) return seq->tables()[0].ids().data();
+  if (own == nullptr && seq != nullptr) return seq->tables()[0].ids().data();
   return blocks == 0 ? nullptr : table(0).ids().data();
 }
 
@@ -405,12 +438,12 @@ std::int64_t Row::position_of(std::uint32_t slot) const noexcept {
 }
 
 std::uint32_t Row::earliest() const noexcept {
-  if (voided) return own ? std::min(start, own->earliest) : start;
+  if (voided) return own != nullptr ? std::min(start, own->earliest) : start;
   return std::min(start, seq->tokens().size());
 }
 
 Tokens Row::inputs() const noexcept {
-  if (voided) return own ? own->inputs.view() : Tokens();
+  if (voided) return own != nullptr ? own->inputs.view() : Tokens();
   const std::uint32_t known = std::min(end, seq->tokens().size());
   return known > start ? seq->tokens().ids.view().subspan(start, known - start) : Tokens();
 }

@@ -29,13 +29,15 @@ std::uint64_t Sequence::shortfall(std::uint64_t length) const noexcept {
 
 void Sequence::prepare_cut(std::uint32_t keep, const Row* ending) {
   const std::uint32_t with_tokens = lanes().with_tokens();
+  if (with_tokens < lanes().size()) hand_over_states(ending);
   for (std::uint32_t lane = 0; lane < with_tokens; ++lane) {
     const BlockTable& table = tables_[lane];
     table.split(pool_->tree(), keep);
-    for (Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+    for (RowRef at = newest_; at.step != nullptr; at = at.get()->older) {
+      Row* const row = at.get();
       if (row == ending || row->borrowed(lane) <= keep) continue;
       table.split(pool_->tree(), row->borrowed(lane));
-      std::vector<Row::Part>& parts = row->make_own().parts;
+      std::vector<Row::Part>& parts = at.step->owns.of(*row).parts;
       parts.reserve(with_tokens);
       while (parts.size() < with_tokens) parts.push_back({.borrowed = row->blocks});
       if (parts[lane].borrowed < row->blocks) continue;
@@ -99,13 +101,14 @@ Sequence::Rollback Sequence::prepare_rollback(std::uint32_t limit, std::uint32_t
                                               const Row* ending) {
   const std::uint32_t wanted = computed;
   std::uint32_t frontier = 0;
-  for (Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+  for (RowRef at = newest_; at.step != nullptr; at = at.get()->older) {
+    Row* const row = at.get();
     if (row == ending || row->voided) continue;
     if (row->end <= limit) {
       frontier = std::max(frontier, row->end);
       continue;
     }
-    row->make_own().inputs = Buffer<Token>(row->inputs());
+    at.step->owns.of(*row).inputs = Buffer<Token>(row->inputs());
     row->own->earliest = row->earliest();
     limit = std::min(limit, row->intact(block_size()));
   }
@@ -117,8 +120,10 @@ Sequence::Rollback Sequence::prepare_rollback(std::uint32_t limit, std::uint32_t
 }
 
 void Sequence::roll_back(const Rollback& rollback) noexcept {
-  for (Row* row = newest_.get(); row != nullptr; row = row->older.get())
+  for (Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
     row->voided |= row->end > rollback.limit;
+    row->is_routine &= !row->voided;
+  }
   if (overlaps() && rollback.frontier <= computed_) [[unlikely]] {
     overlap_ = Overlap::kNo;
     loading_ = reserved_ = 0;
@@ -157,10 +162,14 @@ void Sequence::slide() noexcept {
   }
   if (loading_ > 0) return;
   try {
+    const auto base = [&](std::uint32_t lane) {
+      return lanes()[lane].first(pool_->whole_blocks(computed_));
+    };
+    tables_.slide_within_run(pool_->tree(), base);
     for (std::uint32_t lane = 0; lane < lanes().with_tokens(); ++lane) {
-      const std::uint32_t base = lanes()[lane].first(computed_ / block_size());
-      tables_[lane].split(pool_->tree(), base);
-      tables_[lane].slide(*pool_, base);
+      if (!lanes()[lane].is_window()) continue;
+      tables_[lane].split(pool_->tree(), base(lane));
+      tables_[lane].slide(*pool_, base(lane));
     }
     if (computed_ > pool_->options().history) forget_tokens();
   } catch (const std::bad_alloc&) {
@@ -184,7 +193,7 @@ void Sequence::forget_tokens() {
   // Something must stay, for the table to go on from.
   if (count < tokens_.size() - count || head + count == computed_) return;
   for (const Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
-    if (row->own && !row->own->parts.empty()) return;
+    if (row->own != nullptr && !row->own->parts.empty()) return;
   }
   Buffer<Token> ids;
   ids.reserve(tokens_.size());
@@ -197,6 +206,7 @@ void Sequence::forget_tokens() {
 
   tokens_.ids = std::move(ids);
   tokens_.gaps = gaps;
+  sampled_end_ = 0;
   stamp_ = pool_->new_stamp();
   computed_ -= count;
   hit_limit_ = std::min(hit_limit_, head);  // a tier may have been restored with longer prefixes

@@ -100,7 +100,7 @@ void Sequence::publish(std::uint32_t computed, Tokens sampled) {
   }
   tokens_.ids.append(sampled);
   computed_ = computed;
-  publish_blocks(computed_ / block_size());
+  publish_blocks(pool_->whole_blocks(computed_));
 }
 
 void Sequence::publish_state(std::uint32_t entry, std::uint32_t tokens) {
@@ -150,6 +150,8 @@ void Sequence::release_state() noexcept {
 void Sequence::slide_to(std::uint32_t tokens) {
   check_can_fix();
   if (tokens > kMaxLength) pool_->capacity().refuse_length(tokens, "sequence");
+  const auto base = [&](std::uint32_t lane) { return window_start(lane, tokens); };
+  if (tables_.slide_within_run(pool_->tree(), base)) return fix();
   for (std::uint32_t lane = 0; lane < lanes().size(); ++lane)
     tables_[lane].split(pool_->tree(), window_start(lane, tokens));
 

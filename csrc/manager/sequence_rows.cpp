@@ -20,7 +20,29 @@ bool Sequence::is_checkpoint(const Lane& lane, std::uint32_t tokens) const noexc
 
 void Sequence::begin_row(const Row& row) noexcept {
   begin_computing(row.start);
-  owns_frontier_ = row.states().empty() && tokens_.is_ordinary_from(row.end);
+  owns_frontier_ = tokens_.is_ordinary_from(row.end);
+}
+
+void Sequence::hand_over_states(const Row* ending) {
+  for (RowRef at = newest_; at.step != nullptr; at = at.get()->older) {
+    Row* const row = at.get();
+    if (!row->borrows_states || row == ending) continue;
+    std::vector<Row::States> all;
+    for (std::uint32_t lane = lanes().with_tokens(); lane < lanes().size(); ++lane) {
+      const BlockTable& table = tables_[lane];
+      all.push_back({.input = table.copy_ids(table.base(), table.end()),
+                     .outputs = {{.after = 1, .block = table.ids()[0]}},
+                     .in_place = true});
+    }
+    at.step->owns.of(*row).states = std::move(all);
+    row->own->has_states = true;
+    row->borrows_states = false;
+    for (std::uint32_t lane = lanes().with_tokens(); Row::States& states : row->own->states) {
+      const BlockTable& table = tables_[lane++];
+      states.input.share(*pool_, table, table.base(), table.end());
+      pool_->arena().retain(table.ids(), table.group());
+    }
+  }
 }
 
 void Sequence::move_to_copy(std::uint32_t lane, BlockTable& source, BlockId target) noexcept {
@@ -67,25 +89,63 @@ void Sequence::reject(const Rollback& rollback) noexcept {
 }
 
 void Sequence::publish_blocks(std::uint32_t blocks) noexcept {
-  for (std::uint32_t lane = 0; is_current() && lane < lanes().with_tokens(); ++lane) {
-    const std::uint32_t end =
-        lanes()[lane].last(std::min({blocks, publish_limit_, tokens_.keyed() / block_size()}));
+  if (!is_current()) return;
+  blocks = std::min({blocks, publish_limit_, pool_->whole_blocks(tokens_.keyed())});
+  if (lengthen_run(blocks)) return;
+  for (std::uint32_t lane = 0; lane < lanes().with_tokens(); ++lane) {
+    const std::uint32_t end = lanes()[lane].last(blocks);
     if (tables_[lane].hold().end < end) publish_lane(lane, end);
   }
+}
+
+// Publishes all its lanes at once, if it can. One by one, each would find the others' extents on
+// its last run, and so every decoded block would become a run.
+bool Sequence::lengthen_run(std::uint32_t blocks) noexcept {
+  const Hold first = tables_[0].hold();
+  if (first.begin == first.end || first.end >= blocks || pool_->options().domains > 1 ||
+      loss_.change_after(first.end) < blocks) {
+    return false;
+  }
+  std::array<Tree::Gain, kMaxGroups> gains;  // NOLINT(*-member-init): only `count` are read
+  std::uint32_t count = 0;
+  for (std::uint32_t lane = 0; lane < lanes().with_tokens(); ++lane) {
+    const BlockTable& table = tables_[lane];
+    if (lanes()[lane].end <= table.hold().end) continue;  // sinks, which are complete
+    if (table.hold().run != first.run || lanes()[lane].end < blocks) return false;
+    gains[count++] = {table.range(first.end, blocks).data(), table.group()};
+  }
+  try {
+    if (!pool_->tree().lengthen(first.run, tokens_.key(), {gains.data(), count}, blocks,
+                                {.fidelity = loss_.at(first.end)})) {
+      return false;
+    }
+    // The lanes of sinks come last.
+    for (std::uint32_t lane = 0; lane < count; ++lane) tables_[lane].follow_run(blocks);
+    for (std::uint32_t lane = 0; lane < count; ++lane) {
+      if (lanes()[lane].is_full()) continue;
+      landmarks_.note_published(*pool_, lanes()[lane], tables_[lane], tokens_, first.end,
+                                blocks * block_size());
+    }
+  } catch (const std::bad_alloc&) {
+    publish_limit_ = std::min(publish_limit_, tables_[0].hold().end);  // a cache may miss
+  }
+  return true;
 }
 
 void Sequence::publish(Row& row) noexcept {
   const bool has_filled =
       computed_ >= pool_->blocks_for(row.start + 1) * std::uint64_t{block_size()};
-  if (has_filled || tokens_.marks.ahead() > 0) publish_blocks(computed_ / block_size());
+  if (has_filled || tokens_.marks.ahead() > 0) publish_blocks(pool_->whole_blocks(computed_));
   if (lanes().are_plain()) return;
-  if (!row.states().empty()) keep_states(row);
+  if (row.borrows_states || !row.states().empty()) keep_states(row);
   if (has_filled) slide();
 }
 
 Traits Sequence::traits_at(std::uint32_t lane, std::uint32_t position) const noexcept {
   const BlockTable& table = tables_[lane];
-  const std::uint32_t domain = pool_->arena().domain_of(table.at(position), table.group());
+  const std::uint32_t domain = pool_->options().domains == 1
+                                   ? 0
+                                   : pool_->arena().domain_of(table.at(position), table.group());
   return {.domain = static_cast<std::uint16_t>(domain),
           .group = table.group(),
           .fidelity = loss_.at(position)};
@@ -105,7 +165,7 @@ bool Sequence::publish_lane(std::uint32_t lane, std::uint32_t end) noexcept {
   BlockTable& table = tables_[lane];
   const Hold& hold = table.hold();
   const std::uint32_t from = hold.end;
-  if (end > tokens_.keyed() / block_size()) return false;
+  if (end > pool_->whole_blocks(tokens_.keyed())) return false;
   try {
     // An extent has one domain and one fidelity.
     while (hold.end < end) {
@@ -190,6 +250,11 @@ void Sequence::keep_states(Row& row) noexcept {
   for (std::uint32_t lane = lanes().with_tokens(); lane < lanes().size(); ++lane) {
     const std::uint32_t index = lane - lanes().with_tokens();
     BlockTable& table = tables_[lane];
+    if (row.borrows_states) {
+      if (is_current() && is_checkpoint(lanes()[lane], computed_))
+        publish_own_state(lane, computed_);
+      continue;
+    }
     for (Row::Output& output : row.own->states[index].outputs) {
       const std::uint32_t end = row.start + output.after;
       const bool is_kept = is_current() && is_checkpoint(lanes()[lane], end);

@@ -20,7 +20,7 @@ std::uint32_t share(Step& step, Sequence& seq) {
   rows.push_back({.seq = &seq, .end = tokens});
   step.shares.push_back(
       {.leader = static_cast<std::uint32_t>(leader - step.rows.data()), .index = index});
-  seq.link({.step = step.followers.get(), .index = index}, rows.back());
+  seq.link({.step = step.followers.get(), .index = index}, tokens);
   return tokens - had;
 }
 
@@ -63,6 +63,7 @@ void clear_shares(Step& step) noexcept {
     if (row.seq != nullptr) row.seq->slide();
   }
   step.followers->rows.clear();
+  step.followers->owns.truncate(0);
   step.shares.clear();
 }
 

@@ -32,6 +32,7 @@ SplicedRows::SplicedRows(const Step& step, std::uint32_t block_size) : shape(ste
   }
   shape.rows = static_cast<std::uint32_t>(stretches.size());
   shape.tokens -= shape.moves;
+  shape.context = shape.max_query_len = shape.max_seq_len = 0;
   for (const GroupRow& each : stretches) add_lengths(shape, each.tokens, each.end);
 }
 

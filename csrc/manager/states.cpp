@@ -11,8 +11,9 @@ void for_each_output(const Sequence& seq, const Lane& lane, std::uint32_t start,
                      Visit visit) {
   // A commit may end on the last known token, or on any draft.
   const std::uint32_t every_from = std::clamp(seq.tokens().size(), start + 1, end);
-  for (std::uint32_t at = seq.next_stop(start); at < every_from; at = seq.next_stop(at)) {
-    if (seq.is_checkpoint(lane, at)) visit(at);
+  for (std::uint32_t at = start; at + 1 < every_from;) {
+    at = seq.next_stop(lane, at);
+    if (at < every_from && seq.is_checkpoint(lane, at)) visit(at);
   }
   for (std::uint32_t at = every_from; at <= end; ++at) visit(at);
 }
@@ -21,13 +22,18 @@ bool is_cached(const BlockTable& state) noexcept { return state.hold().end > sta
 
 }  // namespace
 
-void plan_states(BlockPool& pool, AllocationPlan& plan, const Step& step, Row& row) {
+void plan_states(BlockPool& pool, AllocationPlan& plan, Step& step, Row& row) {
   Sequence& seq = *row.seq;
   const Lanes& lanes = pool.lanes();
-  std::vector<Row::States>& all = row.make_own().states;
+  seq.hand_over_states();
+  Row::Own& own = step.owns.of(row);
+  own.states.resize(lanes.size() - lanes.with_tokens());
+  own.has_states = true;
   for (std::uint32_t lane = lanes.with_tokens(); lane < lanes.size(); ++lane) {
     const BlockTable& table = seq.tables()[lane];
-    Row::States& states = all.emplace_back(Row::States{.input = BlockTable(table.group(), 0)});
+    Row::States& states = own.states[lane - lanes.with_tokens()];
+    if (states.input.group() != table.group()) states.input = BlockTable(table.group(), 0);
+    states.outputs.clear();
     states.input.reserve(1);
     seq.prepare_table(lane, 1);
     for_each_output(seq, lanes[lane], row.start, row.end,
@@ -38,9 +44,34 @@ void plan_states(BlockPool& pool, AllocationPlan& plan, const Step& step, Row& r
                       (is_cached(table) ? table.extent(pool.tree(), table.hold().run).holders() == 1
                                         : !table.is_shared(pool, table.base()));
     plan.need(table.group(), states.outputs.size() - (states.in_place ? 1 : 0));
-    // The cache keeps its state unless the room for another is missing.
-    if (states.in_place && is_cached(table)) plan.trimming().write(seq, lane, table.base(), step);
   }
+}
+
+// The cache keeps such a state, unless it has a twin or the room for another is missing.
+void plan_cached_states(const BlockPool& pool, AllocationPlan& plan, const Step& step,
+                        std::span<Row* const> rows) {
+  const auto for_each = [&](auto visit) {
+    for (const Row* row : rows) {
+      for (std::uint32_t index = 0; index < row->states().size(); ++index) {
+        const std::uint32_t lane = pool.lanes().with_tokens() + index;
+        const BlockTable& table = row->seq->tables()[lane];
+        Row::States& states = row->own->states[index];
+        if (states.in_place && is_cached(table)) visit(*row->seq, lane, table, states);
+      }
+    }
+  };
+  Demand others{};
+  bool has_twins = false;
+  for_each([&](Sequence&, std::uint32_t, const BlockTable& table, Row::States&) {
+    ++others[table.group()];
+    has_twins |= spare_extents(pool.tree(), table.hold().run, table.group()) > 0;
+  });
+  const bool keeps_all = !has_twins && plan.has_room_for(others);
+  for_each([&](Sequence& seq, std::uint32_t lane, const BlockTable& table, Row::States& states) {
+    if (!keeps_all) return plan.trimming().write(seq, lane, table.base(), step);
+    states.in_place = false;
+    plan.need(table.group(), 1);
+  });
 }
 
 void assign_states(BlockPool& pool, AllocationPlan& plan, Row& row) noexcept {
@@ -89,6 +120,7 @@ std::uint64_t row_footprint(const BlockPool& pool, const Sequence& seq, std::uin
     }
     own = seq.computed() > 0 ? 1 : 0;
     for (const Row* row = seq.newest().get(); row != nullptr; row = row->older.get()) {
+      own += row->borrows_states ? 1 : 0;
       if (!row->states().empty()) own += row->states()[number - lanes.with_tokens()].outputs.size();
     }
     if (count > 0) for_each_output(seq, lane, seq.frontier(), end, [&](auto) { ++own; });

@@ -7,7 +7,11 @@
 namespace kvcore {
 
 // Decides after which of its tokens a new row writes a state, and asks the plan for those.
-void plan_states(BlockPool& pool, AllocationPlan& plan, const Step& step, Row& row);
+void plan_states(BlockPool& pool, AllocationPlan& plan, Step& step, Row& row);
+// After all the call's other needs: asks for the outputs of the rows that start from a cached
+// state.
+void plan_cached_states(const BlockPool& pool, AllocationPlan& plan, const Step& step,
+                        std::span<Row* const> rows);
 // Gives the row its input and its outputs, before it is linked.
 void assign_states(BlockPool& pool, AllocationPlan& plan, Row& row) noexcept;
 // As that of BlockManager.

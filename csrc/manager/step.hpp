@@ -26,7 +26,7 @@ struct RowRef {
 // Slots [start, end) of a sequence. A row can touch each lane's blocks before position `blocks`, so
 // they must stay held. That is beyond its slots if it has lookahead or has been shifted. Those
 // before borrowed() are still in the sequence's table, which holds them for it. The row takes over
-// the others as the sequence lets them go. It holds its states itself.
+// the others as the sequence lets them go. It holds its states itself, unless it borrows those too.
 //
 // A row is voided when its sequence falls back behind it. The forward pass may still run it, so it
 // keeps its blocks, but its commit changes nothing.
@@ -48,15 +48,16 @@ struct Row {
     bool in_place = false;  // the last output is the input
   };
   struct Own {
-    std::vector<Part> parts;             // none, or one for each lane with tokens
-    std::vector<States> states;          // for each of the others, unless the row is empty
+    std::vector<Part> parts;     // none, or one for each lane with tokens
+    std::vector<States> states;  // for each of the others, if it `has_states`
+    bool has_states = false;
     Buffer<Token> inputs;                // its known tokens, once it is voided
     std::uint32_t earliest = kMaxCount;  // and what earliest() was then
   };
 
-  Sequence* seq = nullptr;   // null after the sequence's release
-  RowRef older;              // the sequence's row in the step before
-  std::unique_ptr<Own> own;  // null as long as it has nothing of its own
+  Sequence* seq = nullptr;  // null after the sequence's release
+  RowRef older;             // the sequence's row in the step before
+  Own* own = nullptr;       // its step's; null as long as it has nothing of its own
   std::uint32_t start = 0;
   std::uint32_t end = 0;
   std::uint32_t blocks = 0;
@@ -64,16 +65,17 @@ struct Row {
   bool samples = false;
   bool copied = false;  // in some lane, its first block is the target of a copy
   bool voided = false;
+  // It is its sequence's only row with slots, and has one. It writes over the sequence's states.
+  bool borrows_states = false;
+  // It is its sequence's oldest row and not voided. Its one slot is for the last known token, there
+  // is room for another token, and its commit has nothing to publish or to slide.
+  bool is_routine = false;
 
-  Own& make_own() {
-    if (!own) own = std::make_unique<Own>();
-    return *own;
-  }
   [[nodiscard]] std::span<const States> states() const noexcept {
-    return own ? std::span<const States>(own->states) : std::span<const States>();
+    return own != nullptr && own->has_states ? own->states : std::span<const States>();
   }
   [[nodiscard]] std::uint32_t borrowed(std::uint32_t lane) const noexcept {
-    return own && !own->parts.empty() ? own->parts[lane].borrowed : blocks;
+    return own != nullptr && !own->parts.empty() ? own->parts[lane].borrowed : blocks;
   }
   [[nodiscard]] std::uint32_t count() const noexcept { return end - start; }
   [[nodiscard]] static std::uint32_t skipped() noexcept { return 0; }  // as in GroupRow
@@ -84,7 +86,7 @@ struct Row {
   // The tokens whose KV is sure to be right whether the row runs or not. Its copy may never be
   // made, which takes the head of that block; a state that it writes over stands for all.
   [[nodiscard]] std::uint32_t intact(std::uint32_t block_size) const noexcept {
-    if (std::ranges::any_of(states(), &States::in_place)) return 0;
+    if (borrows_states || std::ranges::any_of(states(), &States::in_place)) return 0;
     return copied ? start - (start % block_size) : end;
   }
 
@@ -100,6 +102,36 @@ struct Row {
   [[nodiscard]] inline std::uint32_t earliest() const noexcept;
   // The tokens of its slots, as far as they are known.
   [[nodiscard]] inline Tokens inputs() const noexcept;
+};
+
+// Adds a row's count of tokens and its entry of kSeqLens to the shape's lengths.
+inline void add_lengths(StepShape& shape, std::uint32_t tokens, std::uint32_t length) noexcept {
+  shape.max_query_len = std::max(shape.max_query_len, tokens);
+  shape.max_seq_len = std::max(shape.max_seq_len, length);
+  shape.context += length;
+}
+
+// The Row::Own of a step's rows. Later rows reuse them with their memory, so that a row need not
+// allocate for its states.
+class RowOwns {
+ public:
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  Row::Own& of(Row& row) {
+    if (row.own != nullptr) return *row.own;
+    if (size_ == all_.size()) all_.push_back(std::make_unique<Row::Own>());
+    return *(row.own = all_[size_++].get());
+  }
+  // The rows that got those from index `size` on have gone.
+  void truncate(std::size_t size) noexcept {
+    while (size_ > size) {
+      Row::Own& own = *all_[--size_];
+      own = {.states = std::move(own.states)};
+    }
+  }
+
+ private:
+  std::vector<std::unique_ptr<Row::Own>> all_;
+  std::size_t size_ = 0;
 };
 
 // A shared block that the engine must copy before a row writes to it.
@@ -129,9 +161,10 @@ struct Share {
 // it.
 struct Step {
   std::vector<Row> rows;
+  RowOwns owns;
   std::vector<Copy> copies;
   std::vector<Move> moves;            // by row and slot
-  StepShape shape;                    // as if it computed those too, and with no lengths
+  StepShape shape;                    // as if it computed those too, and as its rows were added
   std::uint64_t serial = 0;           // transfers before this were planned before its last add()
   std::vector<WrittenTable> written;  // for each view
   StepOptions options;

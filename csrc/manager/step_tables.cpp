@@ -1,78 +1,18 @@
 #include "manager/step_tables.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <optional>
 #include <type_traits>
 
 #include "containers/fail.hpp"
+#include "manager/decode_rows.hpp"
 #include "manager/spliced_rows.hpp"
 #include "manager/table_changes.hpp"
+#include "manager/table_cursors.hpp"
 
 namespace kvcore {
 namespace {
-
-// A run of entries in a buffer, written front to back. `kPacked` lets the loops be vectorised.
-template <class T, bool kPacked>
-class Cursor {
- public:
-  Cursor(void* data, std::ptrdiff_t stride, std::size_t size)
-      : data_(static_cast<char*>(data)), stride_(stride), size_(size) {}
-
-  void put(std::int64_t value) noexcept {
-    const auto item = static_cast<T>(value);
-    const std::ptrdiff_t stride = kPacked ? static_cast<std::ptrdiff_t>(sizeof(T)) : stride_;
-    std::memcpy(data_ + (static_cast<std::ptrdiff_t>(at_++) * stride), &item, sizeof(T));
-  }
-  void put(Blocks values) noexcept {
-    for (const std::int32_t value : values) put(value);
-  }
-  void seek(std::size_t index) noexcept { at_ = index; }
-  void pad(std::int64_t value, std::size_t end = SIZE_MAX) noexcept {
-    end = std::min(end, size_);
-    while (at_ < end) put(value);
-  }
-
- private:
-  char* data_;
-  std::ptrdiff_t stride_;
-  std::size_t size_;
-  std::size_t at_ = 0;
-};
-
-// Calls `write` with a function that makes cursors of the right kind.
-template <class Write>
-void with_cursors(std::size_t item_size, std::ptrdiff_t stride, Write write) {
-  const auto as = [&]<class T, bool kPacked>() {
-    write(
-        [stride](void* data, std::size_t size) { return Cursor<T, kPacked>(data, stride, size); });
-  };
-  if (item_size == 1) {
-    as.template operator()<std::int8_t, false>();
-  } else if (item_size == 4) {
-    stride == 4 ? as.template operator()<std::int32_t, true>()
-                : as.template operator()<std::int32_t, false>();
-  } else {
-    stride == 8 ? as.template operator()<std::int64_t, true>()
-                : as.template operator()<std::int64_t, false>();
-  }
-}
-
-template <class Write>
-void write_vector(const TableBuffer& buffer, Write write) {
-  if (buffer.data == nullptr) return;
-  with_cursors(buffer.item_size, buffer.row_stride,
-               [&](auto cursor) { write(cursor(buffer.data, buffer.rows)); });
-}
-
-template <class Write>
-void write_matrix_row(const TableBuffer& buffer, std::size_t index, Write write) {
-  char* const data =
-      static_cast<char*>(buffer.data) + (static_cast<std::ptrdiff_t>(index) * buffer.row_stride);
-  with_cursors(buffer.item_size, buffer.column_stride,
-               [&](auto cursor) { write(cursor(data, buffer.columns)); });
-}
 
 void validate(Field field, const TableBuffer& buffer, const StepShape& step, std::int64_t widest) {
   const char* name = kFieldNames.at(static_cast<std::size_t>(field));
@@ -115,7 +55,7 @@ void write_tokens(std::span<const Row> rows, bool has_gaps, const TableBuffers& 
   write_vector(to[Field::kInputIds], [&](auto out) {
     for (const Row& row : rows) {
       if (row.end - row.start == 1 && !row.voided) [[likely]] {
-        out.put(row.start < row.seq->tokens().size() ? row.seq->tokens().ids[row.start] : -1);
+        out.put(row.seq->token_at(row.start));
         continue;
       }
       const Tokens known = row.inputs();
@@ -202,21 +142,6 @@ void write_slots(std::span<const GroupRow> rows, Geometry geometry, const TableB
   });
 }
 
-// The entries [from, end) of a row's table.
-template <class R>
-void write_pages(auto& out, const R& row, std::uint32_t from, std::uint32_t end) noexcept {
-  if constexpr (std::is_same_v<R, GroupRow>) {
-    while (row.per_block > 1 && from < end) {
-      const std::uint32_t count =
-          std::min(end - from, row.per_block - ((from + row.offset) % row.per_block));
-      for (std::int64_t page = row.page(from), last = page + count; page < last; ++page)
-        out.put(page);
-      from += count;
-    }
-  }
-  if (from < end) out.put(Blocks(row.ids() + from, end - from));
-}
-
 void write_outputs(std::span<const GroupRow> rows, const TableBuffers& to) {
   write_vector(to[Field::kSlotMapping], [&](auto out) {
     for (const GroupRow& row : rows) {
@@ -263,26 +188,6 @@ void write_rows(std::span<const R> rows, std::uint32_t block_size, const TableBu
   });
 }
 
-// Writes what differs from `line`.
-template <class R>
-[[gnu::noinline]] void write_line(const TableBuffers& to, std::size_t index, const R& row,
-                                  WrittenTable::Line& line) {
-  const TableBuffer& buffer = to[Field::kBlockTable];
-  const std::uint32_t same = line.shared_with(row);
-  write_matrix_row(buffer, index, [&](auto out) {
-    out.seek(same);
-    write_pages(out, row, same, row.blocks);
-    out.pad(to.pad_block, line.filled);
-    out.seek(std::max<std::size_t>(line.padded, row.blocks));
-    out.pad(to.pad_block);
-  });
-  // A buffer that is narrower than before leaves old ids beyond its end.
-  line = {.stamp = row.stamp(),
-          .skipped = row.skipped(),
-          .filled = row.blocks,
-          .padded = std::max(line.filled > buffer.columns ? 0 : line.padded, buffer.columns)};
-}
-
 // `lines` has one for each row of the buffer, or none if nothing is known of it.
 template <class R>
 void write_block_table(std::span<const R> rows, std::span<WrittenTable::Line> lines,
@@ -301,15 +206,11 @@ void write_block_table(std::span<const R> rows, std::span<WrittenTable::Line> li
       }
     }
   }
-  for (; i < buffer.rows; ++i) {
+  for (; i < rows.size(); ++i) {
     WrittenTable::Line blank;
-    WrittenTable::Line& line = lines.empty() ? blank : lines[i];
-    if (i < rows.size()) {
-      write_line(to, i, rows[i], line);
-    } else if (line.filled > 0 || line.padded < buffer.columns) {
-      write_line(to, i, GroupRow(), line);
-    }
+    write_line(to, i, rows[i], blank);
   }
+  pad_lines(to, rows.size(), lines);
 }
 
 // What the caller promises that its block table still has.
@@ -384,15 +285,12 @@ Geometry geometry_of(const BlockPool& pool, View view) {
   return geometry;
 }
 
-// Are its rows just what the kernels see?
-bool is_plain(const BlockPool& pool, const Step& step, Geometry geometry) noexcept {
-  return pool.lanes().are_plain() && geometry.has_every_token() && step.options == StepOptions();
-}
-
-StepShape plain_shape(const Step& step) noexcept {
-  StepShape shape = step.shape;
-  for (const Row& row : step.rows) add_lengths(shape, row.count(), row.end);
-  return shape;
+// Are its rows just what the group's kernels see?
+bool is_plain(const BlockPool& pool, const Step& step, std::uint32_t group,
+              Geometry geometry) noexcept {
+  const Lane& first = pool.lanes()[0];
+  return first.is_full() && first.group == group && geometry.is_whole() &&
+         step.options == StepOptions() && (pool.lanes().size() == 1 || step.copies.empty());
 }
 
 }  // namespace
@@ -400,7 +298,9 @@ StepShape plain_shape(const Step& step) noexcept {
 StepShape shape_of(const BlockPool& pool, const Step& step, View view) {
   const Geometry geometry = geometry_of(pool, view);
   if (!step.moves.empty()) return SplicedRows(step, pool.block_size()).shape;
-  if (is_plain(pool, step, geometry)) return plain_shape(step);
+  if (is_plain(pool, step, view.group, geometry)) return step.shape;
+  if (DecodeRows::serve(pool, step, view.group, geometry))
+    return DecodeRows(pool, step, view.group).shape();
   return GroupRows(step, pool.lanes(), view.group, geometry).shape();
 }
 
@@ -432,14 +332,21 @@ void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers
          "manager's transfers until none is blocking, then ask for the tables");
   }
   const std::uint32_t size = geometry.page_slots();
+  const std::int64_t slots = std::int64_t{pool.arena().id_bound(group)} * geometry.per_block * size;
+  if (!has_gaps && DecodeRows::serve(pool, step, group, geometry) && DecodeRows::fill(buffers)) {
+    const DecodeRows rows(pool, step, group);
+    validate(buffers, rows.shape_for(buffers), slots);
+    rows.write(buffers, known_lines(pool, step, buffers));
+    write_moves(step, size, buffers);
+    return write_copies({}, 1, buffers);
+  }
   std::optional<GroupRows> seen;
-  if (!is_plain(pool, step, geometry) || buffers.changes != nullptr)
+  if (!is_plain(pool, step, group, geometry) || buffers.changes != nullptr)
     seen.emplace(step, pool.lanes(), group, geometry);
   std::optional<SplicedRows> spliced;
   if (!step.moves.empty()) spliced.emplace(step, size);
-  const StepShape shape = seen ? seen->shape() : plain_shape(step);
-  validate(buffers, spliced ? spliced->shape : shape,
-           std::int64_t{pool.arena().id_bound(group)} * geometry.per_block * size);
+  const StepShape shape = seen ? seen->shape() : step.shape;
+  validate(buffers, spliced ? spliced->shape : shape, slots);
   if (const TableBuffer& positions = buffers[Field::kPositions];
       has_gaps && positions.data != nullptr) {
     for (const Row& row : step.rows)
@@ -462,9 +369,8 @@ void write_tables(const BlockPool& pool, Step& step, const TableBuffers& buffers
   if (!seen) return write(std::span<const Row>(step.rows), true);
   const bool is_recurrent = pool.lanes().kind_of(group) == GroupKind::kRecurrent;
   if (is_recurrent) write_outputs(listed, buffers);
-  const bool has_whole_blocks = geometry.has_every_token() && geometry.per_block == 1;
-  if (!has_whole_blocks) write_slots(listed, geometry, buffers);
-  write(listed, !is_recurrent && has_whole_blocks);
+  if (!geometry.is_whole()) write_slots(listed, geometry, buffers);
+  write(listed, !is_recurrent && geometry.is_whole());
 }
 
 }  // namespace kvcore

@@ -55,15 +55,29 @@ std::uint32_t computed_after(const Row& row) noexcept {
   }
 }
 
-void write_gains(std::span<const Row> rows, std::span<std::int32_t> gained) {
-  if (gained.size() < rows.size()) {
-    fail(ErrorKind::kArgument, "gained has room for ", gained.size(), " rows but the step has ",
-         rows.size());
+// Such a row needs no preparation to gain one token.
+bool ends_on_last(const Row& row) noexcept {
+  const TokenList& tokens = row.seq->tokens();
+  return row.samples && row.older.step == nullptr && row.end == tokens.size() &&
+         tokens.ids.has_room(row.end + 1);
+}
+
+// `rejections` are those of this row and of later ones.
+void commit_row(const BlockPool& pool, const Step& step, Row& row, Tokens sampled,
+                std::span<const Rollback>& rejections) noexcept {
+  Sequence& seq = *row.seq;
+  seq.unlink(step, row);
+  if (row.voided) return seq.slide();
+  seq.add_sampled(sampled);
+  if (!rejections.empty() && rejections[0].seq == &seq) {
+    seq.reject(rejections[0]);
+    rejections = rejections.subspan(1);
+  } else {
+    seq.complete(row);
   }
-  std::ranges::transform(rows, gained.begin(), [](const Row& row) {
-    return row.voided ? 0 : static_cast<std::int32_t>(row.gain);
-  });
-  std::ranges::fill(gained.subspan(rows.size()), 0);
+  // Only plain lanes have nothing to do until a block is full.
+  if (!pool.lanes().are_plain() || pool.whole_blocks(seq.computed()) > seq.tables()[0].hold().end)
+    seq.publish(row);
 }
 
 }  // namespace
@@ -85,8 +99,9 @@ StepId Steps::make(const StepOptions& options) {
 void Steps::clear(Step& step) noexcept {
   if (!step.shares.empty()) clear_shares(step);
   if (pool_.transfers().blocking() > 0) loads_.settle(step.serial);
-  if (pool_.lanes().have_states()) free_outputs(pool_, step);
+  if (step.owns.size() > 0) free_outputs(pool_, step);
   step.rows.clear();
+  step.owns.truncate(0);
   step.copies.clear();
   step.moves.clear();
   step.shape = {};
@@ -98,12 +113,13 @@ void Steps::clear(Step& step) noexcept {
 void Steps::release_own_blocks(Step& step) noexcept {
   for (Copy& copy : step.copies) copy.source.release(pool_);
   for (Move& move : step.moves) move.source.release(pool_);
+  if (step.owns.size() == 0) return;
   for (Row& row : step.rows) {
-    if (!row.own) [[likely]]
-      continue;
+    if (row.own == nullptr) continue;
     for (Row::Part& part : row.own->parts) {
       if (part.borrowed < row.blocks) part.table.release(pool_);
     }
+    if (!row.own->has_states) continue;
     for (Row::States& states : row.own->states) states.input.release(pool_);
   }
 }
@@ -123,46 +139,46 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
   std::vector<Rollback> rollbacks;
   const Token* tokens = sampled.tokens;
   for (Row& row : rows) {
-    // Plain decoding, which needs no more than this, is a row that ends on its last known token.
-    row.gain = 1;
-    if (!row.voided && (columns != 1 || *tokens < 0 || !row.samples || row.older.step != nullptr ||
-                        row.end != row.seq->tokens().size() ||
-                        !row.seq->tokens().ids.has_room(row.end + 1))) [[unlikely]] {
-      prepare_commit(step, row, sampled, rollbacks);
-    }
+    const bool has_one = columns == 1 && *tokens >= 0;
     tokens += columns;
+    if (row.is_routine && has_one) [[likely]]
+      continue;
+    row.is_routine = false;
+    row.gain = 1;
+    if (!row.voided && !(has_one && ends_on_last(row)))
+      prepare_commit(step, row, sampled, rollbacks);
   }
-  if (!losses.empty()) [[unlikely]] {
-    for (Row& row : rows) row.gain = !row.voided && row.seq->has_lost_load() ? 0 : row.gain;
+  for (Row& row : losses.empty() ? std::span<Row>() : rows) {
+    if (row.voided || !row.seq->has_lost_load()) continue;
+    row.is_routine = false;
+    row.gain = 0;
   }
-  if (!gained.empty()) write_gains(rows, gained);
+  if (!gained.empty() && gained.size() < rows.size()) {
+    fail(ErrorKind::kArgument, "gained has room for ", gained.size(), " rows but the step has ",
+         rows.size());
+  }
 
   for (const Rollback& loss : losses) loss.seq->roll_back(loss);
   release_own_blocks(step);
   if (!step.shares.empty()) [[unlikely]]
     settle_shares(step);
-  // Only plain lanes have nothing to do until a block is full.
-  const std::uint64_t block_size = pool_.lanes().are_plain() ? pool_.block_size() : 0;
-  const Rollback* rollback = rollbacks.data();
-  const Rollback* const last_rollback = rollback + rollbacks.size();
+  std::ranges::fill(gained.first(std::min(gained.size(), rows.size())), 1);
+  std::ranges::fill(gained.subspan(std::min(gained.size(), rows.size())), 0);
+  std::span<const Rollback> rejections = rollbacks;
   tokens = sampled.tokens;
   for (Row& row : rows) {
-    const Tokens added(std::exchange(tokens, tokens + columns), row.voided ? 0 : row.gain);
-    if (row.seq == nullptr) continue;
-    row.seq->unlink(step, row);
-    Sequence& seq = *row.seq;
-    if (row.voided) [[unlikely]] {
-      seq.slide();
-      continue;
-    }
-    seq.add_sampled(added);
-    if (rollback != last_rollback && rollback->seq == &seq) [[unlikely]] {
-      seq.reject(*rollback++);
-    } else {
+    if (row.is_routine) [[likely]] {
+      Sequence& seq = *row.seq;
+      seq.unlink(step, row);
       seq.complete(row);
+      seq.add_sampled(*tokens);
+    } else {
+      const std::uint32_t gain = row.voided ? 0 : row.gain;
+      if (!gained.empty())
+        gained[static_cast<std::size_t>(&row - rows.data())] = static_cast<std::int32_t>(gain);
+      if (row.seq != nullptr) commit_row(pool_, step, row, {tokens, gain}, rejections);
     }
-    if (seq.computed() >= (seq.tables()[0].hold().end + 1) * block_size) [[unlikely]]
-      seq.publish(row);
+    tokens += columns;
   }
   clear(step);
 }

@@ -16,7 +16,8 @@ std::uint64_t name_at(const BlockTable& table, std::uint32_t position) noexcept 
   return name_in(table, static_cast<std::uint32_t>(table.at(position)));
 }
 
-// How many of a run's device extents could leave it with no loss to the cache.
+}  // namespace
+
 std::uint32_t spare_extents(const Tree& tree, RunId run, std::uint32_t group) noexcept {
   std::uint32_t count = 0;
   tree.for_each_extent(run, [&](ExtentId id) {
@@ -26,8 +27,6 @@ std::uint32_t spare_extents(const Tree& tree, RunId run, std::uint32_t group) no
   });
   return tree.run(run).epoch == tree.epoch() ? count - 1 : count;
 }
-
-}  // namespace
 
 void TrimPlan::write(Sequence& seq, std::uint32_t lane, std::uint32_t position, const Step& step) {
   const BlockTable& table = seq.tables()[lane];

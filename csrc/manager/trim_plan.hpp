@@ -12,6 +12,9 @@
 
 namespace kvcore {
 
+// How many of a run's device extents could leave it with no loss to the cache.
+std::uint32_t spare_extents(const Tree& tree, RunId run, std::uint32_t group) noexcept;
+
 // The part of an AllocationPlan that looks at holders. It works out, without changing anything,
 // which of a call's writes need a copy, and how far each victim must be trimmed so that exactly the
 // missing blocks become available.
