@@ -50,7 +50,7 @@ function(build_by_folder target)
   endif()
 endfunction()
 
-add_folders(core_sources alloc index manager router capi)
+add_folders(core_sources containers alloc index manager router capi)
 # The kernels are compiled one by one, as some are for instruction sets that a CPU may lack.
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 # A fused multiply-add rounds differently, and only some CPUs have one.

@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "containers/heap.hpp"
 #include "kvcore/types.hpp"
 
 namespace kvcore {
@@ -20,6 +21,9 @@ namespace kvcore {
 // Shared items never change: a slice has no room to grow, and a buffer that is truncated into its
 // slices gives up its room, so either moves before it is written to. Writing through operator[], or
 // erase(), is only for buffers that are never sliced.
+//
+// Its storage is from malloc, or from a heap that it was given, and then from that one as long as
+// there is room.
 template <class T>
 class Buffer {
   static_assert(std::is_trivially_copyable_v<T>);
@@ -27,6 +31,11 @@ class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(std::span<const T> items) { append(items); }
+  // Empty, with room for `room` items.
+  Buffer(Heap& heap, std::size_t room) {
+    if (room > kMaxCount || !move_to(&heap, room)) throw std::bad_alloc();
+  }
+  Buffer(Heap& heap, std::span<const T> items) : Buffer(heap, items.size()) { append(items); }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   Buffer(Buffer&& other) noexcept { swap(other); }
@@ -37,7 +46,8 @@ class Buffer {
   ~Buffer() {
     if (data_ == nullptr) return;
     if (!is_slice_) header()->orphaned = true;
-    if (--header()->owners == 0) std::free(header());
+    if (--header()->owners > 0) return;
+    header()->in_heap ? heap()->free(header()) : std::free(header());
   }
 
   [[nodiscard]] std::uint32_t size() const noexcept { return size_; }
@@ -47,6 +57,13 @@ class Buffer {
   T& operator[](std::size_t i) noexcept { return data_[i]; }
   const T& operator[](std::size_t i) const noexcept { return data_[i]; }
   [[nodiscard]] std::span<const T> view() const noexcept { return {data_, size_}; }
+
+  // Starts to load what reading its last `count` items and then freeing it will touch.
+  void prefetch(std::size_t count) const noexcept {
+    __builtin_prefetch(header());
+    for (std::size_t back = 0; back <= std::min<std::size_t>(count, size_); back += 64 / sizeof(T))
+      __builtin_prefetch(data_ + size_ - back);
+  }
 
   // After this, growing to `size` does not throw.
   void reserve(std::size_t size) {
@@ -123,6 +140,8 @@ class Buffer {
   // front once it is an eighth. Without the memory to do that, it stays as it is.
   void shrink() noexcept {
     if (size_ == 0) return;
+    // A heap frees a front in place, but the rest had better move if it is the smaller part.
+    if (header()->in_heap && front_ <= size_ && !is_shared()) free_front();
     const std::uint32_t back = header()->capacity - front_ - size_;
     // Cutting much off an inherited allocation would leave the heap full of holes.
     const bool move = is_shared() || front_ > size_ / 8 || (is_slice_ && back > size_ / 8);
@@ -144,12 +163,20 @@ class Buffer {
     std::uint32_t capacity;
     std::uint32_t sliced_end = 0;  // no slice reaches beyond this
     bool orphaned = false;         // only slices are left
+    bool in_heap = false;
   };
 
   [[nodiscard]] Header* header() const noexcept {
     return reinterpret_cast<Header*>(data_ - front_) - 1;
   }
   [[nodiscard]] bool is_shared() const noexcept { return data_ != nullptr && header()->owners > 1; }
+
+  [[nodiscard]] Heap* heap() const noexcept {
+    return data_ != nullptr && header()->in_heap ? &Heap::of(header()) : nullptr;
+  }
+  static std::size_t bytes_for(std::size_t capacity) noexcept {
+    return sizeof(Header) + (capacity * sizeof(T));
+  }
 
   void note_end() noexcept {
     header()->sliced_end = std::max(header()->sliced_end, front_ + size_);
@@ -163,25 +190,48 @@ class Buffer {
     std::swap(room_, other.room_);
   }
 
+  // For storage in a heap that is not shared.
+  void free_front() noexcept {
+    const std::uint32_t count = front_ / Heap::kAlignment * Heap::kAlignment;
+    const Header old = *header();
+    if (std::min(count, old.capacity - count) * sizeof(T) < Heap::kLeast) return;
+    heap()->free_front(header(), count * sizeof(T));
+    front_ -= count;
+    new (header()) Header{.owners = 1, .capacity = old.capacity - count, .in_heap = true};
+  }
+
   // To storage of its own, with room for exactly `room` items. Shared storage must `move`.
   bool relocate(std::size_t room, bool move) noexcept {
-    const bool in_place = data_ != nullptr && !move;
-    const std::size_t capacity = room + (in_place ? front_ : 0);
-    void* memory =
-        std::realloc(in_place ? header() : nullptr, sizeof(Header) + (capacity * sizeof(T)));
-    if (memory == nullptr) return false;
-    auto* moved =
-        new (memory) Header{.owners = 1, .capacity = static_cast<std::uint32_t>(capacity)};
-    T* items = reinterpret_cast<T*>(moved + 1);
-    if (!in_place) {
-      Buffer old(std::move(*this));
-      std::copy_n(old.data_, old.size_, items);
-      size_ = old.size_;
+    Heap* const home = heap();
+    if (data_ == nullptr || move) return move_to(home, room);
+    void* memory = header();
+    if (home == nullptr) {
+      memory = std::realloc(memory, bytes_for(front_ + room));
+      if (memory == nullptr) return false;
+    } else if (!home->resize(memory, bytes_for(front_ + room))) {
+      return move_to(home, room);
     }
-    data_ = items + front_;
-    room_ = static_cast<std::uint32_t>(room);
-    is_slice_ = false;
+    own(memory, room, home != nullptr);
     return true;
+  }
+
+  [[gnu::noinline]] bool move_to(Heap* home, std::size_t room) noexcept {
+    void* const piece = home != nullptr ? home->allocate(bytes_for(room)) : nullptr;
+    void* const memory = piece != nullptr ? piece : std::malloc(bytes_for(room));
+    if (memory == nullptr) return false;
+    const Buffer old(std::move(*this));
+    own(memory, room, piece != nullptr);
+    std::copy_n(old.data_, old.size_, data_);
+    size_ = old.size_;
+    return true;
+  }
+
+  void own(void* memory, std::size_t room, bool in_heap) noexcept {
+    room_ = static_cast<std::uint32_t>(room);
+    auto* const made =
+        new (memory) Header{.owners = 1, .capacity = front_ + room_, .in_heap = in_heap};
+    data_ = reinterpret_cast<T*>(made + 1) + front_;
+    is_slice_ = false;
   }
 
   [[gnu::noinline]] void grow(std::size_t size) {

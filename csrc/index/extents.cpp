@@ -6,6 +6,11 @@
 #include "index/tree.hpp"
 
 namespace kvcore {
+namespace {
+
+constexpr std::size_t kPrefetchedIds = 128;
+
+}  // namespace
 
 // Needs extents_.reserve(1).
 void Tree::attach(Extent&& extent) noexcept {
@@ -276,6 +281,12 @@ void Tree::evict(std::span<BlockId> out) noexcept {
     const ExtentId id = victim(kDevice, 0);
     const Blocks blocks = extents_[id].blocks.view();
     const std::size_t count = std::min(blocks.size(), out.size());
+    // Victims have long left the processor's caches. This one's ids hide the wait for the rest.
+    runs_[extents_[id].run].tokens.prefetch(0);
+    if (const ExtentId next = extents_[id].links.newer; next != kNone) {
+      extents_[next].blocks.prefetch(kPrefetchedIds);
+      __builtin_prefetch(&runs_[extents_[next].run]);
+    }
     std::ranges::copy(blocks.last(count), out.last(count).begin());
     out = out.first(out.size() - count);
     if (count < blocks.size()) {

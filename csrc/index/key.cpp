@@ -1,6 +1,7 @@
 #include "index/key.hpp"
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 #include <utility>
 
@@ -51,9 +52,23 @@ KVCORE_VECTORISED Token copy_and_merge(const Token* __restrict source, std::size
   Token bits = 0;
   if (target == nullptr) {
     for (std::size_t i = 0; i < count; ++i) bits |= source[i];
-  } else {
-    for (std::size_t i = 0; i < count; ++i) bits |= target[i] = source[i];
+    return bits;
   }
+  // A processor fetches four streams from memory sooner than one, so it takes a cache line of each
+  // quarter in turn.
+  constexpr std::size_t kStreams = 4;
+  constexpr std::size_t kLine = 16;
+  const std::size_t part = count / kStreams / kLine * kLine;
+  std::array<Token, kLine> merged{};
+  for (std::size_t line = 0; line < part; line += kLine) {
+    for (std::size_t stream = 0; stream < kStreams; ++stream) {
+      const std::size_t at = (stream * part) + line;
+#pragma GCC unroll 1  // or GCC unrolls it before it can make it a vector
+      for (std::size_t i = 0; i < kLine; ++i) merged[i] |= target[at + i] = source[at + i];
+    }
+  }
+  for (std::size_t i = kStreams * part; i < count; ++i) bits |= target[i] = source[i];
+  for (const Token each : merged) bits |= each;
   return bits;
 }
 

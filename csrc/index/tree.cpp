@@ -19,6 +19,16 @@ std::uint32_t mask_of(std::uint32_t hash_bits) {
   return static_cast<std::uint32_t>((std::uint64_t{1} << hash_bits) - 1);
 }
 
+// None unless a full tree would fill one. The gaps in a huge page cannot go back to the system, so
+// a very large tree keeps only half of its tokens and ids there, and that half has few gaps.
+std::uint64_t heap_chunks(const TreeOptions& options) {
+  constexpr std::uint64_t kBaseChunks = 6;
+  const std::uint64_t blocks = std::ranges::max(options.capacities) / options.groups.size();
+  const std::uint64_t full =
+      blocks * ((options.block_size * sizeof(Token)) + sizeof(BlockId)) / Heap::kChunk;
+  return full == 0 ? 0 : kBaseChunks + (full / 2);
+}
+
 bool are_claimed_alike(const Run& a, const Run& b) noexcept {
   if (!a.notes && !b.notes) return true;
   static const Notes none;
@@ -46,6 +56,7 @@ Tree::Tree(const TreeOptions& options, Sink sink)
       plain_(options.domains == std::vector{1U} && lanes_.are_plain()),
       has_heads_(options.partial_hits),
       sink_(std::move(sink)),
+      heap_(heap_chunks(options)),
       observer_(runs_, extents_, options),
       order_(extents_, runs_, observer_, clock_, lanes_, options),
       pools_(static_cast<std::uint32_t>(options.domains.size()) * lanes_.groups()) {
@@ -249,7 +260,7 @@ void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Trait
     const Gain gain{blocks.data(), traits.group};
     if (next != kNone || hold.begin == hold.end ||
         !lengthen(hold.run, key, {&gain, 1}, stop, traits)) {
-      Buffer<BlockId> ids(blocks);
+      Buffer<BlockId> ids(heap_, blocks);
       if (next != kNone) next = split(next, stop);
       extents_.reserve(1);
       hold.run = next != kNone ? next : add_run(hold.run, key, stop);
@@ -380,7 +391,7 @@ RunId Tree::add_run(RunId parent, Key key, std::uint32_t end) {
       parent,
       key.storage != nullptr
           ? key.storage->slice(key.stored_at(tokens_in(begin)), key.stored_at(tokens_in(end)))
-          : Buffer<Token>({key.tokens + tokens_in(begin), tokens_in(end - begin)}),
+          : Buffer<Token>(heap_, {key.tokens + tokens_in(begin), tokens_in(end - begin)}),
       key.marks.at(begin));
 }
 

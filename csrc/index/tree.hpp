@@ -104,6 +104,8 @@ class Tree {
   // extent is alone.
   [[nodiscard]] bool is_plain() const noexcept { return plain_; }
   [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
+  // For buffers that may become a run's tokens or an extent's ids.
+  [[nodiscard]] Heap& heap() noexcept { return heap_; }
   [[nodiscard]] EvictionOrder& order() noexcept { return order_; }
   [[nodiscard]] const EvictionOrder& order() const noexcept { return order_; }
   [[nodiscard]] Claims& claims() noexcept { return claims_; }
@@ -407,6 +409,7 @@ class Tree {
   bool plain_;
   bool has_heads_;
   Sink sink_;
+  Heap heap_;
   Pool<Run> runs_;
   Pool<Extent> extents_;
   Children children_{runs_};

@@ -9,16 +9,16 @@
 namespace kvcore {
 namespace {
 
-Buffer<Token> copy_prompt(const BlockPool& pool, Tokens tokens) {
+Buffer<Token> copy_prompt(BlockPool& pool, Tokens tokens) {
   pool.capacity().check_fits(tokens.size(), "prompt");
-  Buffer<Token> ids;
+  Buffer<Token> ids(pool.tree().heap(), tokens.size());
   copy_tokens(tokens, ids.extend(tokens.size()));
   return ids;
 }
 
 }  // namespace
 
-Admitted read_prompt(const BlockPool& pool, Tokens tokens, const AdmitOptions& options) {
+Admitted read_prompt(BlockPool& pool, Tokens tokens, const AdmitOptions& options) {
   Prompt prompt = options.segment ? pool.check_prompt(tokens, options)
                                   : Prompt(tokens, options.scope, {}, pool.block_size(),
                                            pool.options().key_lookahead);
@@ -35,7 +35,7 @@ Admitted read_prompt(const BlockPool& pool, Tokens tokens, const AdmitOptions& o
   return result;
 }
 
-Admitted read_parts(const BlockPool& pool, std::span<const Part> parts, const AdmitOptions& options,
+Admitted read_parts(BlockPool& pool, std::span<const Part> parts, const AdmitOptions& options,
                     std::uint32_t recompute) {
   pool.check_can_splice();
   if (parts.empty() || parts.back().segment || parts.back().tokens.empty()) {

@@ -16,8 +16,8 @@ struct Admitted {
 };
 
 // These two check what a caller has given to admit() or to compose(), and copy it.
-Admitted read_prompt(const BlockPool& pool, Tokens tokens, const AdmitOptions& options);
-Admitted read_parts(const BlockPool& pool, std::span<const Part> parts, const AdmitOptions& options,
+Admitted read_prompt(BlockPool& pool, Tokens tokens, const AdmitOptions& options);
+Admitted read_parts(BlockPool& pool, std::span<const Part> parts, const AdmitOptions& options,
                     std::uint32_t recompute);
 
 SequenceId admit(BlockPool& pool, Sequences& sequences, Priorities& priorities, Admitted&& prompt,

@@ -1,6 +1,8 @@
-// The pool, the table and the allocation plan, each without a manager.
+// The heap, the pool, the table and the allocation plan, each without a manager.
 #include <cstdio>
 #include <cstdlib>
+#include <numeric>
+#include <random>
 #include <source_location>
 #include <vector>
 
@@ -58,6 +60,74 @@ void check(const BlockPool& pool, std::initializer_list<const BlockTable*> table
   check_pool(pool, [&](const VisitTable& visit) {
     for (const BlockTable* table : tables) visit(*table);
   });
+}
+
+// A buffer in a heap, whose items count up from `first`.
+struct Counting {
+  Buffer<Token> items;
+  Token first = 0;
+
+  void add(std::uint32_t count) {
+    const Token next = first + static_cast<Token>(items.size());
+    Token* const added = items.extend(count);
+    std::iota(added, added + count, next);
+  }
+  [[nodiscard]] bool is_whole() const {
+    Token next = first;
+    return std::ranges::all_of(items.view(), [&](Token item) { return item == next++; });
+  }
+};
+
+void buffers_keep_their_items_in_a_heap_that_overflows() {
+  Heap heap(3);
+  std::vector<Counting> all(600);
+  std::mt19937 random(1);
+  const auto below = [&](std::uint32_t end) { return static_cast<std::uint32_t>(random() % end); };
+  for (int round = 0; round < 40'000; ++round) {
+    Counting& one = all[below(600)];
+    expect(one.is_whole());
+    const std::uint32_t size = one.items.size();
+    const std::uint32_t count = 1 + below(1U << below(below(50) == 0 ? 20 : 16));
+    const std::uint32_t cut = size < 2 ? 0 : 1 + below(size - 1);
+    switch (cut == 0 ? 0 : below(6)) {
+      case 0:
+        one = {Buffer<Token>(heap, count), static_cast<Token>(below(1U << 30U))};
+        [[fallthrough]];
+      case 1:
+        one.add(count);
+        break;
+      case 2:
+        one.items.truncate(cut);
+        one.items.shrink();
+        break;
+      case 3:
+        one = {one.items.slice(cut, size), one.first + static_cast<Token>(cut)};
+        one.items.shrink_if_orphaned();
+        break;
+      case 4:
+        all[below(600)] = {one.items.slice(0, cut), one.first};
+        break;
+      default:
+        Counting head{one.items.split(cut), one.first};
+        one.first += static_cast<Token>(cut);
+        all[below(600)] = std::move(head);
+    }
+    expect(heap.chunks() <= 3);
+  }
+  expect(heap.chunks() == 3 && std::ranges::all_of(all, &Counting::is_whole));
+  all.clear();
+  expect(heap.chunks() == 1);  // so all its gaps have merged
+}
+
+void only_a_large_pool_in_use_takes_a_chunk() {
+  for (const std::uint32_t blocks : {100'000U, 1'000'000U}) {
+    BlockPool pool({.num_blocks = blocks, .block_size = kSize});
+    cache(pool, Text(0, 1000));
+    expect(pool.tree().heap().chunks() == 0);
+    for (Token token = 1; token < 100; ++token) cache(pool, Text(token, 1000));
+    expect(pool.tree().heap().chunks() == (blocks == 100'000 ? 0 : 1));
+    check(pool);
+  }
 }
 
 void the_pool_takes_free_blocks_and_then_the_oldest_tail() {
@@ -191,6 +261,8 @@ void a_plan_that_lacks_blocks_changes_nothing() {
 
 int main() {
   using namespace kvcore;
+  buffers_keep_their_items_in_a_heap_that_overflows();
+  only_a_large_pool_in_use_takes_a_chunk();
   the_pool_takes_free_blocks_and_then_the_oldest_tail();
   the_pool_writes_what_it_evicts_to_a_tier();
   the_pool_counts_groups_in_whole_slabs();
