@@ -186,7 +186,8 @@ void bind_kernels(py::module_& module) {
       .value("best", Path::kBest)
       .value("portable", Path::kPortable)
       .value("avx2", Path::kAvx2)
-      .value("avx512", Path::kAvx512);
+      .value("avx512", Path::kAvx512)
+      .value("neon", Path::kNeon);
   py::class_<BlockShape>(sub, "BlockShape")
       .def(py::init<std::uint32_t, std::uint32_t, std::uint32_t, std::uint32_t, Dtype>());
   py::class_<HeldPool>(sub, "Pool").def(py::init(&make_pool));

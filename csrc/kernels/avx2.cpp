@@ -5,10 +5,10 @@
 #include <immintrin.h>
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,f16c,fma"))), apply_to = function)
 #else
 #pragma GCC push_options
-#pragma GCC target("avx2,f16c")
+#pragma GCC target("avx2,f16c,fma")
 #endif
 
 #include "kernels/quantize.hpp"
@@ -53,6 +53,7 @@ struct Avx2 {
   static Floats from_halves(const std::byte* source) { return _mm256_cvtph_ps(read(source)); }
   static __m128i to_halves(Floats x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
   static Ints round(Floats x) { return reinterpret_cast<Ints>(_mm256_cvtps_epi32(x)); }
+  static Floats multiply_add(Floats x, Floats y, Floats z) { return _mm256_fmadd_ps(x, y, z); }
 
   static Ints add_halves(Ints x, std::int16_t low, std::int16_t high) {
     return reinterpret_cast<Ints>(_mm256_madd_epi16(raw(x), _mm256_set1_epi32(high << 16 | low)));
@@ -71,10 +72,27 @@ struct Avx2 {
         raw(packed), _mm256_set1_epi64x(0x0e0c0a0806040200 + kByte * 0x0101010101010101));
     return _mm_unpacklo_epi32(lower(picked), upper(picked));
   }
+  // The first (0) or the last (1) four bfloats of each half.
+  template <int kPart>
+  static Floats spread(Shorts x) {
+    return reinterpret_cast<Floats>(kPart == 0 ? _mm256_unpacklo_epi16(__m256i{}, raw(x))
+                                               : _mm256_unpackhi_epi16(__m256i{}, raw(x)));
+  }
+  // Of lanes that are in order.
+  static __m128i high_bytes(Shorts x) {
+    const __m256i picked = _mm256_shuffle_epi8(raw(x), _mm256_set1_epi64x(0x0f0d0b0907050301));
+    return _mm_unpacklo_epi64(lower(picked), upper(picked));
+  }
   static std::int64_t nibbles(Shorts packed) {
     const __m256i pairs = _mm256_madd_epi16(raw(packed), _mm256_set1_epi32(0x00100001));
     const __m256i picked = _mm256_shuffle_epi8(pairs, _mm256_set1_epi32(0x0c080400));
     return _mm_cvtsi128_si64(_mm_unpacklo_epi16(lower(picked), upper(picked)));
+  }
+  static __m128i nibbles(Shorts first, Shorts second) {
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_packus_epi16(raw(first), raw(second)),
+                                               _mm256_set1_epi16(0x1001));
+    const __m256i picked = _mm256_packus_epi16(pairs, pairs);
+    return _mm_unpacklo_epi16(lower(picked), upper(picked));
   }
 
   static Shorts negate_where(Shorts x, Shorts sign) {

@@ -5,12 +5,19 @@
 // function compiled for AVX2 could be the copy that the linker keeps for everyone.
 //
 // `Isa` gives vector types of one width (Floats, Ints and Unsigned of 32 bits, Shorts of 16) and
-// the few operations that the compilers' vector extensions lack; portable.cpp defines them all.
+// the few operations that the compilers' vector extensions lack; portable.cpp defines all that
+// are required. The others are short cuts, which are used where a path has them.
 #pragma once
 
 #include "kernels/paths.hpp"
 
 namespace kvcore::kernels {
+
+// GCC drops the attribute from an alias in a function whose size depends on a template.
+template <class Lane, std::size_t kSize>
+struct VectorOf {
+  using Type [[gnu::vector_size(kSize)]] = Lane;
+};
 
 template <class Isa>
 struct Numbers {
@@ -23,6 +30,10 @@ struct Numbers {
   struct Pair {
     Floats low;
     Floats high;
+
+    Pair operator+(Pair other) const { return {low + other.low, high + other.high}; }
+    Pair operator-(Pair other) const { return {low - other.low, high - other.high}; }
+    Pair operator*(Pair other) const { return {low * other.low, high * other.high}; }
   };
 
   template <class Vector>
@@ -45,6 +56,15 @@ struct Numbers {
   static Floats floats(Ints x) { return reinterpret_cast<Floats>(x); }
   static Floats splat(float x) { return x - Floats{}; }
 
+  template <class Vector>
+  static Vector max(Vector x, Vector y) {
+    return x > y ? x : y;
+  }
+
+  static Pair magnitudes(Pair x) {
+    return {floats(bits(x.low) & 0x7fffffff), floats(bits(x.high) & 0x7fffffff)};
+  }
+
   template <Dtype kDtype>
   static Floats load_one(const std::byte* source) {
     if constexpr (kDtype == Dtype::kFloat16) return Isa::from_halves(source);
@@ -55,6 +75,21 @@ struct Numbers {
   template <Dtype kDtype>
   static Pair load(const std::byte* source) {
     return {load_one<kDtype>(source), load_one<kDtype>(source + kLanes * item_size(kDtype))};
+  }
+
+  static Pair floats_at(const float* source) {
+    return {read<Floats>(source), read<Floats>(source + kLanes)};
+  }
+
+  static void store_floats(float* target, Pair x) {
+    write(target, x.low);
+    write(target + kLanes, x.high);
+  }
+
+  // For a path with Isa::spread(): the floats are out of order, but what is packed from them is in
+  // order, and so lies beside the signs in `bfloats`.
+  static Pair spread(Shorts bfloats) {
+    return {Isa::template spread<0>(bfloats), Isa::template spread<1>(bfloats)};
   }
 
   // Rounds to nearest. Ties go to even in float16, and away from zero in bfloat16, where even
@@ -79,35 +114,59 @@ struct Numbers {
     return reinterpret_cast<Ints>(raw + 0x8000) >> 16;
   }
 
-  // 256 times the e4m3 code of the magnitude of a number within +-480.
-  static Ints to_fp8(Floats x) {
+  // 256 times the e4m3 code of a number from 0 to 480.
+  static Ints to_fp8(Floats size) {
+    using Halves = VectorOf<std::uint16_t, sizeof(Floats)>::Type;
     constexpr int kLeastExponent = 127 - 6;
-    const Ints size = bits(x) & 0x7fffffff;
-    const Ints least = Ints{} + (kLeastExponent << 23);
-    const Ints power = (size > least ? size : least) & 0x7f800000;
-    // Adding a number 2^20 times as large lets the FPU round, subnormals included. The sum has the
-    // exponent in its high half and a count of eighths in its low half. That count starts below
-    // zero, by as much as cancels the exponent's bias when the two halves are added.
-    const Ints large = power + ((20 << 23) + 0x10000 - 8 * (kLeastExponent + 20));
-    return Isa::add_halves(bits(floats(size) + floats(large)), 256, 16);
+    // Adding a 2^20th of the number to its power of two lets the FPU round, subnormals included.
+    // The sum has the exponent in its high half and a count of eighths in its low half. That count
+    // starts below zero, by as much as cancels the exponent's bias when the two halves are added.
+    const Ints least = Ints{} + ((kLeastExponent << 23) + 0x10000 - 8 * kLeastExponent);
+    const auto power = reinterpret_cast<Floats>(
+        max(reinterpret_cast<Halves>(bits(size) & 0x7f800000), reinterpret_cast<Halves>(least)));
+    const Floats share = splat(0x1p-20F);
+    // The product is exact or too small to count, so fusing changes no bit.
+    if constexpr (requires { Isa::multiply_add(size, share, power); }) {
+      return Isa::add_halves(bits(Isa::multiply_add(size, share, power)), 256, 16);
+    } else {
+      return Isa::add_halves(bits(size * share + power), 256, 16);
+    }
+  }
+
+  static Shorts to_fp8(Pair size, Shorts signs) {
+    return Isa::pack(to_fp8(size.low), to_fp8(size.high)) | (signs & ~0x7fff);
   }
 
   // `x` is already scaled to the code's range. The result is for store_codes().
   template <Code kCode>
   static Shorts to_codes(Pair x) {
     if constexpr (kCode == Code::kFp8) {
-      const Shorts signs = Isa::pack(bits(x.low), bits(x.high)) & ~0x7fff;
-      return Isa::pack(to_fp8(x.low), to_fp8(x.high)) | signs;
+      return to_fp8(magnitudes(x), Isa::pack(bits(x.low), bits(x.high)));
     } else {
       return Isa::pack(Isa::round(x.low), Isa::round(x.high));
     }
   }
 
-  template <Code kCode>
+  // The lanes are as Isa::pack() leaves them, or with kWereSpread, in order.
+  template <Code kCode, bool kStream, bool kWereSpread>
   static void store_codes(std::byte* target, Shorts codes) {
-    if constexpr (kCode == Code::kFp8) write(target, Isa::template bytes<1>(codes));
-    if constexpr (kCode == Code::kInt8) write(target, Isa::template bytes<0>(codes));
-    if constexpr (kCode == Code::kInt4) write(target, Isa::nibbles(codes));
+    if constexpr (kWereSpread) {
+      write<kStream>(target, Isa::high_bytes(codes));
+    } else if constexpr (kCode == Code::kInt4) {
+      write<kStream>(target, Isa::nibbles(codes));
+    } else {
+      write<kStream>(target, Isa::template bytes<kCode == Code::kFp8 ? 1 : 0>(codes));
+    }
+  }
+
+  template <Code kCode, bool kStream, bool kWereSpread>
+  static void store_codes(std::byte* target, Shorts first, Shorts second) {
+    if constexpr (kCode == Code::kInt4 && requires { Isa::nibbles(first, second); }) {
+      write<kStream>(target, Isa::nibbles(first, second));
+    } else {
+      store_codes<kCode, kStream, kWereSpread>(target, first);
+      store_codes<kCode, kStream, kWereSpread>(target + code_bytes(kCode, kStep), second);
+    }
   }
 
   // fp8 comes back divided by this: its bits are moved into a float16, whose bias is 8 higher.

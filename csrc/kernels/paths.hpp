@@ -58,6 +58,8 @@ struct PlaneJob {
 struct PlaneKernels {
   // Returns false, and writes no code, if a number is NaN or beyond kLargest.
   bool (*encode)(const PlaneJob&);
+  // Writes around the cache, to codes at a multiple of kStreamAlignment.
+  bool (*encode_streaming)(const PlaneJob&);
   void (*decode)(const PlaneJob&);
   // Writes around the cache, to a plane that is_aligned().
   void (*decode_streaming)(const PlaneJob&);
@@ -96,6 +98,8 @@ extern const PathKernels kPortableKernels;
 #if defined(__x86_64__)
 extern const PathKernels kAvx2Kernels;
 extern const PathKernels kAvx512Kernels;
+#elif defined(__aarch64__)
+extern const PathKernels kNeonKernels;
 #endif
 
 // Throws if this CPU lacks the path. For kBest, `dim` is the length of the rows to be worked on.

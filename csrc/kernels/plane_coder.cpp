@@ -54,15 +54,13 @@ PlaneCoder::PlaneCoder(const BlockShape& shape, Codec codec, Group group, Path p
 
   const std::size_t item = item_size(shape.dtype);
   const std::size_t numbers = padded_dim_ * shape.block_size * shape.kv_heads;
-  std::size_t size =
-      2 * room_ * (sizeof(float) + item) + numbers * (item + 1) + format_.size + kLine;
+  std::size_t size = 2 * room_ * (sizeof(float) + item) + numbers * (item + 1) + kLine;
   memory_.reset(new std::byte[size]);  // not zeroed: the staging area is seldom touched
   void* start = memory_.get();
   scales_ = static_cast<float*>(std::align(kLine, size - kLine, start, size));
   bounds_ = reinterpret_cast<std::byte*>(scales_ + 2 * room_);
   staged_data_ = bounds_ + 2 * room_ * item;
   staged_codes_ = staged_data_ + numbers * item;
-  staged_record_ = staged_codes_ + numbers;
   std::memset(scales_, 0, 2 * room_ * (sizeof(float) + item));
 }
 
@@ -127,17 +125,13 @@ void PlaneCoder::for_each_bounds(Byte* record, std::size_t tokens, Copy copy) no
 }
 
 void PlaneCoder::encode(const Plane& plane, std::byte* record, Prefetcher ahead) noexcept {
-  // The kernels write a record out of order, and streaming needs whole lines in order.
-  encode_into(streams_ ? staged_record_ : record, plane, ahead);
-  Prefetcher nothing(nullptr, 0);
-  if (streams_) stream(record, staged_record_, format_.size, nothing);
-}
-
-void PlaneCoder::encode_into(std::byte* record, const Plane& plane, Prefetcher ahead) noexcept {
   if (plane.tokens < shape_.block_size) std::memset(record, 0, format_.size);
   if (plane.tokens == 0) return;
   std::byte* const codes = record + format_.codes_offset;
-  if (pads() || !kernels_.encode(direct_job(plane, codes, ahead))) {
+  const bool streams =
+      streams_ && !pads() && reinterpret_cast<std::uintptr_t>(codes) % kStreamAlignment == 0;
+  const auto kernel = streams ? kernels_.encode_streaming : kernels_.encode;
+  if (pads() || !kernel(direct_job(plane, codes, ahead))) {
     const PlaneJob job = staged_job(plane.tokens, ahead);
     stage(plane, job.plane);
     if (!pads() || !kernels_.encode(job)) {
@@ -153,8 +147,13 @@ void PlaneCoder::encode_into(std::byte* record, const Plane& plane, Prefetcher a
       if (has_spare_nibble) codes[(row + 1) * size - 1] &= std::byte{15};
     }
   }
-  for_each_bounds(record, plane.tokens, [](std::byte* stored, std::byte* found, std::size_t size) {
-    std::memcpy(stored, found, size);
+  for_each_bounds(record, plane.tokens, [&](std::byte* stored, std::byte* found, std::size_t size) {
+    Prefetcher nothing(nullptr, 0);
+    if (streams) {
+      stream(stored, found, size, nothing);
+    } else {
+      std::memcpy(stored, found, size);
+    }
   });
 }
 

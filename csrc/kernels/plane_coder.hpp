@@ -29,7 +29,6 @@ class PlaneCoder {
   [[nodiscard]] bool pads() const noexcept { return padded_dim_ != shape_.head_dim; }
   PlaneJob direct_job(const Plane& plane, std::byte* codes, Prefetcher ahead) noexcept;
   PlaneJob staged_job(std::size_t tokens, Prefetcher ahead) noexcept;
-  void encode_into(std::byte* record, const Plane& plane, Prefetcher ahead) noexcept;
   void stage(const Plane& plane, const Plane& staged) const noexcept;
 
   // Runs `copy(in_record, in_scratch, size)` on the bounds of the written slots.
@@ -47,7 +46,6 @@ class PlaneCoder {
   float* scales_;
   std::byte* staged_data_;
   std::byte* staged_codes_;
-  std::byte* staged_record_;
 };
 
 }  // namespace kvcore::kernels

@@ -1,4 +1,4 @@
-// The path for any CPU: 128-bit vector extensions, which compile to NEON, SSE2 or plain code.
+// The path for any CPU: 128-bit vector extensions, which compile to SSE2 or plain code.
 #include <bit>
 
 #include "kernels/quantize.hpp"

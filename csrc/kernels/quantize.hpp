@@ -14,47 +14,35 @@ template <class Isa, Dtype kDtype, Code kCode, Group kGroup>
 class Quantizer : Numbers<Isa> {
   using Base = Numbers<Isa>;
   using Base::kLanes, Base::kStep, Base::splat;
-  using typename Base::Floats, typename Base::Ints, typename Base::Pair;
+  using typename Base::Floats, typename Base::Ints, typename Base::Pair, typename Base::Shorts;
 
   static constexpr std::size_t kItem = item_size(kDtype);
   // The numbers' bits. Their range is found on these, 16-bit dtypes at twice the rate of floats.
-  using Raw = std::conditional_t<kItem == 2, typename Isa::Shorts, Ints>;
+  using Raw = std::conditional_t<kItem == 2, Shorts, Ints>;
   using Item = std::conditional_t<kItem == 2, std::int16_t, std::int32_t>;
   static constexpr Item kMagnitude = kItem == 2 ? 0x7fff : static_cast<Item>(0x7fffffff);
 
   static constexpr bool kHasBottom = kCode == Code::kInt4;
   static constexpr float kTopCode = kCode == Code::kFp8 ? 448 : kCode == Code::kInt8 ? 127 : 15;
+  // fp8 takes the most arithmetic, and Numbers::spread() saves it some.
+  static constexpr bool kSpreads = kCode == Code::kFp8 && kDtype == Dtype::kBfloat16 &&
+                                   requires(Shorts x) { Isa::high_bytes(x); };
   // Keeps scales, and all that is multiplied by them, finite and normal.
   static constexpr float kLeastSpan = 0x1p-100F;
 
  public:
+  template <bool kStream>
   [[gnu::flatten]] static bool encode(const PlaneJob& given) {
     PlaneJob job = given;  // or every store of bytes would force its fields to be reloaded
     kGroup == Group::kChannel ? bound_channels(job) : bound_tokens(job);
 
     if (!compute_scales<true>(job)) return false;
 
-    // One step is too long a chain for the CPU to overlap with the next, so three steps advance
-    // together, each at its own stage. Until the stages fill, zeros go where the first step will.
-    Pair scaled{};
-    typename Isa::Shorts coded{};
-    std::byte* scaled_target = job.codes;
-    std::byte* coded_target = job.codes;
-    const auto shift = [&] {
-      Base::template store_codes<kCode>(coded_target, coded);
-      coded = Base::template to_codes<kCode>(scaled);
-      coded_target = scaled_target;
-    };
-    for_each_step(job, job.plane.dim * kItem,
-                  [&](const std::byte* data, std::byte* codes, Pair scale, Pair base) {
-                    shift();
-                    Pair x = Base::template load<kDtype>(data);
-                    if constexpr (kHasBottom) x = {x.low - base.low, x.high - base.high};
-                    scaled = {x.low * scale.low, x.high * scale.high};
-                    scaled_target = codes;
-                  });
-    shift();
-    shift();
+    if (job.plane.dim % (2 * kStep) == 0) {
+      encode_rows<2, kStream>(job);
+    } else {
+      encode_rows<1, kStream && code_bytes(kCode, kStep) >= kStreamAlignment>(job);
+    }
     return true;
   }
 
@@ -62,17 +50,75 @@ class Quantizer : Numbers<Isa> {
   [[gnu::flatten]] static void decode(const PlaneJob& given) {
     PlaneJob job = given;
     compute_scales<false>(job);
-    // Twice the pace of the codes, so that the bounds are fetched too.
-    const std::size_t pace = 2 * code_bytes(kCode, job.plane.dim);
-    for_each_step(job, pace, [](std::byte* data, const std::byte* codes, Pair scale, Pair base) {
-      Pair x = Base::template load_codes<kCode>(codes);
-      x = {x.low * scale.low, x.high * scale.high};
-      if constexpr (kHasBottom) x = {x.low + base.low, x.high + base.high};
-      Base::template store<kDtype, kStream>(data, x);
-    });
+    const Plane& plane = job.plane;
+    const std::size_t row_size = code_bytes(kCode, plane.dim);
+    for_each_row(
+        plane, plane.is_by_head(), [&](std::byte* data, std::size_t row, std::size_t head) {
+          job.ahead.advance(2 * row_size);  // twice the pace, so that the bounds are fetched too
+          const RowNumbers scales(job.scales, row, head * plane.dim);
+          const RowNumbers bases(job.bases, row, head * plane.dim);
+          const std::byte* codes = job.codes + row * row_size;
+          for (std::size_t at = 0; at < plane.dim; at += kStep, codes += code_bytes(kCode, kStep)) {
+            Pair x = Base::template load_codes<kCode>(codes) * scales[at];
+            if constexpr (kHasBottom) x = x + bases[at];
+            Base::template store<kDtype, kStream>(data + at * kItem, x);
+          }
+        });
   }
 
  private:
+  // The scales, or the bases, of each step of one row.
+  class RowNumbers {
+   public:
+    RowNumbers(const float* all, std::size_t row, std::size_t channel)
+        : channels_(all + channel), token_(kGroup == Group::kToken ? splat(all[row]) : Floats{}) {}
+
+    Pair operator[](std::size_t at) const {
+      if constexpr (kGroup == Group::kToken) return {token_, token_};
+      return Base::floats_at(channels_ + at);
+    }
+
+   private:
+    const float* channels_;
+    Floats token_;
+  };
+
+  static Shorts to_codes(const std::byte* data, Pair scale, Pair base) {
+    if constexpr (kSpreads) {
+      const auto x = Base::template read<Shorts>(data);
+      return Base::to_fp8(Base::spread(x & kMagnitude) * scale, x);
+    } else {
+      const Pair x = Base::template load<kDtype>(data);
+      return Base::template to_codes<kCode>((kHasBottom ? x - base : x) * scale);
+    }
+  }
+
+  // By token, as the codes lie.
+  template <std::size_t kSteps, bool kStream>
+  static void encode_rows(PlaneJob& job) {
+    const std::size_t dim = job.plane.dim;
+    std::byte* codes = job.codes;
+    for_each_row(job.plane, false, [&](const std::byte* data, std::size_t row, std::size_t head) {
+      job.ahead.advance(dim * kItem);
+      const RowNumbers scales(job.scales, row, head * dim);
+      const RowNumbers bases(job.bases, row, head * dim);
+      const auto code = [&](std::size_t at) {
+        return to_codes(data + at * kItem, scales[at], bases[at]);
+      };
+      std::size_t at = 0;
+      do {  // GCC would make the constants anew for each row of a loop that may be empty
+        const Shorts first = code(at);
+        if constexpr (kSteps == 2) {
+          Base::template store_codes<kCode, kStream, kSpreads>(codes, first, code(at + kStep));
+        } else {
+          Base::template store_codes<kCode, kStream, kSpreads>(codes, first);
+        }
+        codes += code_bytes(kCode, kSteps * kStep);
+        at += kSteps * kStep;
+      } while (at < dim);
+    });
+  }
+
   // The lane-by-lane range of some vectors, as integers that order as the numbers do. A NaN lies
   // beyond the infinity of its sign, so it always shows in a bound.
   struct Range {
@@ -123,20 +169,22 @@ class Quantizer : Numbers<Isa> {
 
   static void bound_tokens(const PlaneJob& job) {
     const Plane& plane = job.plane;
-    for_each_row(plane, [&](const std::byte* data, std::size_t row, std::size_t /*head*/) {
-      // The first and the last vector, then pairs: taking one twice does no harm.
-      const std::byte* const last = data + plane.dim * kItem - sizeof(Raw);
-      Range range(last);
-      range.add(data);
-      for (data += sizeof(Raw); data < last; data += 2 * sizeof(Raw)) {
-        range.add(data);
-        range.add(data + sizeof(Raw));
-      }
-      Base::write(job.tops + row * kItem, Isa::highest(range.top));
-      if constexpr (kHasBottom) {
-        Base::write(job.bottoms + row * kItem, static_cast<Item>(~Isa::highest(~range.bottom)));
-      }
-    });
+    for_each_row(plane, plane.is_by_head(),
+                 [&](const std::byte* data, std::size_t row, std::size_t /*head*/) {
+                   // The first and the last vector, then pairs: taking one twice does no harm.
+                   const std::byte* const last = data + plane.dim * kItem - sizeof(Raw);
+                   Range range(last);
+                   range.add(data);
+                   for (data += sizeof(Raw); data < last; data += 2 * sizeof(Raw)) {
+                     range.add(data);
+                     range.add(data + sizeof(Raw));
+                   }
+                   Base::write(job.tops + row * kItem, Isa::highest(range.top));
+                   if constexpr (kHasBottom) {
+                     Base::write(job.bottoms + row * kItem,
+                                 static_cast<Item>(~Isa::highest(~range.bottom)));
+                   }
+                 });
   }
 
   // From a Range's keys to the bounds that are stored.
@@ -151,6 +199,22 @@ class Quantizer : Numbers<Isa> {
     }
   }
 
+  template <bool kEncode>
+  static Pair load_bounds(const std::byte* bounds) {
+    // A channel's scale must be in the lane of its numbers.
+    if constexpr (kEncode && kSpreads && kGroup == Group::kChannel) {
+      return Base::spread(Base::template read<Shorts>(bounds));
+    }
+    return Base::template load<kDtype>(bounds);
+  }
+
+  template <bool kEncode>
+  static Floats scale_of(Floats span) {
+    constexpr float kLoaded = kCode == Code::kFp8 ? kTopCode / Base::kFp8Shortfall : kTopCode;
+    span = Base::max(span, splat(kLeastSpan));
+    return kEncode ? kTopCode / span : span / kLoaded;
+  }
+
   // Returns whether all bounds are within kLargest.
   template <bool kEncode>
   static bool compute_scales(const PlaneJob& job) {
@@ -158,30 +222,28 @@ class Quantizer : Numbers<Isa> {
     const std::size_t groups = plane.heads * (kGroup == Group::kChannel ? plane.dim : plane.tokens);
     Ints largest{};
     if constexpr (kEncode) finish_bounds(job, groups);
-    for (std::size_t i = 0; i < groups; i += kLanes) {
+    for (std::size_t i = 0; i < groups; i += kStep) {
       const auto bound = [&](const std::byte* bounds) {
-        const Floats x = Base::template load_one<kDtype>(bounds + i * kItem);
-        const Ints size = Base::bits(x) & 0x7fffffff;
-        largest = size > largest ? size : largest;
+        const Pair x = load_bounds<kEncode>(bounds + i * kItem);
+        const Pair size = Base::magnitudes(x);
+        largest = Base::max(largest, Base::max(Base::bits(size.low), Base::bits(size.high)));
         return x;
       };
-      Floats span = bound(job.tops);
+      Pair span = bound(job.tops);
       if constexpr (kHasBottom) {
-        const Floats bottom = bound(job.bottoms);
-        Base::write(job.bases + i, bottom);
-        span -= bottom;
+        const Pair bottom = bound(job.bottoms);
+        Base::store_floats(job.bases + i, bottom);
+        span = span - bottom;
       }
-      span = span > kLeastSpan ? span : splat(kLeastSpan);
-      constexpr float kLoaded = kCode == Code::kFp8 ? kTopCode / Base::kFp8Shortfall : kTopCode;
-      Base::write(job.scales + i, kEncode ? kTopCode / span : span / kLoaded);
+      Base::store_floats(job.scales + i,
+                         {scale_of<kEncode>(span.low), scale_of<kEncode>(span.high)});
     }
     return Isa::highest(largest) <= __builtin_bit_cast(std::int32_t, kLargest);
   }
 
-  // In the order of the plane's memory, which prefetching and streaming both need.
+  // Streaming needs the rows in the order of the memory that it writes.
   template <class Visit>
-  static void for_each_row(const Plane& plane, Visit visit) {
-    const bool by_head = plane.is_by_head();
+  static void for_each_row(const Plane& plane, bool by_head, Visit visit) {
     const std::size_t outer = by_head ? plane.heads : plane.tokens;
     const std::size_t inner = by_head ? plane.tokens : plane.heads;
     const std::ptrdiff_t data_step = by_head ? plane.token_stride : plane.head_stride;
@@ -196,32 +258,6 @@ class Quantizer : Numbers<Isa> {
       }
     }
   }
-
-  // Gives each step's numbers, codes, scales and bases, and prefetches `pace` bytes for each row.
-  template <class Visit>
-  static void for_each_step(PlaneJob& job, std::size_t pace, Visit visit) {
-    const std::size_t dim = job.plane.dim;
-    for_each_row(job.plane, [&](std::byte* data, std::size_t row, std::size_t head) {
-      job.ahead.advance(pace);
-      std::byte* codes = job.codes + row * code_bytes(kCode, dim);
-      const auto spread = [&](const float* numbers, std::size_t at) -> Pair {
-        if constexpr (kGroup == Group::kToken) return {splat(numbers[row]), splat(numbers[row])};
-        const float* first = numbers + head * dim + at;
-        return {Base::template read<Floats>(first), Base::template read<Floats>(first + kLanes)};
-      };
-      Pair scale = spread(job.scales, 0);
-      Pair base = spread(job.bases, 0);
-      for (std::size_t at = 0; at < dim; at += kStep) {
-        if constexpr (kGroup == Group::kChannel) {
-          scale = spread(job.scales, at);
-          base = spread(job.bases, at);
-        }
-        visit(data, codes, scale, base);
-        data += kStep * kItem;
-        codes += code_bytes(kCode, kStep);
-      }
-    });
-  }
 };
 
 template <class Isa>
@@ -229,8 +265,8 @@ class PathOf {
   template <Dtype kDtype, Code kCode, Group kGroup>
   static PlaneKernels select() {
     using Kernels = Quantizer<Isa, kDtype, kCode, kGroup>;
-    return {Kernels::encode, Kernels::template decode<false>,
-            Kernels::template decode<Isa::kStreams>};
+    return {Kernels::template encode<false>, Kernels::template encode<Isa::kStreams>,
+            Kernels::template decode<false>, Kernels::template decode<Isa::kStreams>};
   }
 
   template <Dtype kDtype, Code kCode>
@@ -254,8 +290,9 @@ class PathOf {
 
   static void cast(const float* values, std::byte* out) {
     using Base = Numbers<Isa>;
-    const auto x = Base::template load<Dtype::kFloat32>(reinterpret_cast<const std::byte*>(values));
-    Base::template store_codes<Code::kFp8>(out, Base::template to_codes<Code::kFp8>(x));
+    const auto x = Base::floats_at(values);
+    Base::template store_codes<Code::kFp8, false, false>(out,
+                                                         Base::template to_codes<Code::kFp8>(x));
   }
 
  public:

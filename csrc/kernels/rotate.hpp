@@ -62,8 +62,8 @@ class Rotator : Numbers<Isa> {
   template <bool kStream>
   static void step(const RotateJob& job, std::size_t first, const std::byte* source,
                    std::byte* target, [[maybe_unused]] std::size_t partner) {
-    const Pair cos = floats_at(job.cosines + first);
-    const Pair sin = floats_at(job.sines + first);
+    const Pair cos = Base::floats_at(job.cosines + first);
+    const Pair sin = Base::floats_at(job.sines + first);
     const Pair x = Base::template load<kDtype>(source);
     Pair y;
     if constexpr (kInterleaved) {
@@ -72,17 +72,10 @@ class Rotator : Numbers<Isa> {
     } else {
       y = Base::template load<kDtype>(source + partner);
     }
-    Base::template store<kDtype, kStream>(
-        target, {x.low * cos.low - y.low * sin.low, x.high * cos.high - y.high * sin.high});
+    Base::template store<kDtype, kStream>(target, x * cos - y * sin);
     if constexpr (!kInterleaved) {
-      Base::template store<kDtype, kStream>(
-          target + partner,
-          {y.low * cos.low + x.low * sin.low, y.high * cos.high + x.high * sin.high});
+      Base::template store<kDtype, kStream>(target + partner, y * cos + x * sin);
     }
-  }
-
-  static Pair floats_at(const float* source) {
-    return Base::template load<Dtype::kFloat32>(reinterpret_cast<const std::byte*>(source));
   }
 
   template <std::size_t... kLane>

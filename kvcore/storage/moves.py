@@ -22,7 +22,7 @@ from kvcore.storage.rope import Rope
 
 _PATHS = {
     name: path
-    for name in ("avx512", "avx2", "portable")
+    for name in ("avx512", "avx2", "neon", "portable")
     if kernels.is_supported(path := getattr(kernels.Path, name))
 }
 

@@ -158,7 +158,7 @@ class Same:
         ({"buffer": [0] * 300}, ArgumentTypeError, "bytes-like, not list"),
         ({"buffer": np.zeros(300, object)}, ArgumentTypeError, "Python objects"),
         ({"pool": "kv"}, ArgumentTypeError, "must be a Pool"),
-        ({"path": "neon"}, ArgumentError, "this CPU has only .*portable"),
+        ({"path": "mmx"}, ArgumentError, "this CPU has only .*portable"),
     ],
 )
 def test_a_bad_argument_raises_before_a_byte_is_written(codec, change, error, message):

@@ -22,7 +22,7 @@ enum class Dtype : std::uint8_t { kFloat16, kBfloat16, kFloat32 };
 enum class Codec : std::uint8_t { kNone, kFp8, kInt8, kInt4, kK8v4 };
 
 // The instructions that a call uses. All paths give the same bits.
-enum class Path : std::uint8_t { kBest, kPortable, kAvx2, kAvx512 };
+enum class Path : std::uint8_t { kBest, kPortable, kAvx2, kAvx512, kNeon };
 
 struct BlockShape {
   std::uint32_t layers = 0;
