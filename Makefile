@@ -109,6 +109,26 @@ races: .venv/tools
 	$(FIXED_ADDRESSES) build/$@/simulation --operations 300000 --threads 4 $(ARGS)
 	$(FIXED_ADDRESSES) build/$@/router_stress
 
+# Cross-compiles for 64-bit Arm, and runs the native tests in an emulator with Grace's 64 KiB pages.
+ARM := aarch64-linux-gnu
+QEMU := qemu-aarch64 -cpu neoverse-n1 -p 65536 -L /usr/$(ARM)
+.PHONY: arm kernel-bits
+arm: kernel-bits
+	$(call build_cpp,simulation router_stress components c_test kernel_bits,-DKVCORE_WERROR=ON \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_C_COMPILER=$(ARM)-gcc -DCMAKE_CXX_COMPILER=$(ARM)-g++)
+	$(QEMU) build/$@/kernel_bits > build/$@/digests.txt
+	diff build/kernel-bits/digests.txt build/$@/digests.txt
+	$(QEMU) build/$@/components
+	$(QEMU) build/$@/simulation --operations 200000
+	$(QEMU) build/$@/simulation --operations 50000 --threads 4
+	$(QEMU) build/$@/router_stress
+	$(QEMU) build/$@/tests/native/c_test
+
+kernel-bits: .venv/tools
+	$(call build_cpp,kernel_bits,-DKVCORE_WERROR=ON)
+	build/$@/kernel_bits > build/$@/digests.txt
+
 FUZZ ?= traces records events handoff
 .PHONY: fuzz
 fuzz: install

@@ -34,7 +34,8 @@ void Cells::scrub(uint32_t first) {
   const std::vector<uint32_t> cells(stale_.lower_bound(first), stale_.end());
   for_each_stretch(cells, [&](size_t begin, size_t end) {
     // A page that it shares with a hole is only given back if one call covers all of it.
-    const auto reach = static_cast<uint32_t>(width_ % kPage == 0 ? 0 : (kPage / width_) + 1);
+    const auto page = std::max(kPage, static_cast<size_t>(file_.status().st_blksize));
+    const auto reach = static_cast<uint32_t>(width_ % page == 0 ? 0 : (page / width_) + 1);
     uint32_t low = cells[begin];
     uint32_t high = cells[end - 1] + 1;
     for (uint32_t step = 0; step < reach && holes_.contains(low - 1); ++step) --low;

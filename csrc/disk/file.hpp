@@ -18,6 +18,7 @@ namespace kvcore::disk {
 using records::Bytes;
 using records::Key;
 
+// The alignment that direct I/O needs. The pages of memory and of a file system may be larger.
 inline constexpr size_t kPage = 4096;
 
 // A record is not what was written, or cannot be written. A failed call of the system is a

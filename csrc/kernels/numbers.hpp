@@ -13,6 +13,25 @@
 
 namespace kvcore::kernels {
 
+// Gives each row's numbers, its place among the codes, and its head. Streaming needs the rows in
+// the order of the memory that it writes.
+template <class Visit>
+void for_each_row(const Plane& plane, bool by_head, Visit visit) {
+  const std::size_t outer = by_head ? plane.heads : plane.tokens;
+  const std::size_t inner = by_head ? plane.tokens : plane.heads;
+  const std::ptrdiff_t data_step = by_head ? plane.token_stride : plane.head_stride;
+  const std::size_t row_step = by_head ? plane.heads : 1;
+  const std::size_t head_step = by_head ? 0 : 1;
+  for (std::size_t i = 0; i < outer; ++i) {
+    std::ptrdiff_t at = by_head ? plane.offset(0, i) : plane.offset(i, 0);
+    std::size_t row = by_head ? i : i * plane.heads;
+    std::size_t head = by_head ? i : 0;
+    for (std::size_t j = 0; j < inner; ++j, at += data_step, row += row_step, head += head_step) {
+      visit(plane.data + at, row, head);
+    }
+  }
+}
+
 // GCC drops the attribute from an alias in a function whose size depends on a template.
 template <class Lane, std::size_t kSize>
 struct VectorOf {

@@ -29,6 +29,10 @@ struct Plane {
            static_cast<std::ptrdiff_t>(head) * head_stride;
   }
 
+  [[nodiscard]] std::size_t groups(Group group) const noexcept {
+    return heads * (group == Group::kChannel ? dim : tokens);
+  }
+
   // Whether every row starts where it can be streamed to.
   [[nodiscard]] bool is_aligned() const noexcept {
     const auto strides = static_cast<std::uintptr_t>(token_stride | head_stride);

@@ -4,6 +4,7 @@
 // build turns off the contraction of a multiply and an add, which only some paths could do.
 #pragma once
 
+#include "kernels/bounds.hpp"
 #include "kernels/numbers.hpp"
 #include "kernels/paths.hpp"
 #include "kernels/rotate.hpp"
@@ -13,14 +14,10 @@ namespace kvcore::kernels {
 template <class Isa, Dtype kDtype, Code kCode, Group kGroup>
 class Quantizer : Numbers<Isa> {
   using Base = Numbers<Isa>;
-  using Base::kLanes, Base::kStep, Base::splat;
+  using Base::kStep, Base::splat;
   using typename Base::Floats, typename Base::Ints, typename Base::Pair, typename Base::Shorts;
 
   static constexpr std::size_t kItem = item_size(kDtype);
-  // The numbers' bits. Their range is found on these, 16-bit dtypes at twice the rate of floats.
-  using Raw = std::conditional_t<kItem == 2, Shorts, Ints>;
-  using Item = std::conditional_t<kItem == 2, std::int16_t, std::int32_t>;
-  static constexpr Item kMagnitude = kItem == 2 ? 0x7fff : static_cast<Item>(0x7fffffff);
 
   static constexpr bool kHasBottom = kCode == Code::kInt4;
   static constexpr float kTopCode = kCode == Code::kFp8 ? 448 : kCode == Code::kInt8 ? 127 : 15;
@@ -34,8 +31,7 @@ class Quantizer : Numbers<Isa> {
   template <bool kStream>
   [[gnu::flatten]] static bool encode(const PlaneJob& given) {
     PlaneJob job = given;  // or every store of bytes would force its fields to be reloaded
-    kGroup == Group::kChannel ? bound_channels(job) : bound_tokens(job);
-
+    Bounds<Isa, kDtype, kHasBottom>::find(job, kGroup);
     if (!compute_scales<true>(job)) return false;
 
     if (job.plane.dim % (2 * kStep) == 0) {
@@ -52,18 +48,18 @@ class Quantizer : Numbers<Isa> {
     compute_scales<false>(job);
     const Plane& plane = job.plane;
     const std::size_t row_size = code_bytes(kCode, plane.dim);
-    for_each_row(
-        plane, plane.is_by_head(), [&](std::byte* data, std::size_t row, std::size_t head) {
-          job.ahead.advance(2 * row_size);  // twice the pace, so that the bounds are fetched too
-          const RowNumbers scales(job.scales, row, head * plane.dim);
-          const RowNumbers bases(job.bases, row, head * plane.dim);
-          const std::byte* codes = job.codes + row * row_size;
-          for (std::size_t at = 0; at < plane.dim; at += kStep, codes += code_bytes(kCode, kStep)) {
-            Pair x = Base::template load_codes<kCode>(codes) * scales[at];
-            if constexpr (kHasBottom) x = x + bases[at];
-            Base::template store<kDtype, kStream>(data + at * kItem, x);
-          }
-        });
+    const bool by_head = plane.is_by_head();
+    for_each_row(plane, by_head, [&](std::byte* data, std::size_t row, std::size_t head) {
+      job.ahead.advance(2 * row_size);  // twice the pace, so that the bounds are fetched too
+      const RowNumbers scales(job.scales, row, head * plane.dim);
+      const RowNumbers bases(job.bases, row, head * plane.dim);
+      const std::byte* codes = job.codes + row * row_size;
+      for (std::size_t at = 0; at < plane.dim; at += kStep, codes += code_bytes(kCode, kStep)) {
+        Pair x = Base::template load_codes<kCode>(codes) * scales[at];
+        if constexpr (kHasBottom) x = x + bases[at];
+        Base::template store<kDtype, kStream>(data + at * kItem, x);
+      }
+    });
   }
 
  private:
@@ -86,7 +82,7 @@ class Quantizer : Numbers<Isa> {
   static Shorts to_codes(const std::byte* data, Pair scale, Pair base) {
     if constexpr (kSpreads) {
       const auto x = Base::template read<Shorts>(data);
-      return Base::to_fp8(Base::spread(x & kMagnitude) * scale, x);
+      return Base::to_fp8(Base::spread(x & 0x7fff) * scale, x);
     } else {
       const Pair x = Base::template load<kDtype>(data);
       return Base::template to_codes<kCode>((kHasBottom ? x - base : x) * scale);
@@ -119,86 +115,6 @@ class Quantizer : Numbers<Isa> {
     });
   }
 
-  // The lane-by-lane range of some vectors, as integers that order as the numbers do. A NaN lies
-  // beyond the infinity of its sign, so it always shows in a bound.
-  struct Range {
-    Raw top;
-    Raw bottom;
-
-    explicit Range(const std::byte* first) : top(key(first)), bottom(top) {}
-
-    void add(Raw high, Raw low) {
-      top = high > top ? high : top;
-      bottom = low < bottom ? low : bottom;
-    }
-    void add(const std::byte* source) { add(key(source), key(source)); }
-
-    static Raw key(const std::byte* source) {
-      const Raw x = Base::template read<Raw>(source);
-      return kHasBottom ? Isa::negate_where(x & kMagnitude, x) : x & kMagnitude;
-    }
-  };
-
-  static Raw from_key(Raw key) { return key < 0 ? -key | ~kMagnitude : key; }
-
-  // A few tokens at a time: all of them, a power of two apart, would not fit one set of the cache.
-  static void bound_channels(const PlaneJob& job) {
-    constexpr std::size_t kTokens = 4;
-    const Plane& plane = job.plane;
-    const std::size_t row_size = plane.dim * kItem;
-    for (std::size_t token = 0; token < plane.tokens; token += kTokens) {
-      for (std::size_t head = 0; head < plane.heads; ++head) {
-        const std::byte* rows[kTokens];
-        for (std::size_t i = 0; i < kTokens; ++i) {
-          rows[i] = plane.data + plane.offset(token + i < plane.tokens ? token + i : token, head);
-        }
-        std::byte* const tops = job.tops + head * row_size;
-        std::byte* const bottoms = job.bottoms + head * row_size;
-        for (std::size_t at = 0; at < row_size; at += sizeof(Raw)) {
-          Range range(rows[0] + at);
-          for (std::size_t i = 1; i < kTokens; ++i) range.add(rows[i] + at);
-          if (token > 0) {
-            range.add(Base::template read<Raw>(tops + at), Base::template read<Raw>(bottoms + at));
-          }
-          Base::write(tops + at, range.top);
-          if constexpr (kHasBottom) Base::write(bottoms + at, range.bottom);
-        }
-      }
-    }
-  }
-
-  static void bound_tokens(const PlaneJob& job) {
-    const Plane& plane = job.plane;
-    for_each_row(plane, plane.is_by_head(),
-                 [&](const std::byte* data, std::size_t row, std::size_t /*head*/) {
-                   // The first and the last vector, then pairs: taking one twice does no harm.
-                   const std::byte* const last = data + plane.dim * kItem - sizeof(Raw);
-                   Range range(last);
-                   range.add(data);
-                   for (data += sizeof(Raw); data < last; data += 2 * sizeof(Raw)) {
-                     range.add(data);
-                     range.add(data + sizeof(Raw));
-                   }
-                   Base::write(job.tops + row * kItem, Isa::highest(range.top));
-                   if constexpr (kHasBottom) {
-                     Base::write(job.bottoms + row * kItem,
-                                 static_cast<Item>(~Isa::highest(~range.bottom)));
-                   }
-                 });
-  }
-
-  // From a Range's keys to the bounds that are stored.
-  static void finish_bounds(const PlaneJob& job, std::size_t groups) {
-    std::byte* const tops = job.tops;
-    std::byte* const bottoms = job.bottoms;
-    for (std::size_t at = 0; at < groups * kItem; at += sizeof(Raw)) {
-      const Raw top = from_key(Base::template read<Raw>(tops + at));
-      // A top of +0 marks an unwritten slot, so a written one gets -0.
-      Base::write(tops + at, top | ((top == 0) & ~kMagnitude));
-      if (kHasBottom) Base::write(bottoms + at, from_key(Base::template read<Raw>(bottoms + at)));
-    }
-  }
-
   template <bool kEncode>
   static Pair load_bounds(const std::byte* bounds) {
     // A channel's scale must be in the lane of its numbers.
@@ -218,10 +134,8 @@ class Quantizer : Numbers<Isa> {
   // Returns whether all bounds are within kLargest.
   template <bool kEncode>
   static bool compute_scales(const PlaneJob& job) {
-    const Plane& plane = job.plane;
-    const std::size_t groups = plane.heads * (kGroup == Group::kChannel ? plane.dim : plane.tokens);
+    const std::size_t groups = job.plane.groups(kGroup);
     Ints largest{};
-    if constexpr (kEncode) finish_bounds(job, groups);
     for (std::size_t i = 0; i < groups; i += kStep) {
       const auto bound = [&](const std::byte* bounds) {
         const Pair x = load_bounds<kEncode>(bounds + i * kItem);
@@ -239,24 +153,6 @@ class Quantizer : Numbers<Isa> {
                          {scale_of<kEncode>(span.low), scale_of<kEncode>(span.high)});
     }
     return Isa::highest(largest) <= __builtin_bit_cast(std::int32_t, kLargest);
-  }
-
-  // Streaming needs the rows in the order of the memory that it writes.
-  template <class Visit>
-  static void for_each_row(const Plane& plane, bool by_head, Visit visit) {
-    const std::size_t outer = by_head ? plane.heads : plane.tokens;
-    const std::size_t inner = by_head ? plane.tokens : plane.heads;
-    const std::ptrdiff_t data_step = by_head ? plane.token_stride : plane.head_stride;
-    const std::size_t row_step = by_head ? plane.heads : 1;
-    const std::size_t head_step = by_head ? 0 : 1;
-    for (std::size_t i = 0; i < outer; ++i) {
-      std::ptrdiff_t at = by_head ? plane.offset(0, i) : plane.offset(i, 0);
-      std::size_t row = by_head ? i : i * plane.heads;
-      std::size_t head = by_head ? i : 0;
-      for (std::size_t j = 0; j < inner; ++j, at += data_step, row += row_step, head += head_step) {
-        visit(plane.data + at, row, head);
-      }
-    }
   }
 };
 

@@ -14,7 +14,7 @@ namespace {
 
 thread_local int allocations_left = -1;  // negative: none fails
 
-void* allocate(std::size_t size, std::size_t alignment) {
+[[gnu::noinline]] void* allocate(std::size_t size, std::size_t alignment) {
   if (allocations_left == 0 || (allocations_left > 0 && --allocations_left == 0)) {
     throw std::bad_alloc();
   }

@@ -51,9 +51,13 @@ def test_the_bytes_do_not_depend_on_the_layout_or_the_offsets(codec, dim):
 
 @each_codec
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("axes", "shift"), [("LKBNHD", 0), ("BLKNHD", 3), ("LBKHND", 16)])
-def test_large_moves_which_bypass_the_cache_give_the_same_bytes(codec, dtype, axes, shift):
-    few = normal((3, 2, 2, 16, 4, 64), dtype)
+@pytest.mark.parametrize(
+    ("axes", "shift", "dim"),
+    [("LKBNHD", 0, 64), ("BLKNHD", 3, 64), ("LBKHND", 16, 64), ("LKBNHD", 0, 48)],
+)
+def test_large_moves_which_bypass_the_cache_give_the_same_bytes(codec, dtype, axes, shift, dim):
+    few = normal((3, 2, 2, 16, 4, dim), dtype)
+    few[0, 0, :, 1, 2, 3] = np.inf
     ids = np.random.default_rng(0).permutation(300)
     ids[:100].sort()
     order = ["BLKNHD".index(axis) for axis in axes]
