@@ -167,12 +167,13 @@ ExtentId Tree::extent_on(RunId run, Path path) const noexcept {
   }
 }
 
-Stretch Tree::stretch(ExtentId id) const {
+Stretch Tree::stretch(ExtentId id) {
   const Extent& extent = extents_[id];
-  const Blocks blocks = extent.blocks.view();
+  std::vector<BlockId> blocks = spare_ids_.take();
+  blocks.assign(extent.blocks.view().begin(), extent.blocks.view().end());
   return {.range = {extent.run, runs_[extent.run].begin, runs_[extent.run].end},
           .traits = extent.traits,
-          .blocks = {blocks.begin(), blocks.end()}};
+          .blocks = std::move(blocks)};
 }
 
 bool Tree::has_equal(ExtentId id, std::uint32_t first_tier) const noexcept {

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "containers/spare_vectors.hpp"
 #include "index/children.hpp"
 #include "index/claims.hpp"
 #include "index/eviction_order.hpp"
@@ -106,6 +107,8 @@ class Tree {
   [[nodiscard]] const Lanes& lanes() const noexcept { return lanes_; }
   // For buffers that may become a run's tokens or an extent's ids.
   [[nodiscard]] Heap& heap() noexcept { return heap_; }
+  // For the ids of stretches, and others that are not kept for long.
+  [[nodiscard]] SpareVectors<BlockId>& spare_ids() noexcept { return spare_ids_; }
   [[nodiscard]] EvictionOrder& order() noexcept { return order_; }
   [[nodiscard]] const EvictionOrder& order() const noexcept { return order_; }
   [[nodiscard]] Claims& claims() noexcept { return claims_; }
@@ -164,7 +167,7 @@ class Tree {
   [[nodiscard]] ExtentId extent_on(RunId run, Path path) const noexcept;
   // The best one for `want`, or kNone.
   [[nodiscard]] ExtentId choose(RunId run, const Want& want) const noexcept;
-  [[nodiscard]] Stretch stretch(ExtentId id) const;
+  [[nodiscard]] Stretch stretch(ExtentId id);
 
   // Is there a copy as good as this one, in its tier or from `first_tier` on, that is no replica?
   [[nodiscard]] bool has_equal(ExtentId id, std::uint32_t first_tier) const noexcept;
@@ -423,6 +426,7 @@ class Tree {
   std::uint32_t pools_;  // tiers times groups
   std::uint32_t replica_blocks_ = 0;
   std::uint32_t epoch_ = 0;
+  SpareVectors<BlockId> spare_ids_;
 };
 
 }  // namespace kvcore

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 namespace kvcore {
 
@@ -89,6 +90,7 @@ void Migration::evict(ExtentId id, std::uint64_t most) noexcept {
   tree_.for_each_run(saved->range, [&](RunId run) {
     tree_.shorten(tree_.extent_on(run, saved->path()), tree_.run(run).length());
   });
+  tree_.spare_ids().give(std::move(saved->blocks));
 }
 
 // To the first tier below that wants it and has room.
@@ -209,7 +211,8 @@ Migration::Choice Migration::choose_replica(RunId run, const Order& order) const
 // Returns how many of its first blocks there was room for.
 std::uint32_t Migration::send(const Stretch& source, const Order& order, std::uint32_t codec) {
   const Traits target = target_of(source.traits, order, codec);
-  std::vector<BlockId> blocks(source.blocks.size());
+  std::vector<BlockId> blocks = tree_.spare_ids().take();
+  blocks.resize(source.blocks.size());
   if (target.replica) {
     blocks.resize(
         std::min<std::size_t>(blocks.size(), options_.replica_budget - tree_.replica_blocks()));
@@ -225,8 +228,10 @@ std::uint32_t Migration::send(const Stretch& source, const Order& order, std::ui
     tier.arena.free(blocks, tier.class_of(target));
     throw;
   }
-  dormancy_.note_copy(source.traits, target, blocks.size());
-  return static_cast<std::uint32_t>(blocks.size());
+  const auto sent = static_cast<std::uint32_t>(blocks.size());
+  dormancy_.note_copy(source.traits, target, sent);
+  tree_.spare_ids().give(std::move(blocks));
+  return sent;
 }
 
 bool Migration::copy(Hold range, const Order& order, std::uint64_t& planned) noexcept {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "index/tree.hpp"
@@ -18,7 +19,10 @@ class Anchors {
  public:
   explicit Anchors(Tree& tree) : tree_(tree) {}
   ~Anchors() {
-    for (const Stretch& stretch : stretches_) tree_.unanchor(stretch);
+    for (Stretch& stretch : stretches_) {
+ tree_.unanchor(stretch);
+ tree_.spare_ids().give(std::move(stretch.blocks));
+}
   }
   Anchors(const Anchors&) = delete;
   Anchors& operator=(const Anchors&) = delete;

@@ -10,6 +10,8 @@
 namespace kvcore {
 namespace {
 
+constexpr std::size_t kUsualSpans = 32;
+
 bool is_same_pool(const Traits& a, const Traits& b) noexcept {
   return a.tier == b.tier && a.codec == b.codec && a.group == b.group;
 }
@@ -41,6 +43,7 @@ Location locate(const Tier& tier, const Stretch& stretch) {
 auto spans_of(const Location& source, std::uint64_t source_size, const Location& target,
               std::uint64_t target_size) {
   decltype(Transfer::spans) spans;
+  spans.reserve(std::min(target.blocks.size(), kUsualSpans));
   for (std::size_t begin = 0, end = 1; begin < target.blocks.size(); begin = end++) {
     while (end < target.blocks.size() &&
            source.offsets[end] == source.offsets[end - 1] + source_size &&
@@ -74,7 +77,7 @@ void Transfers::place(Hold range, const Traits& traits, Blocks blocks) {
   tree_.for_each_run(range, [&](RunId id) {
     const Run& run = tree_.run(id);
     const Blocks own = blocks.subspan(run.begin - range.begin, run.length());
-    extents.push_back({.blocks = Buffer<BlockId>(own),
+    extents.push_back({.blocks = Buffer<BlockId>(tree_.heap(), own),
                        .run = id,
                        .anchors = traits.state == State::kArriving ? 1U : 0U,
                        .traits = traits});
@@ -128,6 +131,10 @@ void Transfers::send(TransferKind kind, const Stretch& source, bool anchors_sour
                   .target = {none, target},
                   .anchors_source = anchors_source};
   Planned* const last = joinable(planned, range);
+  if (last == nullptr) {
+    planned.source.blocks = tree_.spare_ids().take();
+    planned.target.blocks = tree_.spare_ids().take();
+  }
   Planned& whole = last != nullptr ? *last : planned;
   reserve_more(whole.source.blocks, blocks.size());
   reserve_more(whole.target.blocks, blocks.size());
@@ -245,7 +252,7 @@ bool Transfers::finish(TransferId id, std::uint32_t arrived, bool keep_source) {
 }
 
 void Transfers::end(std::uint32_t index, std::uint32_t arrived) noexcept {
-  const Planned planned = std::move(planned_[index]);
+  Planned planned = std::move(planned_[index]);
   planned_.destroy(index);
   open_.erase(std::ranges::find(open_, index));
   blocking_ -= planned.is_blocking() ? 1 : 0;
@@ -262,6 +269,8 @@ void Transfers::end(std::uint32_t index, std::uint32_t arrived) noexcept {
   tiers_[to].totals.written_blocks += units(arrived);
   if (planned.anchors_source) tree_.unanchor(planned.source);
   tree_.land(planned.target, planned.target.range.begin + arrived);
+  tree_.spare_ids().give(std::move(planned.source.blocks));
+  tree_.spare_ids().give(std::move(planned.target.blocks));
 }
 
 std::uint32_t Transfers::anchored_in(std::uint32_t tier) const noexcept {
