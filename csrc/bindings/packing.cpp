@@ -5,8 +5,8 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <span>
-#include <string>
 #include <utility>
 
 #include "bindings/classes.hpp"
@@ -46,15 +46,17 @@ template <class T>
 pybind11::bytes pack(std::span<const T> numbers) {
   const std::size_t size = numbers.size();
   if (size > UINT32_MAX) fail(ErrorKind::kArgument, size, " numbers are too many for one array");
-  std::string text((size + 1) * kLongestForm, '\0');
+  // NOLINTNEXTLINE(*-avoid-c-arrays): a string or a vector would be zeroed
+  const auto text =
+      std::make_unique_for_overwrite<char[]>((size * (1 + sizeof(T))) + (2 * kLongestForm));
   const Form header = size < 16 ? Form{0x90, 0} : size < 65536 ? Form{0xDC, 2} : Form{0xDD, 4};
-  char* out = write_number(text.data(), header, size);
+  char* out = write_number(text.get(), header, size);
   for (const T number : numbers) {
     if (std::cmp_less(number, 0)) fail(ErrorKind::kArgument, number, " is no token or hash");
     const auto wide = static_cast<std::uint64_t>(number);
     out = write_number(out, kForms[static_cast<std::size_t>(std::bit_width(wide | 1U))], wide);
   }
-  return {text.data(), static_cast<std::size_t>(out - text.data())};
+  return {text.get(), static_cast<std::size_t>(out - text.get())};
 }
 
 }  // namespace

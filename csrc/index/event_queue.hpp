@@ -38,8 +38,8 @@ class EventQueue {
     if (bytes > room_.size()) {
       const std::size_t chunk =
           std::max(bytes, std::min(std::max(used_, used_before_), kMostBytes));
-      chunks_->push_front(
-          std::make_unique_for_overwrite<std::byte[]>(chunk));  // NOLINT(*-c-arrays)
+      // NOLINTNEXTLINE(*-avoid-c-arrays)
+      chunks_->push_front(std::make_unique_for_overwrite<std::byte[]>(chunk));
       room_ = {chunks_->front().get(), chunk};
     }
     used_ += bytes;

@@ -20,9 +20,9 @@ class Anchors {
   explicit Anchors(Tree& tree) : tree_(tree) {}
   ~Anchors() {
     for (Stretch& stretch : stretches_) {
- tree_.unanchor(stretch);
- tree_.spare_ids().give(std::move(stretch.blocks));
-}
+      tree_.unanchor(stretch);
+      tree_.spare_ids().give(std::move(stretch.blocks));
+    }
   }
   Anchors(const Anchors&) = delete;
   Anchors& operator=(const Anchors&) = delete;
