@@ -82,6 +82,7 @@ class Buffer {
   void push(T item) noexcept { data_[size_++] = item; }
 
   void append(std::span<const T> items) {
+    if (items.size() == 1) return void(*extend(1) = items[0]);
     if (!items.empty()) std::memcpy(extend(items.size()), items.data(), items.size_bytes());
   }
 
@@ -123,6 +124,21 @@ class Buffer {
   void widen(std::size_t count) noexcept {
     room_ = size_ += static_cast<std::uint32_t>(count);
     note_end();
+  }
+
+  // Does its storage have so many items before its own?
+  [[nodiscard]] bool follows(std::size_t count) const noexcept { return count <= front_; }
+  // Takes the first `count` items of `next`, whose storage has the same as this buffer before them.
+  void take_front(Buffer& next, std::uint32_t count) noexcept {
+    if (!is_slice_ || data_ + size_ != next.data_ || header() != next.header()) {
+      Buffer same = next.slice(0, count);
+      same.data_ -= size_;
+      same.front_ -= size_;
+      same.size_ = size_;
+      swap(same);
+    }
+    widen(count);
+    next.drop_front(count);
   }
 
   // Returns the first `count` items, and keeps the rest.

@@ -160,8 +160,8 @@ ExtentId Tree::extent_on(RunId run, Path path) const noexcept {
   for (ExtentId id = runs_[run].extent;; id = extents_[id].next) {
     const Extent& extent = extents_[id];
     if (extent.next == kNone ||
-        (extent.blocks[0] == path[runs_[run].begin] && extent.traits.tier == path.tier &&
-         extent.traits.codec == path.codec && extent.traits.group == path.group)) {
+        (extent.traits.group == path.group && extent.traits.tier == path.tier &&
+         extent.traits.codec == path.codec && extent.blocks[0] == path[runs_[run].begin])) {
       return id;
     }
   }

@@ -2,7 +2,6 @@
 #include "index/tree.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <new>
 #include <utility>
 
@@ -13,6 +12,8 @@ namespace {
 
 // Up to this many blocks are cheaper to append to their parent than to keep as a run of their own.
 constexpr std::uint32_t kShortRun = 32;
+// The room that an extent takes beyond its ids when it grows by a block.
+constexpr std::uint32_t kSpareBlocks = 32;
 
 std::uint32_t mask_of(std::uint32_t hash_bits) {
   if (hash_bits > 32) fail(ErrorKind::kArgument, "hash_bits is ", hash_bits, "; the most is 32");
@@ -275,8 +276,8 @@ void Tree::extend(Hold& hold, Key key, Path path, std::uint32_t end, const Trait
 }
 
 // A sequence that is alone on its last run, and shares its tokens with it, adds only ids to it.
-bool Tree::lengthen(RunId id, Key key, std::span<const Gain> gains, std::uint32_t end,
-                    Traits traits) {
+bool Tree::lengthen(RunId id, const Key& key, std::span<const Gain> gains, std::uint32_t end,
+                    const Traits& traits) {
   Run& run = runs_[id];
   if (run.children != 0 || key.storage == nullptr || run.reusable != 0 ||
       !run.tokens.ends_at(*key.storage, key.stored_at(tokens_in(run.end))) ||
@@ -288,9 +289,14 @@ bool Tree::lengthen(RunId id, Key key, std::span<const Gain> gains, std::uint32_
   for (const Gain& gain : gains) {
     if (each == kNone) return false;
     Extent& extent = extents_[each];
-    traits.group = gain.group;
-    if (extent.holders() != 1 || extent.traits != traits) return false;
-    extent.blocks.reserve(end - run.begin);
+    Traits own = extent.traits;
+    if (extent.holders() != 1 || std::exchange(own.group, traits.group) != gain.group ||
+        own != traits) {
+      return false;
+    }
+    // A run that gains a single block is decoding, and will gain more.
+    if (!extent.blocks.has_room(end - run.begin))
+      extent.blocks.reserve(end - run.begin + (end == run.end + 1 ? kSpareBlocks : 0));
     each = extent.next;
   }
   if (each != kNone) return false;
@@ -317,12 +323,16 @@ bool Tree::pass_to_parent(Hold hold, std::uint32_t position, std::uint32_t leavi
   const RunId id = containing(hold.run, hold.begin + 1);
   Run& tail = runs_[id];
   Run& head = runs_[tail.parent];
-  if (staying == 0 || position >= tail.end || tail.mark || head.children != 1 ||
-      head.epoch != epoch_ || head.hits != tail.hits || !are_kept_alike(head, tail)) {
+  if (staying == 0 || position >= tail.end) return false;
+  // link() will hash this block, which nothing has read for a whole window.
+  const Token* const first = tail.tokens.data() + tokens_in(position - tail.begin);
+  __builtin_prefetch(first);
+  __builtin_prefetch(first + block_size_ - 1);
+  if (tail.mark || head.children != 1 || head.epoch != epoch_ || head.hits != tail.hits ||
+      !are_kept_alike(head, tail) || !tail.tokens.follows(head.tokens.size())) {
     return false;
   }
-  // The run before is held, and gives its spare room back when it no longer is.
-  const std::uint32_t room = std::bit_ceil(position - head.begin);
+  const std::uint32_t length = position - head.begin;
   try {
     std::uint32_t unseen = leaving | staying;
     ExtentId a = head.extent;
@@ -338,18 +348,17 @@ bool Tree::pass_to_parent(Hold hold, std::uint32_t position, std::uint32_t leavi
       // A window that has been left behind must not become as young as the one after it.
       if ((head.reusable & leaving & bit) != 0 && to.entered != clock_) return false;
       unseen &= ~bit;
-      to.blocks.reserve(room);
+      if (!to.blocks.has_room(length)) to.blocks.reserve(length + kSpareBlocks);
     }
     if (a != b) return false;
-    head.tokens.reserve(tokens_in(room));
   } catch (const std::bad_alloc&) {
     return false;
   }
 
   const std::uint32_t count = position - tail.begin;
   unlink(id);
-  head.tokens.append(tail.tokens.view().first(tokens_in(count)));
-  tail.tokens.drop_front(static_cast<std::uint32_t>(tokens_in(count)));
+  // The run before is held, and stops sharing the tokens when it no longer is.
+  head.tokens.take_front(tail.tokens, static_cast<std::uint32_t>(tokens_in(count)));
   head.end = tail.begin = position;
   head.used = clock_;
   link(id);

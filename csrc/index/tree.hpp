@@ -244,7 +244,8 @@ class Tree {
   };
   // As publish() for several groups of one holder, whose holds end with this run, if they can all
   // go on in it. Returns whether they could; the caller must then lengthen the holds.
-  bool lengthen(RunId id, Key key, std::span<const Gain> gains, std::uint32_t end, Traits traits);
+  bool lengthen(RunId id, const Key& key, std::span<const Gain> gains, std::uint32_t end,
+                const Traits& traits);
   // In place of split() and release(), for windows that let go of their `hold` before `position`:
   // those blocks join the run before, if its windows are idle and it is otherwise alike. Returns
   // whether they could. `leaving` has a bit for the group of each such window, and `staying` for

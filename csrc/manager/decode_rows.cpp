@@ -30,38 +30,19 @@ class Column {
   char* data_;
 };
 
-// What a row with one slot lists in a group, and the block that it writes to.
-struct Listed {
-  const BlockId* ids;
-  std::uint32_t blocks;
-  std::uint32_t gone;
-  std::uint64_t stamp;
-  BlockId target;
-};
-
-// For any row that has let its sequence go on without it, or has states of its own.
-Listed list_own(const Row& row, const Lane& lane, std::uint32_t number,
-                std::uint32_t first_state) noexcept {
-  if (lane.is_state() && row.borrows_states) {
-    const Blocks state = row.seq->tables()[number].ids();
-    return {state.data(), 1, 0, 0, state[0]};
-  }
-  if (lane.is_state()) {
-    const Row::States& states = row.own->states[number - first_state];
-    const Blocks input = states.input.ids();
-    return {input.data(), static_cast<std::uint32_t>(input.size()), 0, 0, states.outputs[0].block};
-  }
-  const std::uint32_t gone = lane.first(row.blocks - 1);
-  const Blocks ids = row.table(number).range(gone, row.blocks);
-  return {ids.data(), row.blocks - gone, gone, row.stamp(number), ids.back()};
-}
-
-[[gnu::noinline]] void write_listed(const TableBuffers& to, std::size_t index, const BlockId* ids,
-                                    std::uint32_t blocks, std::uint32_t gone, std::uint64_t stamp,
-                                    WrittenTable::Line* line) {
-  WrittenTable::Line blank;
-  write_line(to, index, GroupRow{.first = ids, .blocks = blocks, .gone = gone, .version = stamp},
-             line != nullptr ? *line : blank);
+// Brings a line of the block table up to date. Its entries must be contiguous BlockIds.
+void write_ids(const TableBuffers& to, std::size_t index, Blocks ids, std::uint32_t gone,
+               std::uint64_t stamp, WrittenTable::Line& line) {
+  const TableBuffer& table = to[Field::kBlockTable];
+  const auto size = static_cast<std::uint32_t>(ids.size());
+  const GroupRow row{.first = ids.data(), .blocks = size, .gone = gone, .version = stamp};
+  if (line.padded < table.columns || line.filled > size) return write_line(to, index, row, line);
+  const std::uint32_t same = line.shared_with(row);
+  char* const out =
+      static_cast<char*>(table.data) + (static_cast<std::ptrdiff_t>(index) * table.row_stride);
+  if (same < size)
+    std::memcpy(out + (same * sizeof(BlockId)), &ids[same], (size - same) * sizeof(BlockId));
+  line = {.stamp = stamp, .skipped = gone, .filled = size, .padded = line.padded};
 }
 
 std::uint32_t only_lane(const Lanes& lanes, std::uint32_t group) noexcept {
@@ -124,62 +105,86 @@ StepShape DecodeRows::shape_for(const TableBuffers& buffers) const noexcept {
   return holds ? most : shape();
 }
 
+[[gnu::noinline]] void DecodeRows::write_row(const TableBuffers& to, std::size_t index,
+                                             WrittenTable::Line* line) const {
+  const Row& row = step_.rows[index];
+  Blocks ids;
+  std::uint32_t gone = 0;
+  std::uint64_t stamp = 0;
+  std::int64_t slot = 0;
+  if (!lane_.is_state()) {
+    gone = lane_.first(row.blocks - 1);
+    ids = row.table(number_).range(gone, row.blocks);
+    stamp = row.stamp(number_);
+    slot = ((ids.back() - (std::int64_t{row.blocks} - 1)) * block_size_) + row.start;
+  } else if (row.borrows_states) {
+    ids = row.seq->tables()[number_].ids();
+    slot = ids[0];
+  } else {
+    const Row::States& states = row.states()[number_ - states_];
+    ids = states.input.ids();
+    slot = states.outputs[0].block;
+  }
+  const Token input = !row.voided            ? row.seq->token_at(row.start)
+                      : row.inputs().empty() ? -1
+                                             : row.inputs()[0];
+  Column<std::int32_t>(to[Field::kInputIds]).set(index, input);
+  Column<std::int64_t>(to[Field::kSlotMapping]).set(index, slot);
+  WrittenTable::Line blank;
+  write_ids(to, index, ids, gone, stamp, line != nullptr ? *line : blank);
+}
+
+// Most rows borrow all that they have, end where their table does, and have the line that they had.
+// Those need only what their sequences keep at hand.
 template <Lane::Kind kKind>
-void DecodeRows::write_rows(const TableBuffers& to, std::span<WrittenTable::Line> lines) const {
-  constexpr bool kIsState = kKind == Lane::Kind::kState;
+void DecodeRows::write_patched(const TableBuffers& to, WrittenTable::Line* lines) const {
   const Column<std::int32_t> inputs(to[Field::kInputIds]);
   const Column<std::int64_t> slots(to[Field::kSlotMapping]);
   const TableBuffer table = to[Field::kBlockTable];
   const std::int64_t block_size = block_size_;
   const std::uint32_t number = number_;
   const Lane lane = lane_;
-  for (std::size_t i = 0; const Row& row : step_.rows) {
-    Listed seen{};
-    Token input = -1;
-    if (row.own != nullptr) [[unlikely]] {
-      seen = list_own(row, lane_, number, states_);
-      if (const Tokens known = row.inputs(); !known.empty()) input = known[0];
-    } else {
+  const std::span<const Row> rows = step_.rows;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (i + kPrefetchRows < rows.size()) Sequence::prefetch(rows[i + kPrefetchRows].seq);
+    const Row& row = rows[i];
+    const WrittenTable::Line& line = lines[i];
+    if (row.own == nullptr && line.padded >= table.columns) [[likely]] {
       const Sequence& seq = *row.seq;
       const BlockTable& own = seq.tables()[number];
-      if constexpr (kIsState) {
-        seen = {own.ids().data(), 1, 0, 0, own.last()};
+      const BlockId last = own.last();
+      if constexpr (kKind == Lane::Kind::kState) {
+        if (line.filled == 1) [[likely]] {
+          inputs.set(i, seq.token_at(row.start));
+          slots.set(i, last);
+          std::memcpy(
+              static_cast<char*>(table.data) + (static_cast<std::ptrdiff_t>(i) * table.row_stride),
+              &last, sizeof last);
+          continue;
+        }
       } else {
-        const std::uint32_t gone = kKind == Lane::Kind::kFull ? 0 : lane.first(row.blocks - 1);
-        const Blocks ids = own.range(gone, row.blocks);
-        seen = {ids.data(), row.blocks - gone, gone, seq.stamp(),
-                row.blocks == own.end() ? own.last() : ids.back()};
-      }
-      input = seq.token_at(row.start);
-    }
-    inputs.set(i, input);
-    slots.set(i, kIsState
-                     ? seen.target
-                     : ((seen.target - (std::int64_t{row.blocks} - 1)) * block_size) + row.start);
-
-    WrittenTable::Line* line = lines.empty() ? nullptr : &lines[i];
-    if (line == nullptr || line->padded < table.columns || line->filled > seen.blocks)
-        [[unlikely]] {
-      write_listed(to, i, seen.ids, seen.blocks, seen.gone, seen.stamp, line);
-    } else {
-      const bool is_same =
-          seen.stamp != 0 && seen.stamp == line->stamp && seen.gone == line->skipped;
-      const std::uint32_t same = is_same ? line->filled : 0;
-      if (same < seen.blocks) {
-        char* const out = static_cast<char*>(table.data) +
-                          (static_cast<std::ptrdiff_t>(i) * table.row_stride) +
-                          (same * sizeof(BlockId));
-        const std::size_t count = kIsState ? 1 : seen.blocks - same;
-        const BlockId last = kIsState && row.own != nullptr ? seen.ids[0] : seen.target;
-        count == 1 ? std::memcpy(out, &last, sizeof(BlockId))
-                   : std::memcpy(out, seen.ids + same, count * sizeof(BlockId));
-        *line = {seen.stamp, seen.gone, seen.blocks, line->padded};
+        const std::uint32_t blocks = row.blocks;
+        const std::uint32_t gone = kKind == Lane::Kind::kFull ? 0 : lane.first(blocks - 1);
+        if (line.stamp == seq.stamp() && line.filled == blocks - gone && blocks == own.end() &&
+            (kKind == Lane::Kind::kFull || line.skipped == gone)) [[likely]] {
+          const std::uint32_t start = row.start;
+          inputs.set(i, seq.token_at(start));
+          slots.set(i, ((last - (std::int64_t{blocks} - 1)) * block_size) + start);
+          continue;
+        }
       }
     }
-    ++i;
+    write_row(to, i, &lines[i]);
   }
+}
 
-  // A pass of its own, since the one above has no registers to spare.
+template <Lane::Kind kKind>
+void DecodeRows::write_rows(const TableBuffers& to, std::span<WrittenTable::Line> lines) const {
+  if (!lines.empty()) write_patched<kKind>(to, lines.data());
+  for (std::size_t i = 0; lines.empty() && i < step_.rows.size(); ++i) write_row(to, i, nullptr);
+
+  const std::int64_t block_size = block_size_;
+  const Lane lane = lane_;
   const Column<std::int64_t> positions(to[Field::kPositions]);
   const Column<std::int32_t> lengths(to[Field::kSeqLens]);
   const Column<std::int32_t> sums(to[Field::kCuSeqLensK]);

@@ -8,7 +8,7 @@
 namespace kvcore {
 
 // As GroupRows, for a step in which every row has one slot. Nothing then needs a division or a list
-// of rows, and one pass writes all the tables.
+// of rows, and two passes write all the tables.
 class DecodeRows {
  public:
   // Is it such a step, with no option, copy or move, and has the group whole blocks and no sinks?
@@ -26,6 +26,11 @@ class DecodeRows {
   void write(const TableBuffers& to, std::span<WrittenTable::Line> lines) const;
 
  private:
+  // These two write the input ids, the slots and the block table.
+  void write_row(const TableBuffers& to, std::size_t index, WrittenTable::Line* line) const;
+  template <Lane::Kind kKind>
+  [[gnu::noinline]] void write_patched(const TableBuffers& to, WrittenTable::Line* lines) const;
+  // All that depends on the rows.
   template <Lane::Kind kKind>
   void write_rows(const TableBuffers& to, std::span<WrittenTable::Line> lines) const;
 

@@ -62,8 +62,9 @@ class NewRows {
   NewRows& operator=(const NewRows&) = delete;
 
   // Validates and fills them, and tells the plan what they need.
-  void draft(Sequences& sequences, SequenceIds ids, std::span<const std::int32_t> counts,
-             SequenceIds sources);
+  // `seqs` must be followed by kPrefetchRows more pointers, to anything.
+  void draft(Sequences& sequences, std::span<Sequence* const> seqs,
+             std::span<const std::int32_t> counts, SequenceIds sources);
   // Returns 0, or the units that are missing.
   std::uint64_t prepare();
   void apply() noexcept;
@@ -79,7 +80,8 @@ class NewRows {
   };
 
   template <bool kHaveStates>
-  void draft_all(Sequences& sequences, SequenceIds ids, std::span<const std::int32_t> counts);
+  [[gnu::noinline]] void draft_all(std::span<Sequence* const> seqs,
+                                   std::span<const std::int32_t> counts);
   void draft_row(Sequence& seq, std::int32_t count);
   void note_needs(Row& row);
   void apply(Writer& writer) noexcept;
@@ -95,12 +97,12 @@ class NewRows {
   std::uint64_t slots_;  // the same
 };
 
-void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::int32_t> counts,
-                    SequenceIds sources) {
+void NewRows::draft(Sequences& sequences, std::span<Sequence* const> seqs,
+                    std::span<const std::int32_t> counts, SequenceIds sources) {
   for (const SequenceId id : sources) splices_.add_source(sequences.at(id));
-  reserve_more(step_.rows, ids.size());
+  reserve_more(step_.rows, seqs.size());
   const bool have_states = pool_.lanes().have_states();
-  have_states ? draft_all<true>(sequences, ids, counts) : draft_all<false>(sequences, ids, counts);
+  have_states ? draft_all<true>(seqs, counts) : draft_all<false>(seqs, counts);
   for (const SequenceId id : sources) plan_.involve(sequences.at(id));
   if (slots_ > kMaxLength) {
     fail(ErrorKind::kArgument, "the step would have ", slots_, " slots; the most is ", kMaxLength);
@@ -110,8 +112,7 @@ void NewRows::draft(Sequences& sequences, SequenceIds ids, std::span<const std::
 
 // It makes the routine rows itself. Those are what draft_row() would make, but for that flag.
 template <bool kHaveStates>
-[[gnu::noinline]] void NewRows::draft_all(Sequences& sequences, SequenceIds ids,
-                                          std::span<const std::int32_t> counts) {
+void NewRows::draft_all(std::span<Sequence* const> seqs, std::span<const std::int32_t> counts) {
   Step& step = step_;
   // These options reach beyond a row's slot, or make a commit publish inside a block.
   const bool has_routine = step.options.lookahead == 0 && pool_.options().key_lookahead == 0 &&
@@ -122,12 +123,13 @@ template <bool kHaveStates>
   const std::size_t count_stride = counts.size() == 1 ? 0 : 1;
   const std::int32_t* count = counts.data();
   std::uint32_t index = step.shape.rows;
-  std::uint32_t routine = 0;
+  std::size_t routine = seqs.size();
   std::uint32_t longest = 0;
   std::uint64_t context = 0;
   std::uint64_t all_blocks = 0;
-  for (const SequenceId& id : ids) {
-    Sequence& seq = sequences.at(id);
+  for (Sequence* const& each : seqs) {
+    Sequence::prefetch((&each)[kPrefetchRows]);
+    Sequence& seq = *each;
     const std::uint32_t end = seq.tokens().size();
     const std::uint32_t blocks = seq.tables()[0].end();
     // Its slot is neither the first nor the last of the table's last block.
@@ -144,12 +146,12 @@ template <bool kHaveStates>
       row.samples = row.is_routine = true;
       row.borrows_states = kHaveStates;
       seq.link({.step = &step, .index = index}, 1);
-      ++routine;
       longest = std::max(longest, end);
       context += end;
       all_blocks += blocks;
     } else {
       draft_row(seq, *count);
+      --routine;
     }
     ++index;
     count += count_stride;
@@ -159,7 +161,7 @@ template <bool kHaveStates>
   shape_.context += context;
   shape_.width = std::max(shape_.width, pool_.blocks_for(longest));
   shape_.max_seq_len = std::max(shape_.max_seq_len, longest);
-  shape_.max_query_len = std::max(shape_.max_query_len, std::min(routine, 1U));
+  shape_.max_query_len = std::max(shape_.max_query_len, routine > 0 ? 1U : 0U);
 }
 
 [[gnu::noinline]] void NewRows::draft_row(Sequence& seq, std::int32_t count) {
@@ -293,8 +295,10 @@ std::uint64_t Steps::add(Step& step, SequenceIds ids, std::span<const std::int32
          " counts; give one count, or one for each");
   }
   AllocationPlan plan(pool_, sequences_, victims);
+  found_.resize(std::max(found_.size(), ids.size() + kPrefetchRows));
+  std::ranges::transform(ids, found_.begin(), [this](SequenceId id) { return &sequences_.at(id); });
   NewRows rows(pool_, plan, step, growing_);
-  rows.draft(sequences_, ids, counts, sources);
+  rows.draft(sequences_, std::span(found_).first(ids.size()), counts, sources);
   if (const std::uint64_t missing = rows.prepare()) return missing;
   rows.apply();
   return 0;

@@ -17,6 +17,10 @@
 
 namespace kvcore {
 
+// The sequences of a large batch do not fit in the fastest cache, so a loop over rows prefetches
+// for the one that is so many rows ahead.
+inline constexpr std::ptrdiff_t kPrefetchRows = 8;
+
 // What the eviction order is told of a sequence when it is released.
 struct Wishes {
   Usage usage;
@@ -68,6 +72,14 @@ class Sequence {
   // It has no blocks yet. Only its first `exact` tokens may be hit or cached.
   Sequence(BlockPool& pool, Totals& totals, TokenList&& tokens, const AdmitOptions& options,
            std::uint32_t exact);
+
+  // Asks the CPU for what a decode step reads of one, which may be null.
+  static void prefetch(const Sequence* seq) noexcept {
+    const auto address = reinterpret_cast<std::uintptr_t>(seq) - 8;  // with its pool's generation
+    for (std::uintptr_t offset = 0; offset < kDecodeBytes; offset += 64)
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(address + offset));  // NOLINT(*-no-int-to-ptr)
+  }
 
   [[nodiscard]] const TokenList& tokens() const noexcept { return tokens_; }
   // The token of a slot, or -1 if that is not known yet.
@@ -223,9 +235,9 @@ class Sequence {
   }
   void prepare_tokens(std::size_t length);
   void add_sampled(Token token) noexcept {
-    tokens_.ids.push(token);
     sampled_ = token;
-    sampled_end_ = tokens_.size();
+    sampled_end_ = tokens_.size() + 1;
+    tokens_.ids.push(token);
   }
   void add_sampled(Tokens sampled) noexcept {
     if (sampled.size() == 1) [[likely]]
@@ -374,7 +386,8 @@ class Sequence {
   void save_tail(std::uint32_t keep) noexcept;
   void drop_fragment() noexcept;
 
-  // A decode step reads only the fields down to `tokens_`.
+  // A decode step reads only the fields down to the ids in `tokens_`, which take about so much.
+  static constexpr std::size_t kDecodeBytes = 160;
   BlockTables tables_;
   std::uint32_t computed_ = 0;
   std::uint32_t scheduled_ = 0;

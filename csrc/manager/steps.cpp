@@ -167,6 +167,10 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
   std::span<const Rollback> rejections = rollbacks;
   tokens = sampled.tokens;
   for (Row& row : rows) {
+    if (rows.data() + rows.size() - &row > kPrefetchRows && (&row)[kPrefetchRows].is_routine) {
+      const Buffer<Token>& ids = (&row)[kPrefetchRows].seq->tokens().ids;
+      __builtin_prefetch(ids.data() + ids.size());
+    }
     if (row.is_routine) [[likely]] {
       Sequence& seq = *row.seq;
       seq.unlink(step, row);

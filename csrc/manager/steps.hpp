@@ -46,7 +46,9 @@ class Steps {
   Sequences& sequences_;
   Loads& loads_;
   Pool<Step> all_;
-  std::vector<Row*> growing_;  // lent to each add(), so that a decode step need not allocate it
+  // These are lent to each add(), so that a decode step need not allocate them.
+  std::vector<Sequence*> found_;
+  std::vector<Row*> growing_;
 };
 
 }  // namespace kvcore
