@@ -30,6 +30,10 @@ class Column {
   char* data_;
 };
 
+char* line_at(const TableBuffer& table, std::size_t index) noexcept {
+  return static_cast<char*>(table.data) + (static_cast<std::ptrdiff_t>(index) * table.row_stride);
+}
+
 // Brings a line of the block table up to date. Its entries must be contiguous BlockIds.
 void write_ids(const TableBuffers& to, std::size_t index, Blocks ids, std::uint32_t gone,
                std::uint64_t stamp, WrittenTable::Line& line) {
@@ -38,8 +42,7 @@ void write_ids(const TableBuffers& to, std::size_t index, Blocks ids, std::uint3
   const GroupRow row{.first = ids.data(), .blocks = size, .gone = gone, .version = stamp};
   if (line.padded < table.columns || line.filled > size) return write_line(to, index, row, line);
   const std::uint32_t same = line.shared_with(row);
-  char* const out =
-      static_cast<char*>(table.data) + (static_cast<std::ptrdiff_t>(index) * table.row_stride);
+  char* const out = line_at(table, index);
   if (same < size)
     std::memcpy(out + (same * sizeof(BlockId)), &ids[same], (size - same) * sizeof(BlockId));
   line = {.stamp = stamp, .skipped = gone, .filled = size, .padded = line.padded};
@@ -76,7 +79,7 @@ DecodeRows::DecodeRows(const BlockPool& pool, const Step& step, std::uint32_t gr
       block_size_(pool.block_size()),
       number_(only_lane(pool.lanes(), group)),
       states_(pool.lanes().with_tokens()),
-      lane_(pool.lanes()[number_]) {}
+      lane_(pool.lanes().in_pages(group)) {}
 
 // The step's own shape is that of a full group. Only forgotten tokens outdate it.
 StepShape DecodeRows::shape() const noexcept {
@@ -134,8 +137,8 @@ StepShape DecodeRows::shape_for(const TableBuffers& buffers) const noexcept {
   write_ids(to, index, ids, gone, stamp, line != nullptr ? *line : blank);
 }
 
-// Most rows borrow all that they have, end where their table does, and have the line that they had.
-// Those need only what their sequences keep at hand.
+// Most rows borrow all that they have, end where their table does, and lack at most its last block
+// in their line. Those need only what their sequences keep at hand.
 template <Lane::Kind kKind>
 void DecodeRows::write_patched(const TableBuffers& to, WrittenTable::Line* lines) const {
   const Column<std::int32_t> inputs(to[Field::kInputIds]);
@@ -144,11 +147,14 @@ void DecodeRows::write_patched(const TableBuffers& to, WrittenTable::Line* lines
   const std::int64_t block_size = block_size_;
   const std::uint32_t number = number_;
   const Lane lane = lane_;
+  const auto set_block = [&table](std::size_t row, std::size_t column, BlockId block) {
+    std::memcpy(line_at(table, row) + (column * sizeof block), &block, sizeof block);
+  };
   const std::span<const Row> rows = step_.rows;
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (i + kPrefetchRows < rows.size()) Sequence::prefetch(rows[i + kPrefetchRows].seq);
     const Row& row = rows[i];
-    const WrittenTable::Line& line = lines[i];
+    WrittenTable::Line& line = lines[i];
     if (row.own == nullptr && line.padded >= table.columns) [[likely]] {
       const Sequence& seq = *row.seq;
       const BlockTable& own = seq.tables()[number];
@@ -157,16 +163,15 @@ void DecodeRows::write_patched(const TableBuffers& to, WrittenTable::Line* lines
         if (line.filled == 1) [[likely]] {
           inputs.set(i, seq.token_at(row.start));
           slots.set(i, last);
-          std::memcpy(
-              static_cast<char*>(table.data) + (static_cast<std::ptrdiff_t>(i) * table.row_stride),
-              &last, sizeof last);
+          set_block(i, 0, last);
           continue;
         }
       } else {
         const std::uint32_t blocks = row.blocks;
         const std::uint32_t gone = kKind == Lane::Kind::kFull ? 0 : lane.first(blocks - 1);
-        if (line.stamp == seq.stamp() && line.filled == blocks - gone && blocks == own.end() &&
+        if (line.stamp == seq.stamp() && blocks - gone - line.filled <= 1 && blocks == own.end() &&
             (kKind == Lane::Kind::kFull || line.skipped == gone)) [[likely]] {
+          if (line.filled < blocks - gone) set_block(i, line.filled++, last);
           const std::uint32_t start = row.start;
           inputs.set(i, seq.token_at(start));
           slots.set(i, ((last - (std::int64_t{blocks} - 1)) * block_size) + start);

@@ -38,7 +38,7 @@ class DecodeRows {
   std::uint32_t block_size_;
   std::uint32_t number_;  // of the group's lane
   std::uint32_t states_;  // the first recurrent lane
-  Lane lane_;
+  Lane lane_;             // as its kernels see it, which may be less than a sequence holds
 };
 
 }  // namespace kvcore

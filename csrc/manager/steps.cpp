@@ -62,6 +62,18 @@ bool ends_on_last(const Row& row) noexcept {
          tokens.ids.has_room(row.end + 1);
 }
 
+bool fills_block(const BlockPool& pool, const Row& row) noexcept {
+  return pool.whole_blocks(row.end) > pool.whole_blocks(row.start);
+}
+
+[[gnu::always_inline]] inline void prefetch_commit(const BlockPool& pool, const Row& row) noexcept {
+  if (row.voided) return;
+  const Buffer<Token>& ids = row.seq->tokens().ids;
+  __builtin_prefetch(ids.data() + ids.size());
+  if (!row.is_routine && fills_block(pool, row)) [[unlikely]]
+    pool.tree().prefetch_contents(row.seq->tables()[0].hold().run);
+}
+
 // `rejections` are those of this row and of later ones.
 void commit_row(const BlockPool& pool, const Step& step, Row& row, Tokens sampled,
                 std::span<const Rollback>& rejections) noexcept {
@@ -145,8 +157,9 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
       continue;
     row.is_routine = false;
     row.gain = 1;
-    if (!row.voided && !(has_one && ends_on_last(row)))
-      prepare_commit(step, row, sampled, rollbacks);
+    if (row.voided) continue;
+    if (fills_block(pool_, row)) pool_.tree().prefetch_run(row.seq->tables()[0].hold().run);
+    if (!has_one || !ends_on_last(row)) prepare_commit(step, row, sampled, rollbacks);
   }
   for (Row& row : losses.empty() ? std::span<Row>() : rows) {
     if (row.voided || !row.seq->has_lost_load()) continue;
@@ -167,10 +180,8 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
   std::span<const Rollback> rejections = rollbacks;
   tokens = sampled.tokens;
   for (Row& row : rows) {
-    if (rows.data() + rows.size() - &row > kPrefetchRows && (&row)[kPrefetchRows].is_routine) {
-      const Buffer<Token>& ids = (&row)[kPrefetchRows].seq->tokens().ids;
-      __builtin_prefetch(ids.data() + ids.size());
-    }
+    if (rows.data() + rows.size() - &row > kPrefetchRows)
+      prefetch_commit(pool_, (&row)[kPrefetchRows]);
     if (row.is_routine) [[likely]] {
       Sequence& seq = *row.seq;
       seq.unlink(step, row);

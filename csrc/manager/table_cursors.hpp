@@ -23,6 +23,13 @@ class Cursor {
     std::memcpy(data_ + (static_cast<std::ptrdiff_t>(at_++) * stride), &item, sizeof(T));
   }
   void put(Blocks values) noexcept {
+    if constexpr (kPacked && std::is_same_v<T, BlockId>) {
+      if (values.size() > 1) {
+        std::memcpy(data_ + (at_ * sizeof(T)), values.data(), values.size_bytes());
+        at_ += values.size();
+        return;
+      }
+    }
     for (const std::int32_t value : values) put(value);
   }
   void seek(std::size_t index) noexcept { at_ = index; }

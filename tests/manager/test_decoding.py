@@ -17,6 +17,7 @@ MODELS = {
     "two windows": [FULL, WINDOW, WINDOW],
     "sinks": [FULL, Group("window", window=13, sinks=2)],
     "chunked": [FULL, Group("chunked", chunk=12)],
+    "only chunked": [Group("chunked", chunk=12)],
     "state": [FULL, STATE],
     "only a state": [STATE],
     "all": [FULL, WINDOW, STATE, STATE],
