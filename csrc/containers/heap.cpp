@@ -22,11 +22,11 @@ struct Heap::Chunk {
 // No two gaps are neighbours. Only a gap has the links; in any other piece the data begin there.
 struct Heap::Piece {
   static constexpr std::uint32_t kTag = 8;
+  static constexpr std::uint32_t kGap = 1;
   static constexpr std::size_t kWhole = kChunk - sizeof(Chunk) - kLeast;  // of an empty chunk
 
-  std::uint32_t size : 31;  // with the tag
-  bool is_gap : 1;
-  std::uint32_t gap_before;  // its size, or 0
+  std::uint32_t size;        // with the tag
+  std::uint32_t gap_before;  // its size, or 0; kGap if this is one
   Piece* next;
   Piece* previous;
 
@@ -40,11 +40,11 @@ struct Heap::Piece {
   Piece* at(std::ptrdiff_t offset) noexcept {
     return reinterpret_cast<Piece*>(reinterpret_cast<char*>(this) + offset);
   }
+  [[nodiscard]] bool is_gap() const noexcept { return gap_before == kGap; }
   Piece* after() noexcept { return at(size); }
-  void set_size(std::size_t bytes) noexcept { size = bytes & (kChunk - 1); }
+  void set_size(std::size_t bytes) noexcept { size = static_cast<std::uint32_t>(bytes); }
   Piece* begin(std::size_t bytes) noexcept {
     set_size(bytes);
-    is_gap = false;
     gap_before = 0;
     return this;
   }
@@ -83,6 +83,7 @@ void* Heap::allocate(std::size_t bytes) noexcept {
     piece = spare_ != nullptr ? std::exchange(spare_, nullptr) : grow();
     if (piece == nullptr) return nullptr;
   }
+  piece->gap_before = 0;
   keep(piece, size);
   return piece->at(Piece::kTag);
 }
@@ -93,7 +94,7 @@ bool Heap::resize(void* memory, std::size_t bytes) noexcept {
   if (bytes > kLargestPiece) return false;
   const std::uint32_t size = Piece::size_for(bytes);
   Piece* const piece = Piece::of(memory);
-  if (Piece* const next = piece->after(); next->is_gap) {
+  if (Piece* const next = piece->after(); next->is_gap()) {
     if (std::uint32_t{piece->size} + next->size < size) return false;
     unlink(next);
     piece->set_size(std::size_t{piece->size} + next->size);
@@ -147,7 +148,6 @@ void Heap::unmap(Piece* whole) noexcept {
 
 // Puts the first `size` bytes of a piece to use, and makes a gap of the rest. No gap follows it.
 void Heap::keep(Piece* piece, std::uint32_t size) noexcept {
-  piece->is_gap = false;
   const std::size_t rest = piece->size - size;
   if (rest < kLeast) {
     piece->after()->gap_before = 0;
@@ -159,7 +159,7 @@ void Heap::keep(Piece* piece, std::uint32_t size) noexcept {
 
 void Heap::release(Piece* piece) noexcept {
   std::size_t size = piece->size;
-  if (Piece* const next = piece->after(); next->is_gap) {
+  if (Piece* const next = piece->after(); next->is_gap()) {
     unlink(next);
     size += next->size;
   }
@@ -176,7 +176,7 @@ void Heap::release(Piece* piece) noexcept {
 
 void Heap::link(Piece* gap) noexcept {
   const std::size_t bin = bin_of(gap->size);
-  gap->is_gap = true;
+  gap->gap_before = Piece::kGap;
   gap->after()->gap_before = gap->size;
   gap->previous = nullptr;
   gap->next = std::exchange(bins_[bin], gap);

@@ -287,7 +287,7 @@ void Tree::evict(std::span<BlockId> out) noexcept {
       extents_[next].blocks.prefetch(kPrefetchedIds);
       __builtin_prefetch(&runs_[extents_[next].run]);
     }
-    std::ranges::copy(blocks.last(count), out.last(count).begin());
+    std::copy_n(blocks.last(count).data(), count, out.last(count).data());
     out = out.first(out.size() - count);
     if (count < blocks.size()) {
       order_.resized(id, blocks.last(count), false);
