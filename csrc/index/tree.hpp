@@ -152,21 +152,6 @@ class Tree {
     }
   }
 
-  // These ask the CPU for what lengthening a run reads. The second reads what the first asks for.
-  void prefetch_run(RunId id) const noexcept {
-    __builtin_prefetch(&runs_[id].tokens);
-    __builtin_prefetch(&runs_[id].reusable);
-  }
-  void prefetch_contents(RunId id) const noexcept {
-    const Run& run = runs_[id];
-    if (run.extent == kNone) return;
-    run.tokens.prefetch(0);
-    for (const ExtentId extent : {run.extent, run.last_extent}) {
-      __builtin_prefetch(&extents_[extent].blocks);
-      __builtin_prefetch(&extents_[extent].traits.is_leaving);
-    }
-  }
-
   // `visit` may change the blocks' ids, for a pool that renumbers them.
   template <class Visit>
   void for_each_device_extent(Visit visit) {

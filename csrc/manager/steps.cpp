@@ -62,16 +62,11 @@ bool ends_on_last(const Row& row) noexcept {
          tokens.ids.has_room(row.end + 1);
 }
 
-bool fills_block(const BlockPool& pool, const Row& row) noexcept {
-  return pool.whole_blocks(row.end) > pool.whole_blocks(row.start);
-}
-
-[[gnu::always_inline]] inline void prefetch_commit(const BlockPool& pool, const Row& row) noexcept {
+// Asks the CPU for the place where the row's sampled tokens go, which is on a page of its own.
+[[gnu::always_inline]] inline void prefetch_tokens(const Row& row) noexcept {
   if (row.voided) return;
   const Buffer<Token>& ids = row.seq->tokens().ids;
   __builtin_prefetch(ids.data() + ids.size());
-  if (!row.is_routine && fills_block(pool, row)) [[unlikely]]
-    pool.tree().prefetch_contents(row.seq->tables()[0].hold().run);
 }
 
 // `rejections` are those of this row and of later ones.
@@ -158,7 +153,6 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
     row.is_routine = false;
     row.gain = 1;
     if (row.voided) continue;
-    if (fills_block(pool_, row)) pool_.tree().prefetch_run(row.seq->tables()[0].hold().run);
     if (!has_one || !ends_on_last(row)) prepare_commit(step, row, sampled, rollbacks);
   }
   for (Row& row : losses.empty() ? std::span<Row>() : rows) {
@@ -180,8 +174,7 @@ void Steps::commit(Step& step, const Sampled& sampled, std::span<std::int32_t> g
   std::span<const Rollback> rejections = rollbacks;
   tokens = sampled.tokens;
   for (Row& row : rows) {
-    if (rows.data() + rows.size() - &row > kPrefetchRows)
-      prefetch_commit(pool_, (&row)[kPrefetchRows]);
+    if (rows.data() + rows.size() - &row > kPrefetchRows) prefetch_tokens((&row)[kPrefetchRows]);
     if (row.is_routine) [[likely]] {
       Sequence& seq = *row.seq;
       seq.unlink(step, row);
