@@ -126,21 +126,6 @@ class Buffer {
     note_end();
   }
 
-  // Does its storage have so many items before its own?
-  [[nodiscard]] bool follows(std::size_t count) const noexcept { return count <= front_; }
-  // Takes the first `count` items of `next`, whose storage has the same as this buffer before them.
-  void take_front(Buffer& next, std::uint32_t count) noexcept {
-    if (!is_slice_ || data_ + size_ != next.data_ || header() != next.header()) {
-      Buffer same = next.slice(0, count);
-      same.data_ -= size_;
-      same.front_ -= size_;
-      same.size_ = size_;
-      swap(same);
-    }
-    widen(count);
-    next.drop_front(count);
-  }
-
   // Returns the first `count` items, and keeps the rest.
   [[nodiscard]] Buffer split(std::uint32_t count) noexcept {
     Buffer head = slice(0, count);

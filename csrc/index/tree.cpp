@@ -12,7 +12,7 @@ namespace {
 
 // Up to this many blocks are cheaper to append to their parent than to keep as a run of their own.
 constexpr std::uint32_t kShortRun = 32;
-// The room that an extent takes beyond its ids when it grows by a block.
+// The room that a run takes beyond its blocks when it grows by one.
 constexpr std::uint32_t kSpareBlocks = 32;
 
 std::uint32_t mask_of(std::uint32_t hash_bits) {
@@ -329,7 +329,7 @@ bool Tree::pass_to_parent(Hold hold, std::uint32_t position, std::uint32_t leavi
   __builtin_prefetch(first);
   __builtin_prefetch(first + block_size_ - 1);
   if (tail.mark || head.children != 1 || head.epoch != epoch_ || head.hits != tail.hits ||
-      !are_kept_alike(head, tail) || !tail.tokens.follows(head.tokens.size())) {
+      !are_kept_alike(head, tail)) {
     return false;
   }
   const std::uint32_t length = position - head.begin;
@@ -351,14 +351,17 @@ bool Tree::pass_to_parent(Hold hold, std::uint32_t position, std::uint32_t leavi
       if (!to.blocks.has_room(length)) to.blocks.reserve(length + kSpareBlocks);
     }
     if (a != b) return false;
+    // The run before is held, and gives this room back when it no longer is.
+    if (!head.tokens.has_room(tokens_in(length)))
+      head.tokens.reserve(tokens_in(length + kSpareBlocks));
   } catch (const std::bad_alloc&) {
     return false;
   }
 
   const std::uint32_t count = position - tail.begin;
   unlink(id);
-  // The run before is held, and stops sharing the tokens when it no longer is.
-  head.tokens.take_front(tail.tokens, static_cast<std::uint32_t>(tokens_in(count)));
+  head.tokens.append(tail.tokens.view().first(tokens_in(count)));
+  tail.tokens.drop_front(static_cast<std::uint32_t>(tokens_in(count)));
   head.end = tail.begin = position;
   head.used = clock_;
   link(id);

@@ -118,7 +118,7 @@ def test_an_answer_with_a_window_makes_few_runs_and_can_be_hit_at_every_block(mo
     seq = start(manager, range(1000, 1050))
     decode(manager.step(), [seq], 400)
     manager.check()
-    assert len(manager.runs()) < 30  # for 100 blocks in each group
+    assert manager.stats().runs < 15  # for 112 blocks
     for length in range(52, 450, 4):
         assert manager.lookup([*seq.tokens[:length], 0]).tokens == length
 
