@@ -29,13 +29,17 @@ uint32_t Cells::take() {
 void Cells::scrub(uint32_t first) {
   while (count_ > first && stale_.erase(count_ - 1) + holes_.erase(count_ - 1) > 0) --count_;
   stored_ = std::min(stored_, count_);
-  if (file_.size() > uint64_t{count_} * width_) file_.truncate(uint64_t{count_} * width_);
+  const struct stat status = file_.status();
+  const uint64_t length = uint64_t{count_} * width_;
+  if (static_cast<uint64_t>(status.st_size) > length) file_.truncate(length);
 
+  // A page that a stretch shares with a hole is only given back if one call covers all of it.
+  // Network file systems report megabytes, and some of them can only clear by writing zeros.
+  constexpr size_t kLargestPage = size_t{64} << 10U;
+  const size_t page = std::clamp(static_cast<size_t>(status.st_blksize), kPage, kLargestPage);
+  const auto reach = static_cast<uint32_t>(width_ % page == 0 ? 0 : (page / width_) + 1);
   const std::vector<uint32_t> cells(stale_.lower_bound(first), stale_.end());
   for_each_stretch(cells, [&](size_t begin, size_t end) {
-    // A page that it shares with a hole is only given back if one call covers all of it.
-    const auto page = std::max(kPage, static_cast<size_t>(file_.status().st_blksize));
-    const auto reach = static_cast<uint32_t>(width_ % page == 0 ? 0 : (page / width_) + 1);
     uint32_t low = cells[begin];
     uint32_t high = cells[end - 1] + 1;
     for (uint32_t step = 0; step < reach && holes_.contains(low - 1); ++step) --low;
