@@ -110,8 +110,9 @@ races: .venv/tools
 	$(FIXED_ADDRESSES) build/$@/router_stress
 
 # Cross-compiles for 64-bit Arm, and runs the native tests in an emulator with Grace's 64 KiB pages.
+# QEMU 9 and later keep the host's pages.
 ARM := aarch64-linux-gnu
-QEMU := qemu-aarch64 -cpu neoverse-n1 -p 65536 -L /usr/$(ARM)
+QEMU := QEMU_PAGESIZE=65536 qemu-aarch64 -cpu neoverse-n1 -L /usr/$(ARM)
 .PHONY: arm kernel-bits
 arm: kernel-bits
 	$(call build_cpp,simulation router_stress components c_test kernel_bits,-DKVCORE_WERROR=ON \
