@@ -1,16 +1,7 @@
 """The KV cache memory manager of an LLM serving engine. Start with `BlockManager`."""
 
 try:
-    from kvcore._core import (
-        BlockAllocator,
-        BlockManager,
-        Events,
-        Found,
-        Hold,
-        Pin,
-        PrefixIndex,
-        Transfer,
-    )
+    from kvcore._core import BlockAllocator, BlockManager, Found, Hold, Pin, PrefixIndex, Transfer
 except ModuleNotFoundError as error:
     if error.name != "kvcore._core":
         raise
@@ -62,7 +53,6 @@ __all__ = [
     "CapacityError",
     "DeltaTables",
     "Error",
-    "Events",
     "FlashInferTables",
     "Found",
     "Group",

@@ -125,6 +125,17 @@ bool is_ordered_collection(py::handle source) {
          !py::hasattr(source, "keys");
 }
 
+std::uint64_t hash_of(PyObject* number, const char* name) {
+  static_assert(sizeof(std::size_t) == sizeof(std::uint64_t));
+  const std::uint64_t hash = PyLong_AsSize_t(number);  // much faster than as a long long
+  if (hash == UINT64_MAX && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    fail(ErrorKind::kArgument, name, " is ", std::string(py::str(number)),
+         " but must be from 0 to 2**64 - 1");
+  }
+  return hash;
+}
+
 }  // namespace
 
 void Ints::read(py::handle source, const char* name, Shape shape) {
@@ -245,6 +256,38 @@ std::uint32_t read_limit(py::handle source, const char* name) {
   const std::int64_t value = read_integer(source, name);
   if (value < 0) fail_range(name, source);
   return static_cast<std::uint32_t>(std::min<std::int64_t>(value, kMaxCount));
+}
+
+std::uint64_t read_hash(py::handle source, const char* name) {
+  if (PyBool_Check(source.ptr()) || PyIndex_Check(source.ptr()) == 0) {
+    fail_type(name, "an integer", source);
+  }
+  const auto number = py::reinterpret_steal<py::object>(PyNumber_Index(source.ptr()));
+  if (!number) throw py::error_already_set();
+  return hash_of(number.ptr(), name);
+}
+
+py::array read_hashes(py::handle source) {
+  constexpr int kPlain =
+      py::detail::npy_api::NPY_ARRAY_C_CONTIGUOUS_ | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
+  if (py::isinstance<py::array_t<std::uint64_t>>(source)) {
+    auto array = py::reinterpret_borrow<py::array>(source);
+    if (array.ndim() == 1 && (array.flags() & kPlain) == kPlain) {
+      return kMayBorrow ? array : py::array(array.attr("copy")());
+    }
+  }
+  if (py::isinstance<py::array>(source)
+          ? py::reinterpret_borrow<py::array>(source).ndim() != 1
+          : !PyList_Check(source.ptr()) && !PyTuple_Check(source.ptr())) {
+    fail_type("an event's hashes", "a flat list or array of integers", source);
+  }
+  const py::tuple items(py::reinterpret_borrow<py::object>(source));
+  py::array_t<std::uint64_t> array(static_cast<py::ssize_t>(items.size()));
+  for (std::uint64_t* out = array.mutable_data(); const py::handle item : items) {
+    constexpr const char* kName = "an event's hash";
+    *out++ = PyLong_CheckExact(item.ptr()) ? hash_of(item.ptr(), kName) : read_hash(item, kName);
+  }
+  return array;
 }
 
 bool read_flag(py::handle source, const char* name) {

@@ -94,6 +94,9 @@ inline bool is_absent(py::handle source) noexcept { return !source || source.is_
 std::uint32_t read_count(py::handle source, const char* name);
 // As read_count(), where more than kMaxCount means the same as kMaxCount.
 std::uint32_t read_limit(py::handle source, const char* name);
+std::uint64_t read_hash(py::handle source, const char* name);
+// As a flat array of uint64, which is borrowed if it may be.
+py::array read_hashes(py::handle source);
 bool read_flag(py::handle source, const char* name);
 double read_number(py::handle source, const char* name);
 Label read_label(py::handle source, const char* name);

@@ -1,8 +1,12 @@
 // The manager's methods for those who share its cache: its events, and the encoding of scopes.
 #include "bindings/events.hpp"
 
+#include <structmember.h>
+
 #include <array>
 #include <bit>
+#include <memory>
+#include <tuple>
 
 #include "bindings/convert.hpp"
 #include "bindings/fast_method.hpp"
@@ -10,8 +14,6 @@
 
 namespace kvcore::bindings {
 namespace {
-
-constexpr std::array kEventKinds{"stored", "removed", "cleared", "overflow"};
 
 py::object to_label(const Label& label) {
   switch (label.type) {
@@ -34,15 +36,25 @@ py::tuple to_media(const Scope& scope) {
   return {media};
 }
 
+py::object to_owner(const std::shared_ptr<const void>& storage) {
+  using Storage = std::shared_ptr<const void>;
+  auto share = std::make_unique<Storage>(storage);
+  PyObject* const owner = PyCapsule_New(share.get(), nullptr, [](PyObject* self) {
+    const std::unique_ptr<Storage> gone(static_cast<Storage*>(PyCapsule_GetPointer(self, nullptr)));
+  });
+  if (owner == nullptr) throw py::error_already_set();
+  std::ignore = share.release();
+  return py::reinterpret_steal<py::object>(owner);
+}
+
 // An array on memory that `owner` keeps, and that no other event has. It spares the vectors in
 // which pybind11 would pass the shape.
 template <class T>
 py::object view(std::span<const T> values, py::handle owner) {
   const auto& numpy = py::detail::npy_api::get();
   Py_intptr_t size = std::ssize(values);
-  // Given no address, NumPy would allocate even for no values.
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast)
-  void* const data = size > 0 ? const_cast<T*>(values.data()) : static_cast<void*>(owner.ptr());
+  void* const data = const_cast<T*>(values.data());
   auto array = py::reinterpret_steal<py::object>(numpy.PyArray_NewFromDescr_(
       numpy.PyArray_Type_, py::dtype::of<T>().release().ptr(), 1, &size, nullptr, data,
       py::detail::npy_api::NPY_ARRAY_WRITEABLE_, nullptr));
@@ -59,79 +71,14 @@ py::tuple to_groups(std::uint32_t bits) {
   return {groups};
 }
 
-py::object to_event(py::handle self, const Events& events, const CacheEvent& event) {
-  const std::array<py::object, 12> fields{
-      py::str(kEventKinds.at(static_cast<std::size_t>(event.kind))),
-      events.tier_names[event.tier],
-      view(event.hashes, self),
-      py::int_(event.parent),
-      py::int_(event.start),
-      view(event.tokens, self),
-      to_label(event.scope.salt),
-      to_label(event.scope.adapter),
-      to_media(event.scope),
-      event.layout.empty() ? py::tuple(0) : events.groups,
-      to_groups(event.groups),
-      view(event.group_hashes, self)};
-  std::array<PyObject*, fields.size()> arguments{};
-  std::ranges::transform(fields, arguments.begin(), [](py::handle field) { return field.ptr(); });
-  PyObject* const made =
-      PyObject_Vectorcall(events.event_class.ptr(), arguments.data(), arguments.size(), nullptr);
-  if (made == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(made);
-}
-
-py::list to_list(py::handle self) {
-  const auto& events = self.cast<const Events&>();
-  py::list listed;
-  for (const CacheEvent& event : events.all) listed.append(to_event(self, events, event));
-  return listed;
-}
-
-py::object event_at(py::handle self, py::handle index) {
-  if (PyIndex_Check(index.ptr()) == 0) return to_list(self)[index];
-  const auto& events = self.cast<const Events&>();
-  const Py_ssize_t size = std::ssize(events.all);
-  const Py_ssize_t at = PyNumber_AsSsize_t(index.ptr(), PyExc_IndexError);
-  if (at == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
-  if (at < -size || at >= size) {
-    PyErr_Format(PyExc_IndexError, "index is %zd but there are %zd events", at, size);
-    throw py::error_already_set();
-  }
-  return to_event(self, events, events.all[static_cast<std::size_t>(at < 0 ? at + size : at)]);
-}
-
-void bind_event_batch(py::module_& module) {
-  py::class_<Events> cls(module, "Events", py::is_final(),
-                         R"(The `CacheEvent`s of one call, as a sequence that cannot be changed.
-
-Each is made when it is asked for, and its arrays are views that keep the whole batch alive.
-`RouterIndex.apply` reads the batch without making any. A slice, a sum or a pickled copy is a list.)");
-  cls.attr("__module__") = "kvcore";
-  cls.def("__len__", [](const Events& self) { return self.all.size(); });
-  cls.def("__getitem__", &event_at);
-  cls.def("__iter__", [](py::handle self) { return py::iter(to_list(self)); });
-  cls.def("__eq__", [](py::handle self, py::handle other) {
-    return self.is(other) || to_list(self).equal(other);
-  });
-  // There is no __radd__, with which `+=` would replace a list and not extend it.
-  cls.def("__add__",
-          [](py::handle self, const py::object& other) { return to_list(self) + py::list(other); });
-  cls.def("__repr__", [](py::handle self) { return py::repr(to_list(self)); });
-  cls.def("__reduce__", [](py::handle self) {
-    const py::list listed = to_list(self);
-    return py::make_tuple(py::type::of(listed), py::make_tuple(listed));
-  });
-}
-
-py::object to_events(const Manager& manager, std::vector<CacheEvent> all) {
-  return py::cast(Events{std::move(all), manager.event_class, manager.tier_names, manager.groups});
+py::list to_events(const Manager& manager, std::span<const CacheEvent> events) {
+  return manager.event_maker.make(events, manager.tier_names, manager.groups);
 }
 
 constexpr Signature<0> kEvents{"events", 0, {}, R"(events($self)
 --
 
-Takes the `Events` since the last call, in order. It needs `BlockManager(..., events=BLOCKS)`.
+Takes the `CacheEvent`s since the last call, in order. It needs `BlockManager(..., events=BLOCKS)`.
 
 Once more than that many blocks have queued up, it gives one "overflow" until you take a `snapshot`.)"};
 
@@ -141,14 +88,59 @@ py::object take_events(py::handle /*self*/, Manager& manager) {
 
 }  // namespace
 
+EventMaker::EventMaker()
+    : class_(py::module_::import("kvcore.results").attr("CacheEvent")),
+      kinds_(py::make_tuple("stored", "removed", "cleared", "overflow")),
+      no_hashes_(py::array_t<std::uint64_t>(0)),
+      no_tokens_(py::array_t<Token>(0)) {
+  const py::tuple names = class_.attr("__slots__");
+  if (names.size() != kFields) fail(ErrorKind::kState, "kvcore.CacheEvent has other fields");
+  for (std::size_t i = 0; i < kFields; ++i) {
+    const py::object slot = class_.attr(names[i]);
+    if (!Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type)) fail_type("each field", "a slot", slot);
+    offsets_.at(i) = reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
+  }
+}
+
+py::list EventMaker::make(std::span<const CacheEvent> events, const py::tuple& tier_names,
+                          const py::tuple& groups) const {
+  py::list listed;
+  if (events.empty()) return listed;
+  const py::object owner = to_owner(events.front().storage);
+  auto* const type = reinterpret_cast<PyTypeObject*>(class_.ptr());
+  for (const CacheEvent& event : events) {
+    // In the order of the class's fields.
+    std::array<py::object, kFields> fields{
+        kinds_[static_cast<std::size_t>(event.kind)],
+        tier_names[event.tier],
+        event.hashes.empty() ? no_hashes_ : view(event.hashes, owner),
+        py::int_(event.parent),
+        py::int_(event.start),
+        event.tokens.empty() ? no_tokens_ : view(event.tokens, owner),
+        to_label(event.scope.salt),
+        to_label(event.scope.adapter),
+        to_media(event.scope),
+        event.layout.empty() ? py::tuple(0) : groups,
+        to_groups(event.groups),
+        event.group_hashes.empty() ? no_hashes_ : view(event.group_hashes, owner)};
+    const auto made = py::reinterpret_steal<py::object>(type->tp_alloc(type, 0));
+    if (!made) throw py::error_already_set();
+    for (std::size_t i = 0; i < kFields; ++i) {
+      *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(made.ptr()) + offsets_[i]) =
+          fields[i].release().ptr();
+    }
+    listed.append(made);
+  }
+  return listed;
+}
+
 py::dict to_marks(std::span<const Prefix::Mark> marks) {
   py::dict texts;
   for (const auto& [position, text] : marks) texts[py::int_(position)] = py::bytes(text);
   return texts;
 }
 
-void bind_events(py::module_& module, py::class_<Manager>& cls) {
-  bind_event_batch(module);
+void bind_events(py::class_<Manager>& cls) {
   def_fast<kEvents, take_events>(cls);
 
   cls.def(

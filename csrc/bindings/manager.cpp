@@ -262,7 +262,7 @@ durations. `hash_bits` below 32 forces hash collisions in tests; they cost time,
 
 With `events`, it records what is stored and removed, and up to that many blocks may queue up.)");
 
-  bind_events(module, cls);
+  bind_events(cls);
   bind_groups(cls);
   bind_segments(module, cls);
   bind_tiers(cls);

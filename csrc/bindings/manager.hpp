@@ -11,6 +11,7 @@
 
 #include "bindings/classes.hpp"
 #include "bindings/convert.hpp"
+#include "bindings/events.hpp"
 #include "bindings/keeping.hpp"
 #include "kvcore/manager.hpp"
 
@@ -34,7 +35,7 @@ struct Manager : BlockManager {
   py::object retention_class = py::module_::import("kvcore.retention").attr("Retention");
   py::object hints_class = py::module_::import("kvcore.hints").attr("Hints");
   py::object segment_class = py::module_::import("kvcore.segment").attr("Segment");
-  py::object event_class = results.attr("CacheEvent");
+  EventMaker event_maker;
   py::tuple tier_names = name_tiers(*this);  // from the device down
   py::tuple tiers;                           // as they were given
   py::tuple groups;
@@ -98,7 +99,7 @@ py::dict by_tier(const BlockManager& manager, const Values& values) {
 
 // events.cpp
 py::dict to_marks(std::span<const Prefix::Mark> marks);
-void bind_events(py::module_& module, py::class_<Manager>& cls);
+void bind_events(py::class_<Manager>& cls);
 
 // groups.cpp
 py::tuple list_groups(py::handle groups);

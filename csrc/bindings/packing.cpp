@@ -64,10 +64,11 @@ pybind11::bytes pack(std::span<const T> numbers) {
 void bind_packing(pybind11::module_& module) {
   module.def("_pack_tokens",
              [](pybind11::handle tokens) { return pack(Ints(tokens, "tokens").view()); });
-  module.def("_pack_hashes",
-             [](const pybind11::array_t<std::uint64_t, pybind11::array::c_style>& hashes) {
-               return pack(std::span(hashes.data(), static_cast<std::size_t>(hashes.size())));
-             });
+  module.def("_pack_hashes", [](pybind11::handle source) {
+    const pybind11::array hashes = read_hashes(source);
+    return pack(std::span(static_cast<const std::uint64_t*>(hashes.data()),
+                          static_cast<std::size_t>(hashes.size())));
+  });
 }
 
 }  // namespace kvcore::bindings

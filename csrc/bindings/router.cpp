@@ -12,7 +12,6 @@
 #include "bindings/classes.hpp"
 #include "bindings/convert.hpp"
 #include "bindings/errors.hpp"
-#include "bindings/events.hpp"
 #include "bindings/fast_method.hpp"
 #include "bindings/manager.hpp"
 
@@ -48,50 +47,6 @@ class pybind11::detail::type_caster<kvcore::bindings::Router>
 
 namespace kvcore::bindings {
 namespace {
-
-std::uint64_t hash_of(PyObject* number, const char* name) {
-  static_assert(sizeof(std::size_t) == sizeof(std::uint64_t));
-  const std::uint64_t hash = PyLong_AsSize_t(number);  // much faster than as a long long
-  if (hash == UINT64_MAX && PyErr_Occurred() != nullptr) {
-    PyErr_Clear();
-    fail(ErrorKind::kArgument, name, " is ", std::string(py::str(number)),
-         " but must be from 0 to 2**64 - 1");
-  }
-  return hash;
-}
-
-std::uint64_t read_hash(py::handle source, const char* name) {
-  if (PyBool_Check(source.ptr()) || PyIndex_Check(source.ptr()) == 0) {
-    fail_type(name, "an integer", source);
-  }
-  const auto number = py::reinterpret_steal<py::object>(PyNumber_Index(source.ptr()));
-  if (!number) throw py::error_already_set();
-  return hash_of(number.ptr(), name);
-}
-
-// A uint64 array is borrowed if it may be.
-py::array read_hashes(py::handle source) {
-  constexpr int kPlain =
-      py::detail::npy_api::NPY_ARRAY_C_CONTIGUOUS_ | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
-  if (py::isinstance<py::array_t<std::uint64_t>>(source)) {
-    auto array = py::reinterpret_borrow<py::array>(source);
-    if (array.ndim() == 1 && (array.flags() & kPlain) == kPlain) {
-      return kMayBorrow ? array : py::array(array.attr("copy")());
-    }
-  }
-  if (py::isinstance<py::array>(source)
-          ? py::reinterpret_borrow<py::array>(source).ndim() != 1
-          : !PyList_Check(source.ptr()) && !PyTuple_Check(source.ptr())) {
-    fail_type("an event's hashes", "a flat list or array of integers", source);
-  }
-  const py::tuple items(py::reinterpret_borrow<py::object>(source));
-  py::array_t<std::uint64_t> array(static_cast<py::ssize_t>(items.size()));
-  for (std::uint64_t* out = array.mutable_data(); const py::handle item : items) {
-    constexpr const char* kName = "an event's hash";
-    *out++ = PyLong_CheckExact(item.ptr()) ? hash_of(item.ptr(), kName) : read_hash(item, kName);
-  }
-  return array;
-}
 
 bool is_empty_tuple(py::handle source) noexcept {
   return PyTuple_Check(source.ptr()) && PyTuple_GET_SIZE(source.ptr()) == 0;
@@ -162,15 +117,6 @@ struct Batch {
             static_cast<std::size_t>(array.size())};
   }
 
-  void borrow(const Events& source) {
-    events = source.all;
-    for (const CacheEvent& event : events) {
-      const bool has_tier =
-          event.kind == CacheEvent::Kind::kStored || event.kind == CacheEvent::Kind::kRemoved;
-      tiers.push_back(has_tier ? source.tier_names[event.tier] : py::object());
-    }
-  }
-
   void add(const Router& router, py::handle source) {
     if (!py::isinstance(source, router.event_class)) {
       fail_type("each event", "a kvcore.CacheEvent", source);
@@ -208,11 +154,7 @@ py::object apply(py::handle self, Router& router, py::handle worker, py::handle 
   }
   const std::uint64_t id = read_hash(worker, "worker");
   Batch batch;
-  if (kMayBorrow && py::isinstance<Events>(events)) {
-    batch.borrow(events.cast<const Events&>());
-  } else {
-    for (const py::handle event : events) batch.add(router, event);
-  }
+  for (const py::handle event : events) batch.add(router, event);
   // No Python runs from here on, so no other thread sees a tier of a batch that is refused.
   const py::scoped_critical_section of_tiers(self);
   const std::size_t known = router.tiers.size();

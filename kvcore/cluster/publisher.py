@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from queue import Empty, SimpleQueue
 
-from kvcore import BlockManager, CacheEvent, Events
+from kvcore import BlockManager, CacheEvent
 from kvcore.cluster import sockets
 from kvcore.cluster.checks import check_positive
 from kvcore.cluster.socket_files import SocketFiles
@@ -191,10 +191,10 @@ class Publisher:
             reply.put(error)
 
     def _publish(self, may_wait: bool = False) -> None:
-        events: Events | list[CacheEvent] = [] if self._needs_snapshot else self._manager.events()
-        snapshot = self._needs_snapshot or (bool(events) and events[0].kind == "overflow")
         # Events that have been taken exist nowhere else, so only a snapshot makes up for a failure.
-        self._needs_snapshot = True
+        snapshot, self._needs_snapshot = self._needs_snapshot, True
+        events = [] if snapshot else self._manager.events()
+        snapshot = snapshot or (bool(events) and events[0].kind == "overflow")
         if not snapshot:
             self._send(events)
         elif may_wait and time.monotonic() < self._rests_until:

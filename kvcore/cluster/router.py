@@ -68,7 +68,7 @@ class RouterIndex:
         Storing what is there, or removing what is not, changes nothing. Returns how many events
         were an "overflow" or stored below an unknown parent: after any, apply a snapshot.
         """
-        if not isinstance(events, list | _core.Events) and isinstance(events, Iterable):
+        if not isinstance(events, list) and isinstance(events, Iterable):
             events = list(events)  # a generator may wait, and must not do so under the lock
         with self._lock():
             number = self._numbers.get(check_worker(worker))

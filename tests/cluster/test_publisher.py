@@ -124,6 +124,24 @@ def test_malformed_requests_are_counted_and_the_next_is_answered(open_socket):
         assert (publisher.stats().refused, publisher.stats().replays) == (4, 1)
 
 
+def test_events_that_are_lost_as_they_are_taken_are_made_up_for_by_a_snapshot(monkeypatch):
+    def lose():
+        manager.events()
+        raise MemoryError
+
+    manager = new_manager()
+    with Publisher(manager, interval=NEVER) as publisher:
+        publisher.flush()
+        serve(manager, range(8))
+        with monkeypatch.context() as patch:
+            patch.setattr(publisher, "_manager", SimpleNamespace(events=lose))
+            with pytest.raises(MemoryError):
+                publisher.flush()
+        publisher.flush()
+        answers = ask_for_replay(publisher.replay_endpoint, 1)
+        assert summary(answers) == [(1, [("cleared", 0), ("stored", 2)])]
+
+
 def test_a_failure_to_publish_is_made_up_for_by_a_snapshot(monkeypatch):
     manager = new_manager()
     with Publisher(manager) as publisher:

@@ -47,6 +47,13 @@ def test_numbers_have_the_bytes_that_msgspec_gives_them(blocks):
     assert (fields["block_hashes"], fields["token_ids"]) == (hashes.tolist(), tokens.tolist())
 
 
+def test_hashes_may_be_any_integers_that_fit():
+    (fields,) = maps(Writer(4).encode([kvcore.CacheEvent("removed", hashes=np.arange(1, 3))]))
+    assert fields["block_hashes"] == [1, 2]
+    with pytest.raises(kvcore.ArgumentError, match="an event's hash"):
+        list(Writer(4).encode([kvcore.CacheEvent("removed", hashes=np.array([-1]))]))
+
+
 @pytest.mark.parametrize("label", LABELS, ids=ascii)
 def test_events_come_back_as_they_were_with_their_typed_labels(label):
     manager = new_manager(4, tiers=[kvcore.Tier("nvme 0", 8)])

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import kvcore
@@ -31,31 +32,17 @@ def test_a_second_copy_makes_no_event_and_neither_does_its_going():
     assert (event.kind, event.parent, event.tokens.tolist()) == ("stored", 0, list(range(8)))
 
 
-def test_a_batch_reads_as_a_list_does():
+def test_events_are_a_list_of_what_their_class_would_make():
     manager = kvcore.BlockManager(8, 4, events=100)
-    for first in (0, 100):
-        serve(manager, range(first, first + 9))
+    serve(manager, range(9), salt="s", adapter=3, media=[(1, 3, b"d")])
     events = manager.events()
-    firsts = [0, 100]
-
-    def read(some):
-        return [event.tokens[0] for event in some]
-
-    assert isinstance(events, kvcore.Events)
-    assert (len(events), read(events), read([events[0], events[-1]])) == (2, firsts, firsts)
-    assert read(events[1:]) == [100]
-    assert read(reversed(events)) == firsts[::-1]
-    log = same = events + events
-    log += events
-    assert read(same) == firsts * 3
-    assert read(pickle.loads(pickle.dumps(events))) == firsts
-    assert events != []
-    assert not manager.events()
-    for index in (2, -3, 2**70):
-        with pytest.raises(IndexError):
-            events[index]
-    with pytest.raises(TypeError):
-        events["kind"]
+    (event,) = events
+    assert (type(events), type(event)) == (list, kvcore.CacheEvent)
+    tokens, media = np.arange(8, dtype=np.int32), ((1, 3, b"d"),)
+    made = kvcore.CacheEvent(
+        "stored", hashes=event.hashes, tokens=tokens, salt="s", adapter=3, media=media
+    )
+    assert repr(events) == repr(pickle.loads(pickle.dumps(events))) == repr([made])
 
 
 def test_an_events_arrays_are_its_own_and_outlive_the_batch_and_the_manager():

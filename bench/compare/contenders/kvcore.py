@@ -58,11 +58,7 @@ class Cache(_Manager):
 
 
 class TieredCache(_Manager):
-    """With two lower tiers, events and `adaptive`. It ends every transfer, and moves no byte.
-
-    It takes the events as `RouterIndex.apply` reads them: with all their hashes and tokens, but
-    without a Python object for each.
-    """
+    """With two lower tiers, events and `adaptive`. It ends every transfer, and moves no byte."""
 
     def __init__(self, blocks: int) -> None:
         tiers = [kvcore.Tier("host", 2 * blocks), kvcore.Tier("disk", 5 * blocks)]
