@@ -29,6 +29,10 @@ if(KVCORE_SANITIZE)
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${KVCORE_SANITIZE})
 endif()
+if(KVCORE_SANITIZE MATCHES address)
+  set_source_files_properties(csrc/containers/heap.cpp PROPERTIES
+                              COMPILE_OPTIONS "-fno-sanitize=address;-DKVCORE_POISON")
+endif()
 
 find_package(Threads REQUIRED)
 # Compiling a folder as one unit reads its headers and instantiates their templates only once. The
@@ -86,7 +90,11 @@ if(KVCORE_STRESS)
   target_compile_options(simulation PRIVATE ${warnings})
   target_link_options(simulation PRIVATE
                       LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=realloc,--wrap=free)
-  target_link_libraries(simulation PRIVATE kvcore)
+  # The linker takes this heap, with the simulation's own chunks.hpp, in place of the library's.
+  add_library(tiny_heap OBJECT csrc/containers/heap.cpp)
+  target_compile_features(tiny_heap PRIVATE cxx_std_20)
+  target_include_directories(tiny_heap PRIVATE tests/core/simulation csrc)
+  target_link_libraries(simulation PRIVATE tiny_heap kvcore)
   add_executable(router_stress tests/core/router_stress.cpp)
   target_compile_options(router_stress PRIVATE ${warnings})
   target_link_libraries(router_stress PRIVATE kvcore)

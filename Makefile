@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 
 BUILD_NEEDS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,) cmake ninja
 CPP := $(shell find csrc -name '*.cpp')
-CPP_TESTS := $(wildcard tests/core/*.cpp tests/core/simulation/*.[ch]pp)
+CPP_TESTS := $(wildcard tests/core/*.cpp tests/core/simulation/*.[ch]pp tests/core/simulation/*/*.hpp)
 NATIVE := $(wildcard tests/native/*.c tests/native/*.cpp examples/c/*.c examples/cpp/*.cpp)
 HEADERS := $(shell find csrc -name '*.hpp' -o -name '*.h')
 SOURCES := pyproject.toml CMakeLists.txt $(CPP) $(HEADERS) $(wildcard cmake/* kvcore/*.py kvcore/*.p[xy][xdi])

@@ -207,7 +207,7 @@ class Buffer {
     if (data_ == nullptr || move) return move_to(home, room);
     void* memory = header();
     if (home == nullptr) {
-      memory = std::realloc(memory, bytes_for(front_ + room));
+      memory = std::realloc(header(), bytes_for(front_ + room));
       if (memory == nullptr) return false;
     } else if (!home->resize(memory, bytes_for(front_ + room))) {
       return move_to(home, room);

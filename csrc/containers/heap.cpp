@@ -1,13 +1,40 @@
 #include "containers/heap.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <bit>
 #include <new>
 #include <utility>
 
+#include "containers/chunks.hpp"
+
+// CMake then keeps ASan out of this file, which alone may touch the tags and the gaps.
+#ifdef KVCORE_POISON
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace kvcore {
+namespace {
+
+constexpr std::size_t kChunk = chunks::kBytes;
+constexpr std::size_t kLargestPiece = kChunk / 2;
+// A cache that is hardly used does without a chunk.
+constexpr std::size_t kFirstBytes = kChunk / 8;
+
+// Tells ASan that of these `bytes` only the first `used` may be touched.
+void mark([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t bytes,
+          [[maybe_unused]] std::size_t used) noexcept {
+#ifdef KVCORE_POISON
+  __asan_poison_memory_region(memory, bytes);
+  __asan_unpoison_memory_region(memory, used);
+#endif
+}
+
+std::size_t bin_of(std::uint32_t size) noexcept {
+  const auto shift = static_cast<std::uint32_t>(std::bit_width(size)) - 4;
+  return (shift * 8) + (size >> shift) - 24;  // from 0 for kLeast to 127 for a whole chunk
+}
+
+}  // namespace
 
 // A chunk is aligned to its size. It has this, then its pieces, and then an empty piece in use.
 struct Heap::Chunk {
@@ -50,18 +77,7 @@ struct Heap::Piece {
   }
 };
 
-namespace {
-
-constexpr std::size_t kLargestPiece = Heap::kChunk / 2;
-// A cache that is hardly used does without a chunk.
-constexpr std::size_t kFirstBytes = Heap::kChunk / 8;
-
-std::size_t bin_of(std::uint32_t size) noexcept {
-  const auto shift = static_cast<std::uint32_t>(std::bit_width(size)) - 4;
-  return (shift * 8) + (size >> shift) - 24;  // from 0 for kLeast to 127 for a whole chunk
-}
-
-}  // namespace
+Heap::Heap(std::uint64_t bytes) noexcept : most_chunks_(chunks::most_for(bytes)) {}
 
 Heap::~Heap() {
   if (spare_ != nullptr) unmap(spare_);
@@ -85,6 +101,7 @@ void* Heap::allocate(std::size_t bytes) noexcept {
   }
   piece->gap_before = 0;
   keep(piece, size);
+  mark(piece->at(Piece::kTag), bytes, bytes);
   return piece->at(Piece::kTag);
 }
 
@@ -94,6 +111,7 @@ bool Heap::resize(void* memory, std::size_t bytes) noexcept {
   if (bytes > kLargestPiece) return false;
   const std::uint32_t size = Piece::size_for(bytes);
   Piece* const piece = Piece::of(memory);
+  const std::size_t had = piece->size - Piece::kTag;
   if (Piece* const next = piece->after(); next->is_gap()) {
     if (std::uint32_t{piece->size} + next->size < size) return false;
     unlink(next);
@@ -101,6 +119,7 @@ bool Heap::resize(void* memory, std::size_t bytes) noexcept {
   }
   if (piece->size < size) return false;
   keep(piece, size);
+  mark(memory, had, bytes);
   return true;
 }
 
@@ -125,16 +144,9 @@ Heap::Piece* Heap::find(std::uint32_t size) const noexcept {
 // The one piece of a new chunk, or null.
 Heap::Piece* Heap::grow() noexcept {
   if (chunks_ == most_chunks_) return nullptr;
-  void* const mapped =
-      mmap(nullptr, 2 * kChunk, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  char* const start = reinterpret_cast<char*>(Chunk::of(static_cast<char*>(mapped) + kChunk));
-  const auto before = static_cast<std::size_t>(start - static_cast<char*>(mapped));
-  munmap(mapped, before);
-  if (before < kChunk) munmap(start + kChunk, kChunk - before);
-#ifdef MADV_HUGEPAGE
-  madvise(start, kChunk, MADV_HUGEPAGE);
-#endif
+  void* const start = chunks::take();
+  if (start == nullptr) return nullptr;
+  mark(start, kChunk, 0);
   ++chunks_;
   auto* const whole = reinterpret_cast<Piece*>(new (start) Chunk{.heap = this} + 1);
   whole->begin(Piece::kWhole)->after()->begin(0);
@@ -142,7 +154,8 @@ Heap::Piece* Heap::grow() noexcept {
 }
 
 void Heap::unmap(Piece* whole) noexcept {
-  munmap(Chunk::of(whole), kChunk);
+  mark(Chunk::of(whole), kChunk, kChunk);
+  chunks::give_back(Chunk::of(whole));
   --chunks_;
 }
 
@@ -159,6 +172,7 @@ void Heap::keep(Piece* piece, std::uint32_t size) noexcept {
 
 void Heap::release(Piece* piece) noexcept {
   std::size_t size = piece->size;
+  mark(piece->at(Piece::kTag), size, 0);  // with the next tag, which free_front() has just made
   if (Piece* const next = piece->after(); next->is_gap()) {
     unlink(next);
     size += next->size;

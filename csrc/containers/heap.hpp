@@ -11,14 +11,14 @@ namespace kvcore {
 // keeps returning them to the system. Unlike malloc, it can also give back the front of a piece.
 //
 // It has a limited number of chunks, and what it cannot serve is for malloc. It has no lock, and
-// must outlive its pieces.
+// must outlive its pieces: no Buffer in it may leave the lock of the manager or the index.
 class Heap {
  public:
-  static constexpr std::size_t kChunk = std::size_t{1} << 21U;
   static constexpr std::uint32_t kAlignment = 8;
   static constexpr std::size_t kLeast = 32;  // bytes that are worth giving back
 
-  explicit Heap(std::uint64_t most_chunks) noexcept : most_chunks_(most_chunks) {}
+  // For a cache that has `bytes` when it is full.
+  explicit Heap(std::uint64_t bytes) noexcept;
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
   ~Heap();

@@ -20,14 +20,10 @@ std::uint32_t mask_of(std::uint32_t hash_bits) {
   return static_cast<std::uint32_t>((std::uint64_t{1} << hash_bits) - 1);
 }
 
-// None unless a full tree would fill one. The gaps in a huge page cannot go back to the system, so
-// a very large tree keeps only half of its tokens and ids there, and that half has few gaps.
-std::uint64_t heap_chunks(const TreeOptions& options) {
-  constexpr std::uint64_t kBaseChunks = 6;
+// Of the tokens and ids in the largest tier, when it is full.
+std::uint64_t full_bytes(const TreeOptions& options) {
   const std::uint64_t blocks = std::ranges::max(options.capacities) / options.groups.size();
-  const std::uint64_t full =
-      blocks * ((options.block_size * sizeof(Token)) + sizeof(BlockId)) / Heap::kChunk;
-  return full == 0 ? 0 : kBaseChunks + (full / 2);
+  return blocks * ((options.block_size * sizeof(Token)) + sizeof(BlockId));
 }
 
 bool are_claimed_alike(const Run& a, const Run& b) noexcept {
@@ -57,7 +53,7 @@ Tree::Tree(const TreeOptions& options, Sink sink)
       plain_(options.domains == std::vector{1U} && lanes_.are_plain()),
       has_heads_(options.partial_hits),
       sink_(std::move(sink)),
-      heap_(heap_chunks(options)),
+      heap_(full_bytes(options)),
       observer_(runs_, extents_, options),
       order_(extents_, runs_, observer_, clock_, lanes_, options),
       pools_(static_cast<std::uint32_t>(options.domains.size()) * lanes_.groups()) {

@@ -6,6 +6,10 @@
 #include <source_location>
 #include <vector>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "manager/allocation_plan.hpp"
 #include "manager/check.hpp"
 
@@ -79,7 +83,7 @@ struct Counting {
 };
 
 void buffers_keep_their_items_in_a_heap_that_overflows() {
-  Heap heap(3);
+  Heap heap(2U << 20U);  // it may take three chunks
   std::vector<Counting> all(600);
   std::mt19937 random(1);
   const auto below = [&](std::uint32_t end) { return static_cast<std::uint32_t>(random() % end); };
@@ -117,6 +121,27 @@ void buffers_keep_their_items_in_a_heap_that_overflows() {
   expect(heap.chunks() == 3 && std::ranges::all_of(all, &Counting::is_whole));
   all.clear();
   expect(heap.chunks() == 1);  // so all its gaps have merged
+}
+
+void asan_may_touch_only_what_is_in_use() {
+#ifdef __SANITIZE_ADDRESS__
+  Heap heap(2U << 20U);
+  expect(heap.allocate(1U << 19U) == nullptr);  // the first bytes are left to malloc
+  char* const piece = static_cast<char*>(heap.allocate(204));
+  const auto only = [&](int begin, int end) {
+    for (int i = -8; i < 400; ++i)
+      expect((__asan_address_is_poisoned(piece + i) == 0) == (begin <= i && i < end));
+  };
+  only(0, 204);
+  for (const int size : {300, 100}) {
+    expect(heap.resize(piece, static_cast<std::size_t>(size)));
+    only(0, size);
+  }
+  heap.free_front(piece, 40);
+  only(40, 100);
+  heap.free(piece + 40);
+  only(0, 0);
+#endif
 }
 
 void only_a_large_pool_in_use_takes_a_chunk() {
@@ -262,6 +287,7 @@ void a_plan_that_lacks_blocks_changes_nothing() {
 int main() {
   using namespace kvcore;
   buffers_keep_their_items_in_a_heap_that_overflows();
+  asan_may_touch_only_what_is_in_use();
   only_a_large_pool_in_use_takes_a_chunk();
   the_pool_takes_free_blocks_and_then_the_oldest_tail();
   the_pool_writes_what_it_evicts_to_a_tier();

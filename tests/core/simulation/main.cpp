@@ -6,7 +6,9 @@
 #include <cstdio>
 #include <string_view>
 #include <thread>
+#include <utility>
 
+#include "containers/chunks.hpp"
 #include "engine.hpp"
 #include "heap.hpp"
 
@@ -45,6 +47,8 @@ bool parse(std::span<char*> words, Arguments& arguments) {
 
 // Returns the allocations that other threads have made and not freed.
 std::int64_t run_episode(std::uint64_t seed, const Arguments& arguments, Counts& counts) {
+  // Without a Heap, every allocation of a Buffer can fail.
+  kvcore::chunks::most = Random(mix(seed, 1)).one_of({0U, 0U, 1U, 3U, 1000U});
   World world(seed, arguments.threads > 1);
   world.is_recorded = arguments.record;
   if (arguments.record) world.shortage_one_in = 0;
@@ -72,6 +76,7 @@ std::int64_t run_episode(std::uint64_t seed, const Arguments& arguments, Counts&
   engines[0]->verify_nothing_leaks();
   if (arguments.record) std::printf("%" PRIu64 " %016" PRIx64 "\n", seed, engines[0]->digest());
   for (const auto& engine : engines) counts += engine->counts;
+  counts.heap_chunks += std::exchange(kvcore::chunks::taken, 0);
   return elsewhere;
 }
 

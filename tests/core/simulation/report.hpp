@@ -21,7 +21,7 @@ void set_reproduction(const char* program, std::uint64_t seed, std::uint32_t thr
 
 // clang-format off
 #define SIMULATION_CASES(X) \
-  X(operations) X(out_of_memory) X(did_without_memory) X(refused) X(no_room) \
+  X(operations) X(out_of_memory) X(did_without_memory) X(refused) X(no_room) X(heap_chunks) \
   X(audits) X(slots_verified) X(hit) X(hit_with_collisions) X(hit_past_media) X(hit_lossy) \
   X(hit_state) X(hit_slid_window) X(hit_whole_segment) X(cut_media) X(forked) X(resumed) \
   X(trimmed) X(forgot_history) X(discarded) X(copied_block) X(state_in_place) X(striped_row) \
