@@ -220,7 +220,8 @@ class Buffer {
     void* const piece = home != nullptr ? home->allocate(bytes_for(room)) : nullptr;
     void* const memory = piece != nullptr ? piece : std::malloc(bytes_for(room));
     if (memory == nullptr) return false;
-    const Buffer old(std::move(*this));
+    Buffer old;
+    swap(old);
     own(memory, room, piece != nullptr);
     std::copy_n(old.data_, old.size_, data_);
     size_ = old.size_;

@@ -6,7 +6,6 @@
 #include <cstdio>
 #include <string_view>
 #include <thread>
-#include <utility>
 
 #include "containers/chunks.hpp"
 #include "engine.hpp"
@@ -76,7 +75,7 @@ std::int64_t run_episode(std::uint64_t seed, const Arguments& arguments, Counts&
   engines[0]->verify_nothing_leaks();
   if (arguments.record) std::printf("%" PRIu64 " %016" PRIx64 "\n", seed, engines[0]->digest());
   for (const auto& engine : engines) counts += engine->counts;
-  counts.heap_chunks += std::exchange(kvcore::chunks::taken, 0);
+  counts.heap_chunks += kvcore::chunks::taken.exchange(0);
   return elsewhere;
 }
 
