@@ -324,7 +324,7 @@ bool Tree::pass_to_parent(Hold hold, std::uint32_t position, std::uint32_t leavi
   const Token* const first = tail.tokens.data() + tokens_in(position - tail.begin);
   __builtin_prefetch(first);
   __builtin_prefetch(first + block_size_ - 1);
-  if (tail.mark || head.children != 1 || head.epoch != epoch_ || head.hits != tail.hits ||
+  if (tail.mark || head.children != 1 || tail.epoch != epoch_ || head.hits != tail.hits ||
       !are_kept_alike(head, tail)) {
     return false;
   }

@@ -123,6 +123,27 @@ def test_an_answer_with_a_window_makes_few_runs_and_can_be_hit_at_every_block(mo
         assert manager.lookup([*seq.tokens[:length], 0]).tokens == length
 
 
+def test_a_sliding_window_does_not_bring_dropped_blocks_back():
+    """What is dropped follows a run that stays, and that no other prompt goes on from."""
+    manager = kvcore.BlockManager(1000, 4, groups=MODELS["window"])
+    step, seq = manager.step(), start(manager, range(1000, 1040))
+    decode(step, [seq], 20)
+    twin = manager.fork(seq)
+    twin.append([5000])
+    step.add(twin, 2)
+    step.commit([7])
+    decode(step, [seq], 12)
+    decode(step, [twin], 40)
+    dropped = list(seq.tokens)
+    manager.drop(dropped)
+    manager.drop(twin.tokens)
+    manager.release(twin)
+    assert manager.lookup(dropped).tokens == 60
+    decode(step, [seq], 30)
+    assert manager.lookup(dropped).tokens == 60
+    manager.check()
+
+
 def test_an_array_that_the_caller_has_altered_is_not_given_out_again():
     manager = kvcore.BlockManager(8, 8)
     step = manager.step()
