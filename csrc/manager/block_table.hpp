@@ -59,7 +59,6 @@ class BlockTable {
   }
   // Takes over a reference to each of these private blocks. Needs room.
   void extend(Blocks blocks) noexcept {
-    if (blocks.size() == 1) return ids_.push(last_ = blocks[0]);
     ids_.append(blocks);
     note_last();
   }

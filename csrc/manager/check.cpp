@@ -1,6 +1,7 @@
 #include "manager/check.hpp"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "containers/fail.hpp"
@@ -64,7 +65,13 @@ void Sequence::check_lane(std::uint32_t number) const {
           " for more exact than it is");
   }
 
-  for (const Row* row = newest_.get(); row != nullptr && !lane.is_state(); row = row->older.get()) {
+  for (const Row* row = newest_.get(); row != nullptr; row = row->older.get()) {
+    if (lane.is_state()) {
+      audit(
+          !row->borrows_states || (!table.ids().empty() && !table.is_shared(*pool_, table.base())),
+          "a row writes over a state that others can read");
+      continue;
+    }
     audit(
         lane.last(row->borrowed(number)) <= (may_have_more ? table.end() : lane.last(blocks)) &&
             (row->borrowed(number) <= lane.first(row->start / size) ||
@@ -110,6 +117,8 @@ void Sequence::check() const {
     audit(!row->is_routine ||
               (!row->voided && row->end == tokens_.size() && tokens_.ids.has_room(row->end + 1)),
           "a routine row does not end where its sequence has room for a token");
+    audit(!row->is_routine || (row->older.step == nullptr && row->end % block_size() != 0),
+          "a routine row has an older one, or fills a block");
     if (row->voided) continue;
     audit(row->end == next, "a sequence's open rows do not follow each other");
     next = row->start;
@@ -243,6 +252,10 @@ void check_all(const BlockPool& pool, Sequences& sequences, const Steps& steps, 
     steps.for_each([&](const Step& step) {
       for (const Copy& copy : step.copies) visit(copy.source);
       for (const Move& move : step.moves) visit(move.source);
+      audit(std::cmp_equal(step.owns.size(),
+                           std::ranges::count_if(
+                               step.rows, [](const Row& row) { return row.own != nullptr; })),
+            "a step miscounts the rows that have something of their own");
       for (const Row& row : step.rows) {
         linked -= row.seq == nullptr ? 0 : 1;
         check_row(pool, row, visit);
