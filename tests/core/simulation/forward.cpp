@@ -11,6 +11,27 @@ std::uint32_t at(Tables& tables, Field field, std::size_t index) {
   return static_cast<std::uint32_t>(tables[field][index]);
 }
 
+// Takes the place of a field's buffer, with entries of another type.
+template <class T>
+class Retyped {
+ public:
+  explicit Retyped(TableBuffer& buffer)
+      : original_(static_cast<std::int32_t*>(buffer.data)), entries_(buffer.rows) {
+    buffer = {.data = entries_.data(),
+              .item_size = sizeof(T),
+              .rows = buffer.rows,
+              .row_stride = sizeof(T)};
+  }
+  void copy_back() const {
+    std::ranges::transform(entries_, original_,
+                           [](T entry) { return static_cast<std::int32_t>(entry); });
+  }
+
+ private:
+  std::int32_t* original_;
+  std::vector<T> entries_;
+};
+
 }  // namespace
 
 void Engine::fetch(Step& step, View view, Tables& tables) {
@@ -31,7 +52,14 @@ void Engine::fetch(Step& step, View view, Tables& tables) {
                       .columns = columns,
                       .row_stride = static_cast<std::ptrdiff_t>(4 * stride)};
   }
+  // With these types and the dense form alone, a decode step has a writer of its own.
+  const Retyped<std::int64_t> positions(buffers[Field::kPositions]);
+  const Retyped<std::int64_t> slots(buffers[Field::kSlotMapping]);
+  const Retyped<std::int8_t> samples(buffers[Field::kSamples]);
   ask("write_tables", [&] { manager().write_tables(step.id, buffers); });
+  positions.copy_back();
+  slots.copy_back();
+  samples.copy_back();
   for (const Field field : {Field::kSlotMapping, Field::kCopies, Field::kMoves, Field::kBlockTable})
     if (world_.is_recorded) record_each(tables[field]);
   for (std::size_t row = 0; has_both_forms && row < shape.rows; ++row) {
