@@ -438,8 +438,8 @@ const BlockTable& Row::table(std::uint32_t lane) const noexcept {
 }
 
 const BlockId* Row::ids() const noexcept {
-  if (own == nullptr && seq != nullptr) return seq->tables()[0].ids().data();
-  return blocks == 0 ? nullptr : table(0).ids().data();
+  if (blocks == 0) return nullptr;
+  return (own == nullptr ? seq->tables()[0] : table(0)).ids().data();
 }
 
 std::uint64_t Row::stamp(std::uint32_t lane) const noexcept {
