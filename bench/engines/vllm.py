@@ -18,14 +18,17 @@ from typing import Any
 
 import numpy as np
 
-from bench.engines.vllm_rig import BLOCK, KVCORE, MAX_LENGTH, STOCK, VOCABULARY, Rig, Setup
+from bench.engines.vllm_rig import KVCORE, MAX_LENGTH, STOCK, VOCABULARY, Layer, Rig, Setup
 from kvcore.replay import read_trace
 
 # isort: split
+from vllm.config import CacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 
 Requests = Iterable[tuple[np.ndarray, int]]  # each prompt, and the length of its answer
 _TURN = 8  # steps
+BLOCK = CacheConfig.DEFAULT_BLOCK_SIZE
+LAYERS = (Layer(block=BLOCK),)
 
 
 class Run:
@@ -84,7 +87,7 @@ def side_by_side(setup: Setup, requests: Callable[[], Requests]) -> list[Run]:
 def decode() -> dict[str, list[float]]:
     rng = np.random.default_rng(0)
     prompts = [rng.integers(VOCABULARY, size=1_000 + i % BLOCK, dtype=np.int32) for i in range(256)]
-    setup = Setup(blocks=100_000, seqs=256, budget=MAX_LENGTH)
+    setup = Setup(layers=LAYERS, blocks=25_000, seqs=256, budget=MAX_LENGTH)
     runs = side_by_side(setup, lambda: ((prompt, 148) for prompt in prompts))
     return {"a decode step of 256": [np.mean(run.steps[10:-10]) for run in runs]}
 
@@ -98,7 +101,8 @@ def agents() -> dict[str, list[float]]:
         for turn in range(12)
         for context in contexts
     ]
-    runs = side_by_side(Setup(blocks=200_000, seqs=16, budget=8_192), lambda: requests)
+    setup = Setup(layers=LAYERS, blocks=50_000, seqs=16, budget=8_192)
+    runs = side_by_side(setup, lambda: requests)
     return {
         "an agent's request, in all": [(run.making + sum(run.steps)) / run.made for run in runs],
         "the P99 step among those": [np.percentile(run.steps, 99) for run in runs],
@@ -116,7 +120,7 @@ def compare_times(workload: Callable[[], dict[str, list[float]]], rounds: int) -
 
 
 def compare_hits(path: Path, blocks: int) -> None:
-    setup = Setup(blocks=blocks, seqs=16, budget=16_384)
+    setup = Setup(layers=LAYERS, blocks=blocks, seqs=16, budget=16_384)
     trace = read_trace(path).requests
     runs = side_by_side(setup, lambda: ((r.tokens(), max(r.output_length, 1)) for r in trace))
     stock, ours = (run.hit_tokens / run.prompt_tokens for run in runs)
@@ -127,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5, help="of each timing; 0 times nothing")
     parser.add_argument("--trace", type=Path, help="a trace, to count hits on")
-    parser.add_argument("--blocks", type=int, nargs="+", default=[50_000, 200_000])
+    parser.add_argument("--blocks", type=int, nargs="+", default=[12_500, 50_000])
     args = parser.parse_args()
     print(f"{'':32}{'vLLM':>12}{'on kvcore':>12}{'ratio':>8}")
     for workload in (decode, agents) if args.rounds else ():
