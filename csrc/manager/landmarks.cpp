@@ -60,7 +60,7 @@ std::uint32_t Landmarks::next_stop(const BlockPool& pool, const Lane& lane, std:
   const auto after = [=](std::uint32_t every) { return round_down(length, every) + every; };
   std::uint32_t next = std::max(after(size), round_down(pool.settled(tokens.size()), size));
   if (lane.checkpoint > 0) next = std::min(next, after(lane.checkpoint * size));
-  for (const std::uint32_t landmark : {branch_, dearest_, before_end_, ends_[0], ends_[1]}) {
+  for (const std::uint32_t landmark : all()) {
     if (landmark > length) next = std::min(next, landmark);
   }
   return next;
@@ -115,7 +115,7 @@ void Landmarks::note_published(BlockPool& pool, const Lane& lane, const BlockTab
   };
   if (lane.kind == Lane::Kind::kSinks) return tree.mark_reusable(hold, lane.group);
   if (lane.is_state()) tree.mark_reusable(hold, lane.group, is_minor(lane, length));
-  for (const std::uint32_t landmark : {branch_, dearest_, before_end_, ends_[0], ends_[1]}) {
+  for (const std::uint32_t landmark : all()) {
     if (!lane.is_window() || !is_new(landmark)) continue;
     const std::uint32_t begin = std::max(table.base(), pool.first_needed(lane, landmark));
     tree.mark_reusable(tree.split(hold.run, begin, pool.blocks_for(landmark)), lane.group,

@@ -65,6 +65,9 @@ class Landmarks {
   [[nodiscard]] std::array<std::uint32_t, 3> lasting() const noexcept {
     return {branch_, dearest_, before_end_};
   }
+  [[nodiscard]] std::array<std::uint32_t, 5> all() const noexcept {
+    return {branch_, dearest_, before_end_, ends_[0], ends_[1]};
+  }
   [[nodiscard]] bool is_lasting(const BlockPool& pool, const Lane& lane,
                                 std::uint32_t length) const noexcept;
   void supersede_turns(BlockPool& pool, const Lane& lane, RunId run,
