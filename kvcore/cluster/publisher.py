@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -219,7 +219,7 @@ class Publisher:
         self._snapshot_messages = self._stats.messages - start
         self._stats.snapshots += 1
 
-    def _send(self, events: Iterable[CacheEvent]) -> None:
+    def _send(self, events: list[CacheEvent]) -> None:
         for payload in self._writer.encode(events):
             number = sockets.to_frame(self._stats.messages)
             self._kept.append(payload)

@@ -41,8 +41,8 @@ struct CacheEvent {
   std::uint32_t start = 0;   // blocks before it
   Tokens tokens;
   Scope scope;  // of media, only those that begin in its first block; none begins in another
-  std::span<const GroupOptions>
-      layout;  // all groups, if there are several and it starts a sequence
+  // All groups, if there are several and it starts a sequence.
+  std::span<const GroupOptions> layout;
 
   // Keeps the arrays alive. The events that a manager gives in one call share it.
   std::shared_ptr<const void> storage;
